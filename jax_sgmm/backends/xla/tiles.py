@@ -1,0 +1,80 @@
+"""Indexing between the rows of a ragged matrix, its groups and its tiles (see `specs`)."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jax_sgmm.backends.specs import TILE
+
+
+def tile_count(rows: int, groups: int) -> int:
+    """The length of the stack that holds a ragged matrix, whatever the sizes of its groups."""
+    return rows // TILE + groups
+
+
+def tile_bounds(bounds: jax.Array) -> jax.Array:
+    """Each group's first tile and the tile after its last, as `[G, 2]`."""
+    start, end = bounds[:, 0], bounds[:, 1]
+    first = start // TILE + jnp.arange(len(bounds), dtype=jnp.int32)
+    return jnp.stack([first, first - (start - end) // TILE], axis=1)
+
+
+def owners(bounds: jax.Array, count: int) -> jax.Array:
+    """The group of each of `count` rows or tiles, or G for one in no group."""
+    positions = jnp.arange(count, dtype=jnp.int32)
+    group = jnp.searchsorted(bounds[:, 1], positions, side="right")
+    started = positions >= jnp.take(bounds[:, 0], group, mode="clip")
+    return jnp.where(started, group, len(bounds))
+
+
+def take_or_zero(values: jax.Array, index: jax.Array) -> jax.Array:
+    """`values[index]`, with zeros where the index is past the end."""
+    return jnp.take(values, index, axis=0, mode="fill", fill_value=0)
+
+
+def spread(per_group: jax.Array, bounds: jax.Array, count: int) -> jax.Array:
+    """`per_group[g]` for each row or tile of group g, and zeros for those in no group."""
+    return take_or_zero(per_group, owners(bounds, count))
+
+
+def zero_dead_rows(matrix: jax.Array, bounds: jax.Array) -> jax.Array:
+    """`matrix` with zeros in the rows of no group, whatever they held."""
+    live = owners(bounds, len(matrix)) < len(bounds)
+    return jnp.where(live[:, None], matrix, jnp.zeros_like(matrix))
+
+
+def to_tiles(matrix: jax.Array, bounds: jax.Array) -> jax.Array:
+    """A matrix `[M, C]` as `[tiles, C, TILE]`, with zeros wherever no row lands."""
+    count = tile_count(len(matrix), len(bounds))
+    tiles = tile_bounds(bounds)
+    start, end, first = spread(jnp.column_stack([bounds, tiles[:, 0]]), tiles, count).T
+    first_row = start + (jnp.arange(count, dtype=jnp.int32) - first) * TILE
+    row = first_row[:, None] + jnp.arange(TILE, dtype=jnp.int32)
+    return take_or_zero(matrix, jnp.where(row < end[:, None], row, len(matrix))).mT
+
+
+def from_tiles(tiles: jax.Array, bounds: jax.Array, rows: int) -> jax.Array:
+    """The matrix `[rows, C]` that `tiles` holds, with zeros in dead rows."""
+    slots = tiles.mT.reshape(len(tiles) * TILE, tiles.shape[1])
+    group = owners(bounds, rows)
+    shift = take_or_zero(tile_bounds(bounds)[:, 0] * TILE - bounds[:, 0], group)
+    slot = jnp.arange(rows, dtype=jnp.int32) + shift
+    return take_or_zero(slots, jnp.where(group < len(bounds), slot, len(slots)))
+
+
+def reduce_tiles(
+    combine: Callable[[jax.Array, jax.Array], jax.Array], per_tile: jax.Array, bounds: jax.Array
+) -> jax.Array:
+    """Fold `[tiles, C]` into `[G, C]`, from zero and in order: a scatter would use atomics."""
+    tiles = tile_bounds(bounds)
+    first, after = tiles[:, 0], tiles[:, 1]
+    restarts = spread(first, tiles, len(per_tile)) == jnp.arange(len(per_tile), dtype=jnp.int32)
+
+    def step(total: jax.Array, tile: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        value, restart = tile
+        total = jnp.where(restart, value, combine(total, value))
+        return total, total
+
+    _, totals = jax.lax.scan(step, jnp.zeros_like(per_tile[0]), (per_tile, restarts))
+    return take_or_zero(totals, jnp.where(after > first, after - 1, len(totals)))
