@@ -1,0 +1,66 @@
+"""Devices, and the fixtures that run one test body on each backend.
+
+`-m "not cpu"` leaves out the CPU variants, and `--stress` runs the long form of the random tests.
+"""
+
+import os
+
+# Set before JAX and NumPy load: several test processes share the GPU and the cores.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+pytest.register_assert_rewrite("checks", "harness")
+
+from harness import activated  # noqa: E402
+
+CPU = pytest.param("cpu", marks=pytest.mark.cpu)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stress", action="store_true", help="run thousands of draws and a soak")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: the variant of a test that runs on the XLA path")
+
+
+@pytest.fixture
+def stress(request):
+    return request.config.getoption("--stress")
+
+
+@pytest.fixture(params=[CPU, "hopper", "portable"])
+def backend(request):
+    """Each set of product kernels in turn, with its device as the default one."""
+    with activated(request.param) as active:
+        yield active
+
+
+@pytest.fixture(params=["hopper", "portable"])
+def gpu_backend(request):
+    """As `backend`, for work that is too large for a CPU."""
+    with activated(request.param) as active:
+        yield active
+
+
+@pytest.fixture(params=[CPU, "gpu"])
+def platform(request):
+    """The CPU and the GPU, for tests in which the choice of product kernel plays no part."""
+    with activated(request.param) as active:
+        yield active
+
+
+@pytest.fixture
+def gpu():
+    with activated("gpu") as active:
+        yield active
+
+
+@pytest.fixture(params=[CPU])
+def cpu(request):
+    with activated(request.param) as active:
+        yield active
