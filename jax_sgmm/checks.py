@@ -1,0 +1,88 @@
+"""The size limits, and the checks that every public function makes on its arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# The kernels count rows, columns and tiles in 32 bits, and round them up. Offsets have 64 bits.
+MAX_DIMENSION = 2**31 - 2**20 - 1
+MAX_GROUPS = 65536
+
+FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+FLOATS_AND_DOUBLE = (*FLOATS, np.dtype(np.float64))
+
+
+def one_of(choices: Sequence[Any]) -> str:
+    """`choices` in words, for an error message."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX array as it is, and host data as NumPy, in the dtype that JAX would give it."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    ):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be a rectangular array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be a JAX or NumPy array, but was {type(value).__name__}")
+    return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+
+
+def as_dtype(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
+    """`value` as one of the `allowed` dtypes."""
+    try:
+        dtype = None if value is None else jax.dtypes.canonicalize_dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype not in allowed:
+        raise TypeError(f"{name} must be {one_of(allowed)}, but was {dtype or repr(value)}")
+    return np.dtype(dtype)
+
+
+def typed_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
+    """`as_array`, for an array that must have one of the `allowed` dtypes."""
+    array = as_array(name, value)
+    if array.dtype not in allowed:
+        raise TypeError(
+            f"{name} must have dtype {one_of(allowed)}, but has {array.dtype}; "
+            "convert it with .astype()"
+        )
+    return array
+
+
+def check_rank(name: str, shape: tuple[int, ...], *layouts: str) -> None:
+    """Require one of `layouts`, such as "[M, K]", and a size within the limits."""
+    if len(shape) not in [layout.count(",") + 1 for layout in layouts]:
+        raise ValueError(f"{name} must be {one_of(layouts)}, but has shape {shape}")
+    if len(shape) == 3:
+        check_group_count(name, shape[0])
+    stacked = shape[0] * max(shape[1:]) if len(shape) == 3 else 0
+    if max(*shape, stacked) > MAX_DIMENSION:
+        raise ValueError(
+            f"{name} has shape {shape}, but each dimension, and in a stack its product with the "
+            f"number of groups, may be at most {MAX_DIMENSION}; split the call"
+        )
+
+
+def check_group_count(name: str, count: int) -> None:
+    """Refuse more groups than the kernels take."""
+    if count > MAX_GROUPS:
+        raise ValueError(
+            f"{name} has {count} groups, but the limit is {MAX_GROUPS}; split the call"
+        )
+
+
+def check_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...], why: str) -> None:
+    """Require the shape `expected`, where `why` says what calls for it."""
+    if tuple(shape) != tuple(expected):
+        raise ValueError(f"{name} must have shape {tuple(expected)} {why}, but has {tuple(shape)}")

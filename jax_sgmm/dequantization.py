@@ -1,0 +1,111 @@
+"""What a `Quantized` stands for: its value, its operand for a product, and its gradient."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_sgmm import groups, meshes, operands
+from jax_sgmm.backends.specs import TILE, Layout, Operand, Parts
+from jax_sgmm.backends.xla import operands as values
+from jax_sgmm.backends.xla import tiles
+from jax_sgmm.quantized import Quantized, structure_of
+from jax_sgmm.recipes import F32
+
+
+def constant(tree: Any, message: str = operands.NO_GRADIENT_FOR_QUANTIZED) -> Any:
+    """`tree`, which raises when differentiated instead of giving a silent zero."""
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        if all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents)):
+            return primals[0], tangents[0]
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda tree: tree)
+    identity.defjvp(refuse, symbolic_zeros=True)
+    return identity(tree)
+
+
+def is_tiled(quantized: Quantized) -> bool:
+    """Whether it was quantized along a ragged axis."""
+    return structure_of(quantized).ragged_length is not None
+
+
+def own_bounds(quantized: Quantized) -> jax.Array | None:
+    """The bounds of the sizes that it was made with."""
+    if quantized.group_sizes is None:
+        return None
+    length = structure_of(quantized).ragged_length
+    return groups.bounds_of(
+        quantized.group_sizes, len(quantized.data) if length is None else length
+    )
+
+
+def as_operand(quantized: Quantized) -> Operand:
+    """Its data and scales as they are stored, whatever the view, and with no gradient."""
+    parts = constant(Parts(quantized.data, quantized.scale, quantized.group_scale))
+    if is_tiled(quantized):
+        return operands.from_tiles(parts, quantized.block)
+    if quantized.ndim == 3:
+        return operands.from_stack(parts, quantized.block)
+    if parts.group_scale is None:
+        return operands.from_rows(parts, quantized.block, None)
+    parts = parts._replace(group_scale=meshes.replicate(parts.group_scale))
+    return operands.from_rows(parts, quantized.block, own_bounds(quantized))
+
+
+def exact_value(quantized: Quantized) -> jax.Array:
+    """Its value in bfloat16 where that is exact, since that multiplies faster, else in float32."""
+    made_blockwise = quantized.value is not None and (quantized.block or (1, None))[1] == TILE
+    dtype = operands.BF16 if made_blockwise else operands.exact_dtype(as_operand(quantized))
+    # The gradient passes through this dtype too, and must not be rounded on the way.
+    if quantized.value is not None and quantized.value.dtype != dtype:
+        dtype = F32
+    return dequantize(quantized, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def dequantize(quantized: Quantized, dtype: np.dtype) -> jax.Array:
+    """`Quantized.dequantize`."""
+    if quantized.ndim > (3 if quantized.group_sizes is None else 2):
+        return jax.vmap(lambda member: dequantize(member, dtype))(quantized)
+    stored = _stored_value(quantized, dtype)
+    if quantized.value is not None:
+        stored, value = meshes.vary_together((stored, quantized.value.astype(dtype)))
+        stored = _straight_through(stored, meshes.shard_like(value, jax.typeof(stored)))
+    return stored.mT if structure_of(quantized).transposed else stored
+
+
+@jax.custom_jvp
+def _straight_through(rounded: jax.Array, value: jax.Array) -> jax.Array:
+    return rounded
+
+
+@_straight_through.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _straight_through(*primals), tangents[1]
+
+
+def _stored_value(quantized: Quantized, dtype: np.dtype) -> jax.Array:
+    """The value with its contracted axis last."""
+    length = structure_of(quantized).ragged_length
+    shape = (quantized.mT if structure_of(quantized).transposed else quantized).shape
+
+    def compute(operand: Operand, bounds: Any) -> jax.Array:
+        if 0 in shape or (bounds is not None and len(bounds) == 0):
+            return jnp.zeros(shape, dtype)
+        value = values.dequantize(operand, np.promote_types(dtype, F32), bounds).astype(dtype)
+        if length is not None:
+            return tiles.from_tiles(value, bounds, length).T
+        return value if bounds is None else tiles.zero_dead_rows(value, bounds)
+
+    operand, mesh = as_operand(quantized), meshes.mesh_of(quantized)
+    spec = meshes.spec_of(operand.data)
+    spec = PartitionSpec(spec[1], None) if operand.layout is Layout.TILED else spec
+    return meshes.left_to_partitioner(compute, NamedSharding(mesh, spec))(
+        operand, own_bounds(quantized)
+    )

@@ -1,0 +1,42 @@
+"""Which format each operand of the three training products takes under a recipe."""
+
+from typing import Any, NamedTuple
+
+from jax_sgmm import checks
+from jax_sgmm.backends.specs import Target
+from jax_sgmm.recipes import RECIPES, Recipe
+
+
+class Formats(NamedTuple):
+    """The formats of `y = x @ w`, `dx = dy @ w_for_dx.T` and `dw = x_for_dw.T @ dy`."""
+
+    name: str
+    x: Target
+    w: Target
+    dy: Target
+    w_for_dx: Target
+    x_for_dw: Target
+
+
+def find_recipe(name: Any) -> Recipe:
+    """The recipe that a user named."""
+    choices = checks.one_of([repr(known) for known in RECIPES])
+    if not isinstance(name, str):
+        raise TypeError(f"recipe must be a string, {choices}, but was {name!r}")
+    if name not in RECIPES:
+        raise ValueError(f"recipe must be {choices}, but was {name!r}")
+    return RECIPES[name]
+
+
+def training_formats(name: Any) -> Formats:
+    """The formats of the recipe that a user named."""
+    forward = find_recipe(name)
+    backward = RECIPES[forward.gradient_recipe]
+    return Formats(
+        name,
+        x=Target(forward, forward.element, forward.matrix_block),
+        w=Target(forward, forward.element, forward.stack_block),
+        dy=Target(backward, forward.gradient_element, backward.matrix_block),
+        w_for_dx=Target(backward, backward.element, backward.stack_block),
+        x_for_dw=Target(backward, backward.element, backward.matrix_block),
+    )

@@ -1,0 +1,98 @@
+"""`moe_layer`, the dropless mixture-of-experts layer."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_sgmm import checks, groups, meshes
+from jax_sgmm.activations import ClampedSwiGLU
+from jax_sgmm.layers import routing
+from jax_sgmm.layers.chain import Chain, run_chain
+from jax_sgmm.layers.dense import check_mlp, check_tokens, expert_count
+
+_LARGEST_ID = 2**31 - 1
+
+
+def moe_layer(
+    x: ArrayLike,
+    expert_ids: Any,
+    gates: ArrayLike,
+    w_in: Any,
+    w_out: Any,
+    *,
+    b_in: Any = None,
+    b_out: Any = None,
+    activation: str | ClampedSwiGLU | None = "swiglu",
+    recipe: str | None = "blockwise",
+    axis_name: Hashable | None = None,
+    w_quantized: Any = None,
+) -> jax.Array:
+    """For each token t, the sum over j of `gates[t, j]` times expert `expert_ids[t, j]` of it.
+
+    No token is dropped. The experts are those of `moe_mlp`, which describes the other arguments.
+
+    Args:
+        x: Tokens `[T, H]`, in any order.
+        expert_ids: Integers `[T, k]`. An id that names no expert adds nothing.
+        gates: Weights `[T, k]`, used as given.
+        axis_name: Inside `shard_map`, the mesh axis over which both the tokens and the experts
+            are split. Ids then count the experts of all devices.
+    """
+    formats, tokens = check_tokens(x, recipe)
+    chain, stages = check_mlp(
+        tokens, (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+    )
+    ids = groups.integers("expert_ids", expert_ids)
+    checks.check_rank("expert_ids", ids.shape, "[T, k]")
+    checks.check_shape("expert_ids", ids.shape, (len(tokens), ids.shape[1]), "for the tokens in x")
+    weights = checks.typed_array("gates", gates, checks.FLOATS_AND_DOUBLE)
+    checks.check_shape("gates", weights.shape, ids.shape, "like expert_ids")
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    rows = ids.size * _device_count(axis_name)
+    checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[1]), "[T * k, H]")
+    if not isinstance(ids, jax.Array):
+        ids = groups.clip_to_int32(ids, -1, _LARGEST_ID)
+    return _moe_layer(chain._replace(define_dead=False), axis_name, tokens, ids, weights, stages)
+
+
+def _device_count(axis_name: Any) -> int:
+    try:
+        return 1 if axis_name is None else lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"axis_name={axis_name!r} is not an axis of an enclosing shard_map; call moe_layer "
+            "inside one, or leave axis_name out"
+        ) from None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _moe_layer(
+    chain: Chain, axis_name: Any, x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
+) -> jax.Array:
+    ids = groups.clip_to_int32(ids, -1, _LARGEST_ID)
+    if axis_name is None:
+        mixture = functools.partial(_mixture, chain, x.dtype)
+        rows = jax.sharding.PartitionSpec(meshes.spec_of(x)[0], None)
+        sharding = jax.NamedSharding(meshes.mesh_of((x, stages)), rows)
+        return meshes.left_to_partitioner(mixture, sharding)(x, ids, gates, stages)
+    x, ids, gates = lax.all_gather((x, ids, gates), axis_name, tiled=True)
+    ids -= lax.axis_index(axis_name) * expert_count(stages)
+    share = _mixture(chain, jnp.promote_types(x.dtype, jnp.float32), x, ids, gates, stages)
+    return lax.psum_scatter(share, axis_name, tiled=True).astype(x.dtype)
+
+
+def _mixture(
+    chain: Chain, dtype: Any, x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
+) -> jax.Array:
+    """What the experts in `stages` add to each token, as `dtype`."""
+    x, ids, gates, stages = meshes.vary_together((x, ids, gates, stages))
+    if ids.size == 0:
+        return jnp.zeros_like(x, dtype, shape=(len(x), stages[-1][0].weight.shape[2]))
+    routes, bounds = routing.sort_by_expert(ids, expert_count(stages))
+    rows = run_chain(chain, routing.dispatch(x, routes), stages, bounds)
+    return routing.combine(dtype, rows, gates, routes)

@@ -1,0 +1,195 @@
+"""`Quantized`, the pytree of elements and scales."""
+
+import dataclasses
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_sgmm import checks, groups
+from jax_sgmm.recipes import E2M1, E4M3, E5M2, E8M0, F32, Block
+
+ELEMENTS = (E4M3, E5M2, E2M1)
+SCALES = (*checks.FLOATS, E8M0, E4M3)
+
+_LEAVES = ("data", "scale", "group_scale", "group_sizes", "value")
+
+
+class Structure(NamedTuple):
+    """The static part of a `Quantized`."""
+
+    block: Block | None
+    transposed: bool = False
+    ragged_length: int | None = None  # if the data is tiled, the length of its contracted axis
+    differentiable: bool = False
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class Quantized:
+    """A matrix or a stack of matrices, with value `data * scale * group_scale`.
+
+    Args:
+        data: `[R, K]` or `[G, R, K]` in FP8 or FP4, with the contracted axis last.
+        scale: `[..., ceil(R/r), ceil(K/k)]`, one entry for each block.
+        block: `(r, k)`, where `k=None` stands for the whole contracted axis.
+        group_scale: A scalar, `[G]`, or for a stack `[G, R]`.
+        group_sizes: Splits the R rows of a matrix into groups.
+    """
+
+    data: jax.Array
+    scale: jax.Array | None
+    group_scale: jax.Array | None
+    group_sizes: jax.Array | None
+    value: jax.Array | None  # with differentiable=True, the array that gradients go to
+    _structure: Structure
+
+    def __init__(
+        self,
+        data: ArrayLike,
+        scale: ArrayLike | None = None,
+        *,
+        block: Block | None = None,
+        group_scale: ArrayLike | None = None,
+        group_sizes: Any = None,
+    ) -> None:
+        elements = checks.typed_array("data", data, ELEMENTS)
+        checks.check_rank("data", elements.shape, "[R, K]", "[G, R, K]")
+        block = check_block(block)
+        sizes = _check_sizes(group_sizes, elements.shape)
+        scales = _check_scale(scale, block, elements.shape)
+        factors = _check_group_scale(group_scale, sizes, elements.shape)
+        leaves = jax.tree.map(jnp.asarray, (elements, scales, factors, sizes))
+        self._fill(Structure(block), leaves)
+
+    def _fill(self, structure: Structure, leaves: Any) -> None:
+        vars(self).update(zip(_LEAVES, (*leaves, None), strict=False), _structure=structure)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
+        names = _LEAVES if self._structure.differentiable else _LEAVES[:-1]
+        keyed = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        return keyed, self._structure
+
+    @classmethod
+    def tree_unflatten(cls, structure: Structure, leaves: Any) -> "Quantized":
+        # Unchecked, since transformations pass placeholders and extra leading axes.
+        quantized = object.__new__(cls)
+        quantized._fill(structure, leaves)
+        return quantized
+
+    @property
+    def block(self) -> Block | None:
+        """The extent in `data` of one entry of `scale`."""
+        return self._structure.block
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the value, in this view."""
+        if self._structure.ragged_length is None:
+            *stack, rows, columns = self.data.shape
+        else:
+            (*stack, _, rows, _), columns = self.data.shape, self._structure.ragged_length
+        return (*stack, columns, rows) if self._structure.transposed else (*stack, rows, columns)
+
+    @property
+    def ndim(self) -> int:
+        """The number of dimensions of the value."""
+        return len(self.shape)
+
+    @property
+    def mT(self) -> "Quantized":
+        """The view with the last two axes swapped. No data moves."""
+        structure = self._structure._replace(transposed=not self._structure.transposed)
+        return self.tree_unflatten(structure, [getattr(self, name) for name in _LEAVES])
+
+    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+        """The value as an ordinary array, computed in float32 and rounded to `dtype`."""
+        from jax_sgmm.dequantization import dequantize  # which imports this module
+
+        return dequantize(self, checks.as_dtype("dtype", dtype, checks.FLOATS_AND_DOUBLE))
+
+    def __repr__(self) -> str:
+        def describe(leaf: Any) -> str:
+            is_array = hasattr(leaf, "dtype") and hasattr(leaf, "shape")
+            return f"{leaf.dtype}{list(leaf.shape)}" if is_array else repr(leaf)
+
+        leaves = [(name, getattr(self, name)) for name in _LEAVES]
+        fields = [f"{name}={describe(leaf)}" for name, leaf in leaves if leaf is not None]
+        view = ".mT" if self._structure.transposed else ""
+        return f"Quantized({', '.join(fields)}, block={self.block}){view}"
+
+
+def structure_of(quantized: Quantized) -> Structure:
+    """The static part of `quantized`, for the rest of the library."""
+    return quantized._structure
+
+
+def check_block(block: Any) -> Block | None:
+    """`block` as a tuple of Python integers."""
+    if block is None:
+        return None
+    usage = f"block must be a pair (r, k) of positive integers, where k may be None, not {block!r}"
+    if not isinstance(block, tuple | list | np.ndarray):
+        raise TypeError(usage)
+    if len(block) != 2:
+        raise ValueError(usage)
+    extents = block[:1] if block[1] is None else block
+    if not all(isinstance(extent, numbers.Integral) for extent in extents):
+        raise TypeError(usage)
+    if min(extents) < 1:
+        raise ValueError(usage)
+    return int(block[0]), None if block[1] is None else int(block[1])
+
+
+def _check_sizes(group_sizes: Any, shape: tuple[int, ...]) -> Any:
+    if group_sizes is None:
+        return None
+    if len(shape) == 3:
+        raise ValueError(
+            f"group_sizes splits the rows of a matrix, but data is a stack of shape {shape}, whose "
+            "members are its groups; leave group_sizes out"
+        )
+    return groups.check_sizes(group_sizes, shape[0])
+
+
+def _scale_array(name: str, value: Any) -> Any:
+    array = checks.as_array(name, value)
+    if isinstance(array, np.ndarray) and (array.dtype == np.float64 or isinstance(value, int)):
+        array = array.astype(F32)
+    return checks.typed_array(name, array, SCALES)
+
+
+def _check_scale(scale: Any, block: Block | None, shape: tuple[int, ...]) -> Any:
+    if scale is None and block is None:
+        return None
+    if scale is None:
+        raise ValueError(f"block={block} was given without scale; pass both or neither")
+    if block is None:
+        raise ValueError(
+            "scale needs block=(r, k), the extent of one of its entries; pass a scale for whole "
+            "matrices as group_scale"
+        )
+    scale, (r, k) = _scale_array("scale", scale), block
+    expected = (*shape[:-2], -(-shape[-2] // r), -(-shape[-1] // k) if k else 1)
+    checks.check_shape("scale", scale.shape, expected, f"for data {shape} and block={block}")
+    return scale
+
+
+def _check_group_scale(group_scale: Any, sizes: Any, shape: tuple[int, ...]) -> Any:
+    if group_scale is None:
+        return None
+    factor = _scale_array("group_scale", group_scale).astype(F32)
+    if len(shape) == 3:
+        allowed = [(), shape[:1], shape[:2]]
+    else:
+        allowed = [()] if sizes is None else [(), sizes.shape]
+    if factor.shape not in allowed:
+        hint = "; one scale for each group needs group_sizes" if len(allowed) == 1 else ""
+        raise ValueError(
+            f"group_scale must have shape {checks.one_of(allowed)} for data {shape}, but has "
+            f"{factor.shape}{hint}"
+        )
+    return jnp.broadcast_to(factor, shape[:1]) if len(shape) == 3 and not factor.ndim else factor
