@@ -4,8 +4,6 @@ Magnitudes travel as the bits of a float32. Those order as the numbers do, with 
 so that no maximum can lose a non-finite value.
 """
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,7 +73,7 @@ def _exact_scale(amax: jax.Array, element: np.dtype) -> jax.Array:
     return _from_bits(amax) * _reciprocal_of_largest(element)
 
 
-def _power_of_two(target: Target, amax: jax.Array, _: jax.Array) -> ScaleAndMultiplier:
+def _power_of_two(target: Target, amax: jax.Array) -> ScaleAndMultiplier:
     exact = magnitude_bits(_exact_scale(jnp.minimum(amax, _INFINITY_BITS), target.element))
     rounded_up = (exact + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
     exponent = jnp.clip(rounded_up, 1 if target.recipe.scale_dtype == F32 else 0, 254)
@@ -86,14 +84,14 @@ def _power_of_two(target: Target, amax: jax.Array, _: jax.Array) -> ScaleAndMult
     return lax.bitcast_convert_type(code, E8M0), multiplier
 
 
-def _amax_scale(target: Target, amax: jax.Array) -> jax.Array:
+def _amax(target: Target, amax: jax.Array) -> ScaleAndMultiplier:
     scale = jnp.maximum(_exact_scale(amax, target.element), _FLOAT32.smallest_normal)
-    return _nan_unless_finite(scale, amax)
+    return _nan_unless_finite(scale, amax), 1 / scale
 
 
-def _amax(target: Target, amax: jax.Array, _: jax.Array) -> ScaleAndMultiplier:
-    scale = _amax_scale(target, amax)
-    return scale, 1 / scale
+def block_scale(target: Target, amax: jax.Array) -> ScaleAndMultiplier:
+    """Each block's stored scale, and the float32 that its values are multiplied by."""
+    return {"power_of_two": _power_of_two, "amax": _amax}[target.recipe.rule](target, amax)
 
 
 def _group_multiplier(target: Target, group_amax: jax.Array) -> jax.Array:
@@ -103,7 +101,8 @@ def _group_multiplier(target: Target, group_amax: jax.Array) -> jax.Array:
     return jnp.where(group_amax == 0, 1, multiplier)
 
 
-def _two_level(target: Target, amax: jax.Array, group_amax: jax.Array) -> ScaleAndMultiplier:
+def nested_scale(target: Target, amax: jax.Array, group_amax: jax.Array) -> ScaleAndMultiplier:
+    """As `block_scale`, for blocks under the scale of a group."""
     outer = _group_multiplier(target, group_amax)
     # The barrier keeps XLA from regrouping the three factors, which would round differently.
     per_amax = lax.optimization_barrier(outer * _reciprocal_of_largest(target.element))
@@ -111,20 +110,8 @@ def _two_level(target: Target, amax: jax.Array, group_amax: jax.Array) -> ScaleA
     return scale.astype(E4M3), jnp.minimum(1 / (scale * (1 / outer)), _FLOAT32.max)
 
 
-_RULES: dict[str, Callable[[Target, jax.Array, jax.Array], ScaleAndMultiplier]] = {
-    "power_of_two": _power_of_two,
-    "amax": _amax,
-    "two_level": _two_level,
-}
-
-
-def block_scale(target: Target, amax: jax.Array, group_amax: jax.Array) -> ScaleAndMultiplier:
-    """Each block's stored scale, and the float32 that its values are multiplied by."""
-    return _RULES[target.recipe.rule](target, amax, group_amax)
-
-
 def group_scale(target: Target, group_amax: jax.Array) -> jax.Array:
     """Each group's float32 scale."""
-    if target.recipe.rule == "amax":
-        return _amax_scale(target, group_amax)
+    if target.block is None:
+        return block_scale(target, group_amax)[0]
     return _nan_unless_finite(1 / _group_multiplier(target, group_amax), group_amax)

@@ -8,62 +8,84 @@ from jax_sgmm.backends.xla import formats, tiles
 from jax_sgmm.backends.xla.activations import fused_value
 from jax_sgmm.backends.xla.operands import expand_blocks
 
+# The mesh axes that cut an array's rows, and those that cut its columns.
+Split = tuple[tuple[str, ...], tuple[str, ...]]
+_UNSPLIT: Split = ((), ())
 
-def _cast(
-    values: jax.Array, target: Target, amax: jax.Array, group_amax: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Elements and scales, given the largest magnitude in each block and in that block's group."""
-    scale, multiplier = formats.block_scale(target, amax, group_amax)
+
+def _over_shards(amax: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    return jax.lax.pmax(amax, axes) if axes else amax
+
+
+def _spans_axis(target: Target) -> bool:
+    return target.block is not None and target.block[1] is None
+
+
+def _cast(values: jax.Array, target: Target, multiplier: jax.Array) -> jax.Array:
     if target.block is not None:
         multiplier = expand_blocks(multiplier, target.block, values.shape)
-    return formats.saturate(values * multiplier, target.element).astype(target.element), scale
+    return formats.saturate(values * multiplier, target.element).astype(target.element)
 
 
-def _quantize_blocks(values: jax.Array, target: Target, group_amax: jax.Array | None) -> Parts:
-    """Quantize along the last axis; `group_amax` broadcasts against `values`, if it is needed."""
-    amax = group_amax if target.block is None else formats.block_amax(values, target.block)
-    assert amax is not None
-    data, scale = _cast(values, target, amax, amax if group_amax is None else group_amax)
-    return Parts(data, None if target.block is None else scale, None)
+def _quantize_blocks(values: jax.Array, target: Target, axes: tuple[str, ...] = ()) -> Parts:
+    """Quantize along the last axis, which `axes` cut, for a recipe with block scales alone."""
+    assert target.block is not None
+    amax = formats.block_amax(values, target.block)
+    amax = _over_shards(amax, axes) if _spans_axis(target) else amax
+    scale, multiplier = formats.block_scale(target, amax)
+    return Parts(_cast(values, target, multiplier), scale, None)
 
 
-def quantize_stack(values: jax.Array, target: Target) -> Parts:
+def _quantize_groups(
+    values: jax.Array, target: Target, group_amax: jax.Array, spread_amax: jax.Array
+) -> Parts:
+    """The same for a recipe with group scales; `spread_amax` broadcasts against `values`."""
+    if target.block is None:
+        scale, multiplier = None, formats.block_scale(target, spread_amax)[1]
+    else:
+        amax = formats.block_amax(values, target.block)
+        scale, multiplier = formats.nested_scale(target, amax, spread_amax)
+    return Parts(_cast(values, target, multiplier), scale, formats.group_scale(target, group_amax))
+
+
+def quantize_stack(stack: jax.Array, target: Target, split: Split = _UNSPLIT) -> Parts:
     """Quantize each member of a float32 stack along its last axis."""
     if not target.recipe.has_group_scale:
-        return _quantize_blocks(values, target, None)
-    group_amax = formats.magnitude_bits(values).max(axis=(1, 2))
-    parts = _quantize_blocks(values, target, group_amax[:, None, None])
-    return parts._replace(group_scale=formats.group_scale(target, group_amax))
+        return _quantize_blocks(stack, target, split[1])
+    amax = _over_shards(formats.magnitude_bits(stack).max(axis=(1, 2)), split[0] + split[1])
+    return _quantize_groups(stack, target, amax, amax[:, None, None])
 
 
-def _column_amax(tiled: jax.Array, bounds: jax.Array) -> jax.Array:
-    return tiles.reduce_tiles(jnp.maximum, formats.magnitude_bits(tiled).max(axis=-1), bounds)
+def _column_amax(bits: jax.Array, bounds: jax.Array) -> jax.Array:
+    return tiles.reduce_tiles(jnp.maximum, tiles.to_tiles(bits, bounds).max(axis=-1), bounds)
 
 
-def _quantize_rows(matrix: jax.Array, bounds: jax.Array, target: Target) -> Parts:
-    if not target.recipe.has_group_scale:
-        return _quantize_blocks(matrix, target, None)
+def _group_amax(matrix: jax.Array, bounds: jax.Array, split: Split) -> jax.Array:
     row_amax = formats.magnitude_bits(matrix).max(axis=1, keepdims=True)
-    group_amax = tiles.reduce_tiles(jnp.maximum, tiles.to_tiles(row_amax, bounds).max(-1), bounds)
-    parts = _quantize_blocks(matrix, target, tiles.spread(group_amax, bounds, len(matrix)))
-    return parts._replace(group_scale=formats.group_scale(target, group_amax[:, 0]))
+    return _over_shards(_column_amax(row_amax, bounds)[:, 0], split[0] + split[1])
 
 
-def _quantize_columns(matrix: jax.Array, bounds: jax.Array, target: Target) -> Parts:
+def _quantize_rows(matrix: jax.Array, bounds: jax.Array, target: Target, split: Split) -> Parts:
+    if not target.recipe.has_group_scale:
+        return _quantize_blocks(matrix, target, split[1])
+    amax = _group_amax(matrix, bounds, split)
+    return _quantize_groups(matrix, target, amax, tiles.spread(amax, bounds, len(matrix))[:, None])
+
+
+def _quantize_columns(matrix: jax.Array, bounds: jax.Array, target: Target, split: Split) -> Parts:
     tiled = tiles.to_tiles(matrix, bounds)
 
     def per_tile(per_group: jax.Array) -> jax.Array:
         return tiles.spread(per_group, tiles.tile_bounds(bounds), len(tiled))
 
     if target.recipe.has_group_scale:
-        group_amax = _column_amax(tiled, bounds).max(axis=1)
-        parts = _quantize_blocks(tiled, target, per_tile(group_amax)[:, None, None])
-        return parts._replace(group_scale=formats.group_scale(target, group_amax))
-    if target.block is not None and target.block[1] is None:
-        amax = _column_amax(tiled, bounds)[:, :, None]
-        data, _ = _cast(tiled, target, per_tile(amax), per_tile(amax))
-        return Parts(data, formats.block_scale(target, amax, amax)[0], None)
-    return _quantize_blocks(tiled, target, None)
+        amax = _group_amax(matrix, bounds, split)
+        return _quantize_groups(tiled, target, amax, per_tile(amax)[:, None, None])
+    if not _spans_axis(target):
+        return _quantize_blocks(tiled, target)
+    amax = _over_shards(_column_amax(formats.magnitude_bits(matrix), bounds), split[0])[:, :, None]
+    scale, multiplier = formats.block_scale(target, amax)
+    return Parts(_cast(tiled, target, per_tile(multiplier)), scale, None)
 
 
 def _sum_groups(value: jax.Array, bounds: jax.Array | None) -> jax.Array:
@@ -78,17 +100,18 @@ def quantize(
     dy: jax.Array | None,
     bounds: jax.Array | None,
     spec: QuantizeSpec,
+    split: Split = _UNSPLIT,
 ) -> QuantizeResult:
-    """See `Backend.quantize`."""
+    """See `Backend.quantize`. Scales that span the shards of `split` agree; `dbias` is local."""
     value = fused_value(spec.activation, x, up, dy, spec.half)
     if bounds is not None:
         value = tiles.zero_dead_rows(value, bounds)
     rounded = value if spec.activation is None else formats.round_to(value, x.dtype)
     if bounds is None:
-        last = spec.last and quantize_stack(rounded, spec.last)
-        first = spec.first and quantize_stack(rounded.mT, spec.first)
+        last = spec.last and quantize_stack(rounded, spec.last, split)
+        first = spec.first and quantize_stack(rounded.mT, spec.first, (split[1], split[0]))
     else:
-        last = spec.last and _quantize_rows(rounded, bounds, spec.last)
-        first = spec.first and _quantize_columns(rounded, bounds, spec.first)
+        last = spec.last and _quantize_rows(rounded, bounds, spec.last, split)
+        first = spec.first and _quantize_columns(rounded, bounds, spec.first, split)
     plain = rounded.astype(x.dtype) if spec.plain else None
     return QuantizeResult(last, first, plain, _sum_groups(value, bounds) if spec.dbias else None)
