@@ -1,0 +1,186 @@
+"""Compiling, checking and timing contenders."""
+
+import contextlib
+import functools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from benchmarks.contenders import CONTENDERS, Program, TorchPeer
+from benchmarks.problems import Problem, worst_error
+
+ROUNDS, CALLS, PAUSE_SECONDS = 5, 10, 0.05
+SEED = np.uint32(1)
+DEEPGEMM_COMPILERS = 7  # each holds a workload's operands on the device
+
+
+class Entry(NamedTuple):
+    """One contender on one problem."""
+
+    problem: Problem
+    name: str
+
+    @property
+    def contender(self) -> Program | TorchPeer:
+        return CONTENDERS[self.problem.job][self.name]
+
+
+class Timing(NamedTuple):
+    """What was measured, or else why it could not be."""
+
+    seconds: float | None = None
+    error: float | None = None
+    residual_bytes: int | None = None
+    memory_bytes: int | None = None  # inputs, results and temporaries
+    failure: str | None = None
+
+
+class Executables(NamedTuple):
+    """A `Program`, compiled for one problem."""
+
+    prepare: jax.stages.Compiled
+    step: jax.stages.Compiled
+    sample: jax.stages.Compiled
+    residual_bytes: int | None
+
+
+def measure(entries: list[Entry]) -> Iterator[tuple[Entry, Timing]]:
+    """Check and time each entry, problem by problem. A failure does not stop the others."""
+    problems = list(dict.fromkeys(entry.problem for entry in entries))
+    makers, programs = _compile_ahead(problems, entries)
+    for problem in problems:
+        load = functools.cache(functools.partial(_load, problem, makers[problem]))
+        for entry in (entry for entry in entries if entry.problem == problem):
+            try:
+                if entry in programs:
+                    timing = _time_program(entry, programs[entry].result(), *load())
+                else:
+                    timing = _time_torch(entry, *load())
+            except Exception as error:
+                timing = Timing(failure=f"{type(error).__name__}: {error}")
+            yield entry, timing
+
+
+def compile_program(entry: Entry) -> Executables:
+    program, problem = entry.contender, entry.problem
+    inputs, _ = jax.eval_shape(problem.make, SEED)
+    prepare = _compile_untimed(program.prepare, *inputs, problem.routing())
+    operands = prepare.out_info
+    # A new function object, so that no lowering made under another context is reused.
+    step = jax.jit(lambda *args: program.step(*args)).lower(*operands).compile()
+    residual_bytes = None
+    if program.residuals:
+        residuals = jax.tree.leaves(jax.eval_shape(program.residuals, *operands))
+        residual_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in residuals)
+    return Executables(
+        prepare, step, _compile_untimed(problem.sample, step.out_info), residual_bytes
+    )
+
+
+def _compile_untimed(function: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
+    return jax.jit(function).lower(*args).compile({"xla_gpu_autotune_level": 0})
+
+
+def _compile_ahead(
+    problems: list[Problem], entries: list[Entry]
+) -> tuple[dict[Problem, Future], dict[Entry, Future]]:
+    """Compile everything in parallel, and finish before anything is timed."""
+    by_context: dict[Any, list[Entry]] = {contextlib.nullcontext: []}
+    for entry in entries:
+        if isinstance(entry.contender, Program):
+            by_context.setdefault(entry.contender.context, []).append(entry)
+    programs = {}
+    with ThreadPoolExecutor() as pool:
+        peers = pool.submit(_compile_peers, entries)
+        makers = {p: pool.submit(_compile_untimed, p.make, SEED) for p in problems}
+        for context, members in by_context.items():
+            with context():
+                programs.update({entry: pool.submit(compile_program, entry) for entry in members})
+                wait([*makers.values(), *programs.values()])
+    if peers.exception():
+        print(f"Peers will compile one by one, after {peers.exception()!r}", flush=True)
+    return makers, programs
+
+
+def _compile_peers(entries: list[Entry]) -> None:
+    """Fill DeepGEMM's disk cache from other processes, and `torch.compile`'s from this one."""
+    if jax.default_backend() != "gpu":
+        return
+    jobs = [
+        (peer.module, peer.function, entry.problem.shapes(), entry.problem.routing())
+        for entry in entries
+        if isinstance(peer := entry.contender, TorchPeer)
+    ]
+    if not jobs:
+        return
+    from benchmarks.peers import dry_run
+
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(DEEPGEMM_COMPILERS, spawn) as pool:
+        pending = [pool.submit(dry_run, *job) for job in jobs if job[0] == "deepgemm"]
+        for job in jobs:
+            if job[1] == "bf16_mlp":
+                dry_run(*job)
+    for future in pending:
+        future.result()
+
+
+def _load(problem: Problem, maker: Future) -> tuple[list[jax.Array], list[np.ndarray]]:
+    inputs, probed = jax.block_until_ready(maker.result()(SEED))
+    return inputs, problem.expect(*_on_host(probed))
+
+
+def _on_host(arrays: list[jax.Array]) -> list[np.ndarray]:
+    return [np.asarray(array).astype(np.float32) for array in arrays]
+
+
+def _time_program(
+    entry: Entry, compiled: Executables, inputs: list[jax.Array], expected: list[np.ndarray]
+) -> Timing:
+    operands = compiled.prepare(*inputs, entry.problem.routing())
+    run = functools.partial(compiled.step, *operands)
+    error = _checked(entry, _on_host(compiled.sample(run())), expected)
+    use = compiled.step.memory_analysis()
+    memory = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+    seconds = _median_seconds(run, jax.block_until_ready)
+    return Timing(seconds, error, compiled.residual_bytes, memory)
+
+
+def _time_torch(entry: Entry, inputs: list[jax.Array], expected: list[np.ndarray]) -> Timing:
+    import torch
+
+    from benchmarks import peers
+
+    peer, problem = entry.contender, entry.problem
+    peers.release()
+    tensors = [torch.from_dlpack(array) for array in inputs]
+    call = peers.build(peer.module, peer.function, tensors, problem.routing())
+    samples = [part.float().cpu().numpy() for part in problem.sample(call.unpad(call.run()))]
+    error = _checked(entry, samples, expected)
+    return Timing(_median_seconds(call.run, lambda _: peers.wait()), error, call.residual_bytes)
+
+
+def _checked(entry: Entry, samples: list[np.ndarray], expected: list[np.ndarray]) -> float:
+    error, tolerance = worst_error(samples, expected), entry.contender.tolerance
+    if not error <= tolerance:
+        raise ArithmeticError(f"wrong result: a row is off by {error:.3g}, past {tolerance}")
+    return error
+
+
+def _median_seconds(run: Callable[[], Any], finish: Callable[[Any], Any]) -> float:
+    finish([run(), run()])
+    rounds = []
+    for _ in range(ROUNDS):
+        time.sleep(PAUSE_SECONDS)
+        start = time.perf_counter()
+        for _ in range(CALLS - 1):
+            run()
+        finish(run())
+        rounds.append((time.perf_counter() - start) / CALLS)
+    return statistics.median(rounds)

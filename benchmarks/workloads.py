@@ -1,0 +1,82 @@
+"""The shapes that are timed: experts of public MoE models, in uneven, unaligned groups."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Workload(NamedTuple):
+    """`rows` tokens of width `k`, multiplied by `groups` weights `[k, n]`.
+
+    For a SwiGLU layer, `k` is the model's width and `n` the expert's.
+    """
+
+    name: str
+    groups: int
+    rows: int
+    k: int
+    n: int
+    skewed: bool = False  # the router sends half the tokens to one expert
+    capacity: int = 1  # the buffer holds this many times `rows`
+
+    def sizes(self) -> np.ndarray:
+        """Group sizes from experts whose popularity varies by about a third."""
+        rng = np.random.default_rng(0)
+        popularity = rng.dirichlet(np.full(self.groups, 10.0))
+        if self.skewed:
+            popularity[0] = popularity[1:].sum()
+            popularity /= popularity.sum()
+        return rng.multinomial(self.rows, popularity).astype(np.int32)
+
+    def shrunk(self, factor: int) -> "Workload":
+        """The workload with every dimension divided by about `factor`."""
+        if factor == 1:
+            return self
+        k, n = (max(128, width // factor // 32 * 32) for width in (self.k, self.n))
+        rows = max(8, self.rows // factor // 8 * 8)
+        return self._replace(groups=max(3, self.groups // factor), rows=rows, k=k, n=n)
+
+
+TRAIN = (
+    Workload("deepseek-v3 up", 8, 32768, 7168, 4096),
+    Workload("deepseek-v3 down", 8, 32768, 2048, 7168),
+    Workload("qwen3-30b up", 128, 65536, 2048, 1536),
+    Workload("qwen3-30b down", 128, 65536, 768, 2048),
+    Workload("mixtral up", 8, 16384, 4096, 28672),
+    Workload("gpt-oss up", 32, 32768, 2880, 5760),
+)
+DECODE = (
+    Workload("deepseek-v3 decode", 32, 512, 7168, 4096),
+    Workload("qwen3-30b decode", 128, 512, 2048, 1536),
+)
+LAYERS = (
+    Workload("deepseek-v3", 8, 32768, 7168, 2048),
+    Workload("qwen3-30b", 128, 65536, 2048, 768),
+    Workload("mixtral", 8, 16384, 4096, 14336),
+)
+ROUTED_LAYER = LAYERS[1]
+TOP_K = 8
+QUANTIZE = Workload("32768x7168", 8, 32768, 7168, 0)
+COPY = Workload("2 GiB", 1, 32768, 32768, 0)
+
+# Shapes away from the standard ones, on which a poor choice of kernel would show as a cliff.
+OTHER_MODELS = tuple(
+    Workload(f"{hidden}/{width}/{experts} {name}", experts, rows, k, n)
+    for hidden, width, experts, rows in (
+        (4096, 1536, 128, 65536),
+        (2048, 512, 512, 65536),
+        (2816, 704, 128, 65536),
+        (5120, 8192, 16, 16384),
+    )
+    for name, k, n in (("up", hidden, 2 * width), ("down", width, hidden))
+)
+INPUT_GRADIENTS = tuple(w._replace(name=f"{w.name} dx", k=w.n, n=w.k) for w in TRAIN)
+SKEWED = tuple(w._replace(name=f"{w.name} skewed", skewed=True) for w in (TRAIN[0], TRAIN[2]))
+ROWS_PER_EXPERT = tuple(
+    Workload(f"{rows} per expert", 32, 32 * rows, 4096, 3072)
+    for rows in (1, 8, 32, 64, 128, 512, 2048, 8192)
+)
+EXPERT_SHARDS = (
+    Workload("deepseek-v3 shard", 8, 8192, 7168, 2048),
+    Workload("qwen3-30b shard", 16, 8192, 2048, 768),
+)
