@@ -37,7 +37,7 @@ def _zeros(shape: tuple[int, ...], dtype: np.dtype, *operands: Any) -> jax.Array
 def _for_each_group(bounds: jax.Array, step: Step, result: jax.Array) -> jax.Array:
     """`result = step(g, result)` for each group that has rows, in order."""
     filled = jnp.cumsum(bounds[:, 1] > bounds[:, 0], dtype=jnp.int32)
-    groups = jnp.searchsorted(filled, jnp.arange(len(bounds), dtype=jnp.int32), side="right")
+    groups = tiles.edges_passed(filled, len(bounds))
     return _repeat(filled[-1], lambda i, result: step(groups[i], result), result)
 
 

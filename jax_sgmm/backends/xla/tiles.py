@@ -7,6 +7,9 @@ import jax.numpy as jnp
 
 from jax_sgmm.backends.specs import TILE
 
+# Up to here, comparing with every edge is as quick as a binary search, and compiles faster.
+_FEW_EDGES = 32
+
 
 def tile_count(rows: int, groups: int) -> int:
     """The length of the stack that holds a ragged matrix, whatever the sizes of its groups."""
@@ -20,12 +23,18 @@ def tile_bounds(bounds: jax.Array) -> jax.Array:
     return jnp.stack([first, first - (start - end) // TILE], axis=1)
 
 
+def edges_passed(edges: jax.Array, count: int) -> jax.Array:
+    """For each position below `count`, how many of the sorted `edges` lie at or before it."""
+    positions = jnp.arange(count, dtype=jnp.int32)
+    if len(edges) <= _FEW_EDGES:
+        return (edges <= positions[:, None]).sum(axis=1, dtype=jnp.int32)
+    return jnp.searchsorted(edges, positions, side="right")
+
+
 def owners(bounds: jax.Array, count: int) -> jax.Array:
     """The group of each of `count` rows or tiles, or G for one in no group."""
-    positions = jnp.arange(count, dtype=jnp.int32)
-    group = jnp.searchsorted(bounds[:, 1], positions, side="right")
-    started = positions >= jnp.take(bounds[:, 0], group, mode="clip")
-    return jnp.where(started, group, len(bounds))
+    passed = edges_passed(bounds.ravel(), count)  # odd between a start and its end
+    return jnp.where(passed & 1, passed >> 1, len(bounds))
 
 
 def take_or_zero(values: jax.Array, index: jax.Array) -> jax.Array:
