@@ -4,16 +4,18 @@
 """
 
 import os
+import zlib
 
 # Set before JAX and NumPy load: several test processes share the GPU and the cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
+import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-pytest.register_assert_rewrite("checks", "harness")
+pytest.register_assert_rewrite("checks", "harness", "product_cases", "quantize_cases", "training")
 
 from harness import activated  # noqa: E402
 
@@ -26,6 +28,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: the variant of a test that runs on the XLA path")
+
+
+@pytest.fixture
+def rng(request):
+    """A generator seeded by the test's name, so that a failure repeats."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture

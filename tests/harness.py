@@ -31,10 +31,17 @@ def assert_same_bits(first, second):
 class Backend:
     name: str  # "cpu", "hopper", "portable", or "gpu" for the device's own choice
     device: jax.Device
+    optimized: bool = False  # without LLVM's optimizer, a CPU compiles in half the time
 
     @property
     def on_gpu(self):
         return self.name != "cpu"
+
+    def sample(self, cases, count, rng):
+        """Every case on a GPU. The CPU compiles each one anew, and takes `count` of them."""
+        if self.on_gpu:
+            return list(cases)
+        return [cases[index] for index in rng.choice(len(cases), count, replace=False)]
 
     def run(self, function, *args, launches=()):
         """`function(*args)` under `jit`, as NumPy arrays. For `launches`, see `launching`."""
@@ -43,7 +50,8 @@ class Backend:
 
     def compile(self, function, *args):
         """A callable from arguments shaped like `args` to NumPy results."""
-        compiled = jax.jit(function).lower(*jax.device_put(args, self.device)).compile()
+        options = {} if self.on_gpu or self.optimized else {"xla_backend_optimization_level": 0}
+        compiled = jax.jit(function).lower(*jax.device_put(args, self.device)).compile(options)
 
         def call(*args):
             args = jax.device_put(args, self.device)

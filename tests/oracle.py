@@ -60,17 +60,18 @@ def group_rows(sizes, rows, offset=0, count=None):
 
 
 class Blocks(NamedTuple):
-    """One group, quantized along its last axis. Everything is held in float64."""
+    """One group, quantized along its last axis. Its parts are held in float32."""
 
     data: np.ndarray
     scale: np.ndarray | None
-    group_scale: float | None
+    group_scale: np.ndarray | None
     block: tuple | None
 
     @property
     def value(self):
         scale = 1.0 if self.scale is None else expand(self.scale, self.block, self.data.shape)
-        return self.data * scale * (1.0 if self.group_scale is None else self.group_scale)
+        group_scale = 1.0 if self.group_scale is None else self.group_scale
+        return self.data.astype(F64) * scale * group_scale
 
 
 def expand(scale, block, shape):
@@ -102,31 +103,34 @@ def _single_level_scale(amax, recipe, element):
     return np.where(np.isfinite(amax), scale, np.float32(np.nan))
 
 
-def _nvfp4_scales(amax, largest):
-    """The block scales, the group's scale, and what the values are multiplied by."""
+@np.errstate(all="ignore")
+def scales(values, form):
+    """A group's block scales and its own scale, in float32; a recipe may lack either."""
+    magnitudes = np.abs(values.astype(F32))
+    largest = magnitudes.max(initial=0)
+    if form.recipe == "tensorwise":
+        return None, _single_level_scale(largest, form.recipe, form.element)
+    amax = _block_maxima(magnitudes, form.block)
+    if form.recipe != "nvfp4":
+        return _single_level_scale(amax, form.recipe, form.element), None
     encode = np.minimum(np.float32(2688) / largest, FLOAT_MAX) if largest else ONE
     decode = ONE / encode if np.isfinite(largest) else np.float32(np.nan)
-    scale = saturate(amax * (encode * (ONE / np.float32(6))), E4M3)
-    return scale, decode, np.minimum(ONE / (scale * decode), FLOAT_MAX)
+    return saturate(amax * (encode * (ONE / np.float32(6))), E4M3), decode
+
+
+@np.errstate(all="ignore")
+def multipliers(scale, group_scale, form, shape):
+    if scale is None:
+        return ONE / group_scale
+    total = scale if group_scale is None else scale * group_scale
+    return expand(np.minimum(ONE / total, FLOAT_MAX), form.block, shape)
 
 
 @np.errstate(all="ignore")
 def quantize_group(values, form):
-    values = np.asarray(values).astype(F32)
-    largest = np.abs(values).max(initial=0)
-    if form.recipe == "tensorwise":
-        scale = _single_level_scale(largest, form.recipe, form.element)
-        data = saturate(values * (ONE / scale), form.element)
-        return Blocks(data.astype(F64), None, float(scale), None)
-    amax, group_scale = _block_maxima(np.abs(values), form.block), None
-    if form.recipe == "nvfp4":
-        scale, decode, multiplier = _nvfp4_scales(amax, largest)
-        group_scale = float(decode)
-    else:
-        scale = _single_level_scale(amax, form.recipe, form.element)
-        multiplier = ONE / scale
-    data = saturate(values * expand(multiplier, form.block, values.shape), form.element)
-    return Blocks(data.astype(F64), scale.astype(F64), group_scale, form.block)
+    scale, group_scale = scales(values, form)
+    scaled = values.astype(F32) * multipliers(scale, group_scale, form, values.shape)
+    return Blocks(saturate(scaled, form.element), scale, group_scale, form.block)
 
 
 def seen_along(axis, matrix, form):
@@ -203,9 +207,12 @@ def rounded(values, dtype):
     return values if dtype == F64 else values.astype(F32).astype(dtype)
 
 
-def dense(x, w, spans, *, bias=None, activation=None, recipe=None):
-    """`activation(x @ w[g] + bias[g])`, and a function from `dy` to `(dx, dw, dbias)`."""
-    tokens, weights = value_format(recipe), value_format(recipe, stack=True)
+def dense(x, w, spans, *, bias=None, activation=None, recipe=None, frozen=False):
+    """`activation(x @ w[g] + bias[g])`, and a function from `dy` to the gradients, by name.
+
+    A `frozen` weight is the value of one that is already quantized, and is used as it is.
+    """
+    tokens, weights = value_format(recipe), value_format(None if frozen else recipe, stack=True)
     z = np.zeros((len(x), w.shape[2]))
     for g, rows in enumerate(spans):
         z[rows] = seen_along(1, x[rows], tokens) @ seen_along(0, w[g], weights)
@@ -213,8 +220,8 @@ def dense(x, w, spans, *, bias=None, activation=None, recipe=None):
     z = z if activation is None else rounded(z, x.dtype)
 
     def backward(dy):
-        tokens, weights = (value_format(backward_recipe(recipe), stack=s) for s in (False, True))
-        gradients = gradient_format(recipe)
+        tokens, gradients = value_format(backward_recipe(recipe)), gradient_format(recipe)
+        weights = value_format(None if frozen else backward_recipe(recipe), stack=True)
         dx, dw, dbias = np.zeros(x.shape), np.zeros(w.shape), np.zeros((len(w), w.shape[2]))
         for g, rows in enumerate(spans):
             dz = activation_gradient(activation, z[rows], dy[rows])
@@ -222,26 +229,27 @@ def dense(x, w, spans, *, bias=None, activation=None, recipe=None):
             dz = dz if activation is None else rounded(dz, x.dtype)
             dx[rows] = seen_along(1, dz, gradients) @ seen_along(1, w[g], weights).T
             dw[g] = seen_along(0, x[rows], tokens).T @ seen_along(0, dz, gradients)
-        return dx, dw, dbias
+        return {"x": dx, "w": dw, "bias": dbias}
 
     return activate(activation, z), backward
 
 
-def mlp(x, w_in, w_out, spans, *, b_in=None, b_out=None, activation="swiglu", recipe=None):
-    """Two dense layers, and a function from `dy` to the gradients of the five arrays, by name."""
-    hidden, first = dense(x, w_in, spans, bias=b_in, activation=activation, recipe=recipe)
-    y, second = dense(rounded(hidden, x.dtype), w_out, spans, bias=b_out, recipe=recipe)
+def mlp(x, w_in, w_out, spans, *, b_in=None, b_out=None, activation="swiglu", **options):
+    """Two dense layers, and their gradients as `dense` gives them."""
+    hidden, first = dense(x, w_in, spans, bias=b_in, activation=activation, **options)
+    y, second = dense(rounded(hidden, x.dtype), w_out, spans, bias=b_out, **options)
 
     def backward(dy):
-        d_hidden, dw_out, db_out = second(dy)
-        dx, dw_in, db_in = first(rounded(d_hidden, x.dtype))
-        return {"x": dx, "w_in": dw_in, "w_out": dw_out, "b_in": db_in, "b_out": db_out}
+        outer = second(dy)
+        inner = first(rounded(outer["x"], x.dtype))
+        weights = {"w_in": inner["w"], "w_out": outer["w"]}
+        return {"x": inner["x"], "b_in": inner["bias"], "b_out": outer["bias"], **weights}
 
     return y, backward
 
 
 def layer(x, expert_ids, gates, w_in, w_out, **options):
-    """The dropless layer and its gradients, as `mlp` gives them."""
+    """The dropless layer and its gradients, as `dense` gives them."""
     routes = [np.nonzero(expert_ids == expert) for expert in range(len(w_in))]
     token, choice = (np.concatenate(part) for part in zip(*routes, strict=True))
     spans = group_rows([len(tokens) for tokens, _ in routes], len(token))

@@ -1,0 +1,91 @@
+"""Shapes that reach each tile configuration, pipeline depth and schedule of the product kernels."""
+
+import inputs
+import oracle
+import pytest
+from checks import assert_groups_close
+from inputs import device_sizes
+from oracle import BF16, F32
+from product_cases import Output, Problem, Side, run_and_check
+
+from jax_sgmm import scaled_grouped_mm
+
+# A pair of formats for each main loop, and the Hopper kernel that has to serve it.
+VARIANTS = {
+    "blockwise": (Side("blockwise"), Side("blockwise"), "hopper_fp8"),
+    "blockwise_1x128": (Side("blockwise"), Side("blockwise", block=(1, 128)), "hopper_fp8"),
+    "rowwise": (Side("rowwise"), Side("rowwise"), "hopper_fp8"),
+    "bfloat16": (Side(None, BF16), Side(None, BF16), "hopper_16bit"),
+    "mxfp8": (Side("mxfp8"), Side("mxfp8"), "product"),
+    "bfloat16_mxfp4": (Side(None, BF16), Side("mxfp4"), "product"),
+}
+OUTPUTS = [Output(BF16, bias=True), Output(F32)]
+MODEL_WIDTHS = [(192, 2880), (704, 1408), (768, 768), (1408, 192), (2880, 704)]
+
+
+def assert_variant(backend, rng, variant, problems, outputs=OUTPUTS):
+    """`problems` are `(form, sizes, length, k, n)`."""
+    a, b, kernel = VARIANTS[variant]
+    cases = [
+        (Problem(form, a, b, len(sizes), *dimensions), outputs, sizes)
+        for form, sizes, *dimensions in problems
+    ]
+    run_and_check(backend, rng, cases, [kernel])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("rows", [1, 8, 63, 65])
+def test_model_widths_with_few_rows(backend, rng, variant, rows):
+    problems = [("rows", device_sizes(rows), rows, k, n) for k, n in MODEL_WIDTHS]
+    assert_variant(backend, rng, variant, backend.sample(problems, 1, rng), OUTPUTS[:1])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("form", ["rows", "contraction"])
+def test_model_widths_with_many_rows(gpu_backend, rng, variant, form):
+    problems = [(form, device_sizes(300, 413), 720, k, n) for k, n in MODEL_WIDTHS]
+    assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_groups_that_end_at_every_slab_edge(gpu_backend, rng, variant):
+    sizes = device_sizes(63, 64, 65, 0, 127, 128, 129, 191, 192, 193, 255, 256, 257, 1, 513, 1290)
+    problems = [(form, sizes, 3800, 384, 392) for form in ("rows", "contraction")]
+    assert_variant(gpu_backend, rng, variant, problems)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_more_tiles_than_multiprocessors(gpu_backend, rng, variant):
+    """Each persistent block takes several tiles, from more groups than a warp has lanes."""
+    problems = [
+        ("rows", inputs.random_sizes(rng, 40, 11000), 11100, 128, 1280),
+        ("contraction", inputs.random_sizes(rng, 70, 5000), 5100, 264, 520),
+    ]
+    assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
+
+
+@pytest.mark.parametrize("variant", ["blockwise", "blockwise_1x128", "mxfp8"])
+def test_scales_across_chunks_of_the_contraction(gpu_backend, rng, variant):
+    sizes = device_sizes(270, 140)
+    problems = [("rows", sizes, 420, 128 * blocks, 256) for blocks in (3, 4, 5, 8, 9, 17)]
+    assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[1:])
+
+
+@pytest.mark.parametrize("recipe", oracle.RECIPES)
+@pytest.mark.parametrize("rows", ["few", "many"])
+def test_bfloat16_tokens_against_stored_weights(backend, rng, recipe, rows):
+    sizes = device_sizes(3, 0, 16, 1, 9) if rows == "few" else device_sizes(300, 0, 129)
+    spans = oracle.group_rows(sizes, sizes.sum() + 3)
+    x = inputs.poisoned(inputs.varied(rng, (sizes.sum() + 3, 2880), BF16), spans)
+    w, value = inputs.stored_weights(rng, len(sizes), 2880, 200, recipe)
+    bias = inputs.normal(rng, (len(sizes), 200), BF16)
+
+    def products(x, w, bias, sizes):
+        dtypes = (F32, BF16) if backend.on_gpu else (F32,)
+        return [scaled_grouped_mm(x, w, sizes, bias=bias, out_dtype=dtype) for dtype in dtypes]
+
+    widened = rows == "few" and recipe in ("mxfp8", *oracle.FP4_RECIPES)
+    kernel = "hopper_widening" if widened else "product"
+    expected, _ = oracle.dense(x, value, spans, bias=bias)
+    for actual in backend.run(products, x, w, bias, sizes, launches=[kernel]):
+        assert_groups_close(actual, expected, spans)

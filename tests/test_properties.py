@@ -1,0 +1,162 @@
+"""Seeded random problems against the oracle. `--stress` makes over 2,000 draws on each backend.
+
+A program is compiled for a drawn shape and format, then called with many drawn sizes and values.
+"""
+
+import inputs
+import numpy as np
+import oracle
+import product_cases
+import pytest
+import quantize_cases
+import training
+from checks import assert_equal
+from oracle import BF16, E4M3, E5M2, F16, F32, RECIPES
+from product_cases import Output, Problem, Side
+
+from jax_sgmm import moe_mlp, quantize, scaled_grouped_mm
+
+PROGRAMS, QUICK_PROGRAMS = 20, 3
+DRAWS, QUICK_DRAWS = 36, 6
+DTYPES = (BF16, F16, F32)
+INT32 = np.iinfo(np.int32)
+
+
+def pytest_generate_tests(metafunc):
+    if "program" in metafunc.fixturenames:
+        stress = metafunc.config.getoption("--stress")
+        metafunc.parametrize("program", range(PROGRAMS if stress else QUICK_PROGRAMS))
+
+
+@pytest.fixture
+def draws(stress):
+    return range(DRAWS if stress else QUICK_DRAWS)
+
+
+def pick(rng, options):
+    return options[rng.integers(len(options))]
+
+
+def draw_length(rng, smallest=1):
+    """Often at or next to a multiple of some tile's edge."""
+    if rng.random() < 0.3:
+        return int(rng.integers(smallest, 270))
+    edge = pick(rng, (16, 32, 64, 128))
+    return max(smallest, edge * int(rng.integers(1, 256 // edge + 1)) + pick(rng, (0, 0, -1, 1, 8)))
+
+
+def draw_sizes(rng, groups, rows):
+    """Sizes that fill all or part of the rows. One draw in four has a hostile entry or two."""
+    sizes = inputs.random_sizes(rng, groups, pick(rng, (rows, rng.integers(rows + 1))))
+    if rng.random() < 0.25:
+        hostile = (-1, -rows, INT32.min, rows, rows + 1, INT32.max)
+        sizes[rng.integers(groups, size=2)] = rng.choice(hostile, 2)
+    return sizes
+
+
+def draw_offset(rng, groups):
+    return np.int32(pick(rng, (INT32.min, INT32.max, *range(-2, groups + 1), *range(groups))))
+
+
+def draw_side(rng):
+    recipe = pick(rng, (*RECIPES, "blockwise", None))
+    if recipe is None:
+        return Side(None, pick(rng, DTYPES))
+    return Side(recipe, pick(rng, (E4M3, E5M2)) if recipe in oracle.FP8_RECIPES else None)
+
+
+def test_quantizers(platform, rng, program, draws):
+    case = quantize_cases.Case(
+        *pick(rng, quantize_cases.FORMATS),
+        pick(rng, quantize_cases.AXES),
+        pick(rng, quantize_cases.FUSIONS),
+        pick(rng, (None, pick(rng, oracle.ACTIVATIONS))),
+        pick(rng, DTYPES),
+    )
+    shape, groups = (draw_length(rng) + draw_length(rng), draw_length(rng)), rng.integers(1, 9)
+
+    def draw():
+        sizes = draw_sizes(rng, groups, shape[0])
+        return *quantize_cases.make_inputs(rng, case, shape, sizes), sizes
+
+    run = platform.compile(case.call, *draw())
+    with platform.launching("quantize"):
+        for args in (draw() for _ in draws):
+            print(case, shape, args[-1])
+            quantize_cases.check(case, run(*args), *args)
+
+
+def test_products(backend, rng, program, draws):
+    a = draw_side(rng)
+    form, b = pick(rng, product_cases.FORMS[:3]), pick(rng, (a, a, draw_side(rng)))
+    length, k, n = draw_length(rng) + draw_length(rng), draw_length(rng, 8), draw_length(rng, 16)
+    problem = Problem(form, a, b, int(rng.integers(1, 7)), length, k, n)
+    outputs = [Output(pick(rng, DTYPES), bias=rng.random() < 0.5)]
+
+    def draw():
+        sizes = draw_sizes(rng, problem.groups, length)
+        return *problem.make_inputs(rng, sizes), sizes
+
+    run = backend.compile(lambda *args: product_cases.call(problem, outputs, *args), *draw())
+    with backend.launching("product"):
+        for args in (draw() for _ in draws):
+            print(problem, args[-1])
+            product_cases.check(problem, outputs, run(*args), *args)
+
+
+def test_training_steps(backend, rng, program, draws):
+    recipe, layer = pick(rng, (*RECIPES, "blockwise", "blockwise", None)), rng.random() < 0.5
+    rows, k, n = draw_length(rng) + draw_length(rng), draw_length(rng, 16), draw_length(rng, 16)
+    weights, dtypes = int(rng.integers(1, 5)), (pick(rng, DTYPES),) * 2
+    groups = weights + int(rng.integers(3))
+
+    def draw():
+        sizes, offset = draw_sizes(rng, groups, rows), draw_offset(rng, groups)
+        spans = oracle.group_rows(sizes, rows, offset, weights)
+        return spans, (*training.dense_inputs(rng, spans, rows, k, n, dtypes, layer), sizes, offset)
+
+    step = training.dense_step if layer else training.ragged_dot_step
+    run = backend.compile(step(recipe), *draw()[1])
+    with backend.launching("product"):
+        for spans, args in (draw() for _ in draws):
+            print(recipe, (rows, k, n), dtypes, *args[2:])
+            expected = training.expected_dense(*args[:2], spans, recipe=recipe)
+            training.assert_step_close(run(*args), expected, spans)
+
+
+def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):
+    """The first expert's results keep their bits, whatever the rest of the buffer holds."""
+    weights = training.mlp_weights(rng, 4, 136, 72, BF16)
+    x, dy = (inputs.normal(rng, (400, 136), BF16) for _ in range(2))
+    step = training.with_gradients(lambda sizes, **arrays: moe_mlp(group_sizes=sizes, **arrays))
+    run = backend.compile(step, {"x": x, **weights}, dy, np.zeros(4, np.int32))
+
+    def first_expert(sizes):
+        spans = oracle.group_rows(sizes, 400)
+        results = run(
+            {"x": inputs.poisoned(x, spans), **weights}, inputs.poisoned(dy, spans), sizes
+        )
+        for name, value in results.items():
+            assert np.isfinite(value.astype(F32)).all(), (name, sizes)
+        return {name: value[: 70 if name in ("x", "y") else 1] for name, value in results.items()}
+
+    alone = first_expert(inputs.device_sizes(70, 0, 0, 0))
+    for _ in draws:
+        for name, value in first_expert(inputs.device_sizes(70, *draw_sizes(rng, 3, 330))).items():
+            assert_equal(value, alone[name], name)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "nvfp4"])
+def test_mismatched_sizes_stay_inside_their_buffers(backend, rng, recipe, draws):
+    """The values are unspecified, but none may come from the NaN that surrounds the operands."""
+    x, w = inputs.normal(rng, (300, 136), BF16), inputs.normal(rng, (4, 136, 72), BF16)
+
+    def products(x, w, made_with, used_with):
+        rows, columns = quantize(x, recipe, made_with, axis=(1, 0))
+        y = scaled_grouped_mm(rows, quantize(w, recipe, axis=-2), used_with)
+        return y, scaled_grouped_mm(columns.mT, columns, used_with)
+
+    run = backend.compile(products, x, w, *np.zeros((2, 4), np.int32))
+    for _ in draws:
+        for result in run(x, w, draw_sizes(rng, 4, 300), draw_sizes(rng, 4, 300)):
+            assert np.isfinite(result.astype(F32)).all()

@@ -1,0 +1,83 @@
+"""A training function's result and gradients, by name, beside the oracle's."""
+
+import inputs
+import jax
+import oracle
+from checks import assert_groups_close, assert_within
+from oracle import F32
+
+from jax_sgmm import grouped_dense, ragged_dot
+
+# With quantization between two products, an error of 3e-4 in the first rounds a few of its
+# results the other way, each by a whole step of an element.
+REQUANTIZED_BOUND = 3e-2
+
+
+def with_gradients(function):
+    """Turn `function(*rest, **arrays)` into `(arrays, dy, *rest) -> {"y": ..., name: gradient}`."""
+
+    def step(arrays, dy, *rest):
+        y, backward = jax.vjp(lambda arrays: function(*rest, **arrays), arrays)
+        return {"y": y, **backward(dy)[0]}
+
+    return step
+
+
+def ragged_dot_step(recipe="blockwise", **options):
+    def product(sizes, offset=None, *, x, w):
+        return ragged_dot(x, w, sizes, group_offset=offset, recipe=recipe, **options)
+
+    return with_gradients(product)
+
+
+def dense_step(recipe="blockwise", **options):
+    def layer(sizes, offset=None, *, x, w, bias=None):
+        return grouped_dense(x, w, sizes, bias=bias, group_offset=offset, recipe=recipe, **options)
+
+    return with_gradients(layer)
+
+
+def expected_from(result_and_backward, dy):
+    y, backward = result_and_backward
+    return {"y": y, **backward(dy)}
+
+
+def expected_dense(arrays, dy, spans, **options):
+    return expected_from(oracle.dense(spans=spans, **arrays, **options), dy)
+
+
+def dense_inputs(rng, spans, rows, k, n, dtypes=(F32, F32), bias=False):
+    """Arrays by name and `dy`, with NaN in their dead rows."""
+    x, dy = (inputs.poisoned(inputs.varied(rng, (rows, c), dtypes[0]), spans) for c in (k, n))
+    arrays = {"x": x, "w": inputs.varied(rng, (len(spans), k, n), dtypes[1])}
+    if bias:
+        arrays["bias"] = inputs.normal(rng, (len(spans), n), dtypes[1], scale=4)
+    return arrays, dy
+
+
+def mlp_weights(rng, groups, hidden, inner, dtype=F32, gated=True, bias=True):
+    width = 2 * inner if gated else inner
+    weights = {
+        "w_in": inputs.normal(rng, (groups, hidden, width), dtype, hidden**-0.5),
+        "w_out": inputs.normal(rng, (groups, inner, hidden), dtype, inner**-0.5),
+    }
+    if bias:
+        weights["b_in"] = inputs.normal(rng, (groups, width), dtype, 0.3)
+        weights["b_out"] = inputs.normal(rng, (groups, hidden), dtype, 0.3)
+    return weights
+
+
+def assert_step_close(actual, expected, spans, bound=None):
+    """Compare group by group, by default at the tolerance of one product."""
+    for name, value in actual.items():
+        rows = spans if name in ("x", "y") else None
+        assert_groups_close(value, expected[name], rows, bound, name)
+
+
+def assert_step_within(actual, expected, bound):
+    for name, value in actual.items():
+        assert_within(value, expected[name], bound, name)
+
+
+def assert_dtypes_follow(actual, arrays):
+    assert {name: actual[name].dtype for name in arrays} == {n: a.dtype for n, a in arrays.items()}
