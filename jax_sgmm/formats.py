@@ -17,6 +17,11 @@ class Formats(NamedTuple):
     w_for_dx: Target
     x_for_dw: Target
 
+    @property
+    def has_local_scales(self) -> bool:
+        """Whether no scale covers a whole group, row or column."""
+        return not self.x.recipe.has_group_scale and None not in (self.x.block or ())
+
 
 def find_recipe(name: Any) -> Recipe:
     """The recipe that a user named."""

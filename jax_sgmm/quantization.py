@@ -46,7 +46,7 @@ def quantize(
     found, function = find_recipe(recipe), find_activation(activation)
     x, sizes = _check_input("x", x, group_sizes)
     output_width(function, "x", jnp.shape(x))
-    lasts = _check_axes(axis, jnp.ndim(x))
+    lasts = check_axes(axis, jnp.ndim(x))
     target = _target(found, dtype, block, jnp.ndim(x))
     if sizes is not None and True in lasts and target.block and target.block[0] > 1:
         raise ValueError(
@@ -89,7 +89,7 @@ def quantize_grad(
         x, _ = _check_input("x", x, None)
         expected = (*jnp.shape(x)[:-1], output_width(function, "x", jnp.shape(x)))
         checks.check_shape("dy", jnp.shape(dy), expected, f"for x of shape {jnp.shape(x)}")
-    lasts = _check_axes(axis, jnp.ndim(dy))
+    lasts = check_axes(axis, jnp.ndim(dy))
     target = _target(
         default.recipe, default.element if dtype is None else dtype, None, jnp.ndim(dy)
     )
@@ -127,7 +127,7 @@ def _check_input(name: str, array: Any, group_sizes: Any) -> tuple[Any, Any]:
     return array, groups.check_sizes(group_sizes, len(array))
 
 
-def _check_axes(axis: Any, ndim: int) -> tuple[bool, ...]:
+def check_axes(axis: Any, ndim: int) -> tuple[bool, ...]:
     """For each axis that was asked for, whether it is the last."""
     axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     if not all(isinstance(one, numbers.Integral) for one in axes):

@@ -4,11 +4,13 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_sgmm import checks, groups
 from jax_sgmm.activations import ClampedSwiGLU, find_activation
 from jax_sgmm.formats import Formats, training_formats
+from jax_sgmm.layers import layout
 from jax_sgmm.layers.chain import Chain, run_chain
 from jax_sgmm.layers.stages import Branch, Names, Stage, check_stage, float_dtypes
 
@@ -119,4 +121,13 @@ def expert_count(stages: tuple[Stage, ...]) -> int:
 @functools.partial(jax.jit, static_argnums=0)
 def _run(chain: Chain, x: jax.Array, stages: Any, sizes: Any, offset: Any) -> jax.Array:
     bounds = groups.bounds_of(sizes, len(x), offset, expert_count(stages))
-    return run_chain(chain, x, stages, bounds)
+    found = layout.find_layout(x, stages, chain.formats)
+    if found is None:
+        return run_chain(chain, x, stages, bounds)
+
+    def on_shard(x: jax.Array, experts: Any) -> jax.Array:
+        stages, bounds = experts
+        own = jnp.clip(bounds - layout.first_index(found.rows, len(x)), 0, len(x))
+        return run_chain(chain, x, stages, own)
+
+    return layout.run_on_shards(found, on_shard, (x,), (stages, bounds))

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from jax_sgmm import checks, groups, meshes
 from jax_sgmm.activations import ClampedSwiGLU
-from jax_sgmm.layers import routing
+from jax_sgmm.layers import layout, routing
 from jax_sgmm.layers.chain import Chain, run_chain
 from jax_sgmm.layers.dense import check_mlp, check_tokens, expert_count
 
@@ -75,24 +76,31 @@ def _moe_layer(
     chain: Chain, axis_name: Any, x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
 ) -> jax.Array:
     ids = groups.clip_to_int32(ids, -1, _LARGEST_ID)
-    if axis_name is None:
-        mixture = functools.partial(_mixture, chain, x.dtype)
-        rows = jax.sharding.PartitionSpec(meshes.spec_of(x)[0], None)
-        sharding = jax.NamedSharding(meshes.mesh_of((x, stages)), rows)
-        return meshes.left_to_partitioner(mixture, sharding)(x, ids, gates, stages)
-    x, ids, gates = lax.all_gather((x, ids, gates), axis_name, tiled=True)
-    ids -= lax.axis_index(axis_name) * expert_count(stages)
-    share = _mixture(chain, jnp.promote_types(x.dtype, jnp.float32), x, ids, gates, stages)
-    return lax.psum_scatter(share, axis_name, tiled=True).astype(x.dtype)
+    if axis_name is not None:
+        gathered = lax.all_gather((x, ids, gates), axis_name, tiled=True)
+        share = _mixture(chain, meshes.axes_of(axis_name), *gathered, stages)
+        return lax.psum_scatter(share, axis_name, tiled=True).astype(x.dtype)
+    found = layout.find_layout(x, stages, chain.formats)
+    if found is not None:
+        on_shard = functools.partial(_mixture, chain, found.experts)
+        return layout.run_on_shards(found, on_shard, (x, ids, gates), stages)
+    rows = NamedSharding(meshes.mesh_of((x, stages)), PartitionSpec(meshes.spec_of(x)[0], None))
+    whole = meshes.left_to_partitioner(functools.partial(_mixture, chain, ()), rows)
+    return whole(x, ids, gates, stages)
 
 
 def _mixture(
-    chain: Chain, dtype: Any, x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
+    chain: Chain, axes: tuple[str, ...], x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
 ) -> jax.Array:
-    """What the experts in `stages` add to each token, as `dtype`."""
+    """What this device's experts add to each token, unrounded if others along `axes` add more."""
+    experts, dtype = (
+        expert_count(stages),
+        jnp.promote_types(x.dtype, "float32") if axes else x.dtype,
+    )
+    ids -= layout.first_index(axes, experts)
     x, ids, gates, stages = meshes.vary_together((x, ids, gates, stages))
     if ids.size == 0:
         return jnp.zeros_like(x, dtype, shape=(len(x), stages[-1][0].weight.shape[2]))
-    routes, bounds = routing.sort_by_expert(ids, expert_count(stages))
+    routes, bounds = routing.sort_by_expert(ids, experts)
     rows = run_chain(chain, routing.dispatch(x, routes), stages, bounds)
     return routing.combine(dtype, rows, gates, routes)
