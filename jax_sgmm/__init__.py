@@ -1,5 +1,6 @@
 """FP8 grouped matrix multiplication and grouped quantization for mixture-of-experts models."""
 
+from jax_sgmm import interop
 from jax_sgmm.activations import ClampedSwiGLU
 from jax_sgmm.backends import FallbackWarning
 from jax_sgmm.layers import grouped_dense, moe_layer, moe_mlp
@@ -13,6 +14,7 @@ __all__ = [
     "FallbackWarning",
     "Quantized",
     "grouped_dense",
+    "interop",
     "moe_layer",
     "moe_mlp",
     "quantize",

@@ -1,0 +1,86 @@
+"""Expert weights of public checkpoints, which store `[out, in]`, as right operands `[G, K, N]`."""
+
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from jax_sgmm import checks
+from jax_sgmm.interop.storage import BYTE, narrow_floats, real_scales, unpack_fp4
+from jax_sgmm.quantized import Quantized, check_block
+from jax_sgmm.recipes import E4M3, E5M2, E8M0
+
+
+def from_fp8_blocks(
+    weight: ArrayLike, weight_scale_inv: ArrayLike, *, block: tuple[int, int] = (128, 128)
+) -> Quantized:
+    """The block-scaled FP8 weights of DeepSeek-V3 and Qwen3.
+
+    Args:
+        weight: FP8 `[G, N, K]`.
+        weight_scale_inv: One scale for each block. It multiplies, despite its name.
+        block: The extent of a block along N and K.
+    """
+    data = checks.typed_array("weight", weight, (E4M3, E5M2))
+    checks.check_rank("weight", data.shape, "[G, N, K]")
+    if (extent := check_block(block)) is None:
+        raise TypeError("block must be a pair of positive integers such as (128, 128), not None")
+    scale, (count, n, k) = real_scales("weight_scale_inv", weight_scale_inv), data.shape
+    expected = (count, -(-n // extent[0]), -(-k // extent[1]) if extent[1] else 1)
+    why = f"for weight {data.shape} and block={extent}"
+    checks.check_shape("weight_scale_inv", scale.shape, expected, why)
+    return Quantized(data, scale, block=extent).mT
+
+
+def from_mxfp4(blocks: ArrayLike, scales: ArrayLike, *, interleaved: bool = False) -> Any:
+    """The MXFP4 weights of gpt-oss.
+
+    Args:
+        blocks: uint8 `[G, N, K/32, 16]`.
+        scales: E8M0 `[G, N, K/32]`, or its bytes.
+        interleaved: Even N are the gate and odd N the up projection.
+
+    Returns:
+        A `Quantized`, or if `interleaved` a tuple `(gate, up)` of them. Split the bias likewise.
+    """
+    packed, scale = (
+        checks.typed_array("blocks", blocks, (BYTE,)),
+        narrow_floats("scales", scales, E8M0),
+    )
+    if packed.ndim != 4 or packed.shape[3] != 16:
+        raise ValueError(f"blocks must be [G, N, K/32, 16], but has shape {packed.shape}")
+    checks.check_shape("scales", scale.shape, packed.shape[:3], f"for blocks {packed.shape}")
+    count, n, width = scale.shape
+    packed = packed.reshape(count, n, width * 16)
+
+    def weights(rows: slice) -> Quantized:
+        return Quantized(unpack_fp4(packed[:, rows]), scale[:, rows], block=(1, 32)).mT
+
+    if not interleaved:
+        return weights(slice(None))
+    if n % 2:
+        raise ValueError(f"interleaved=True needs an even N, but blocks has N = {n}")
+    return weights(slice(0, None, 2)), weights(slice(1, None, 2))
+
+
+def from_nvfp4(weight: ArrayLike, weight_scale: ArrayLike, weight_scale_2: ArrayLike) -> Quantized:
+    """The NVFP4 weights of NVIDIA's ModelOpt. Both scales multiply.
+
+    Args:
+        weight: uint8 `[G, N, K/2]`.
+        weight_scale: E4M3 `[G, N, K/16]`, or its bytes.
+        weight_scale_2: `[G]`, or `[G, N]` where fused gate and up halves each have their own.
+    """
+    packed = checks.typed_array("weight", weight, (BYTE,))
+    checks.check_rank("weight", packed.shape, "[G, N, K/2]")
+    (count, n, width), why = packed.shape, f"for weight {packed.shape}"
+    scale = narrow_floats("weight_scale", weight_scale, E4M3)
+    checks.check_shape("weight_scale", scale.shape, (count, n, -(-width // 8)), why)
+    factor = real_scales("weight_scale_2", weight_scale_2)
+    # Stacking one-element tensors gives [G, 1].
+    factor = factor[:, 0] if factor.shape == (count, 1) else factor
+    if factor.shape not in ((), (count,), (count, n)):
+        raise ValueError(
+            f"weight_scale_2 must have shape {(count,)} or {(count, n)} {why}, but has "
+            f"{factor.shape}; for fused halves, repeat each half's scale over its rows"
+        )
+    return Quantized(unpack_fp4(packed), scale, block=(1, 16), group_scale=factor).mT

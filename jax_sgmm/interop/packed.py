@@ -1,0 +1,113 @@
+"""Transformer Engine's MXFP8 form for members that differ in both dimensions."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_sgmm import checks, groups, primitives
+from jax_sgmm.activations import find_activation
+from jax_sgmm.backends.specs import TILE, PackedSpec
+from jax_sgmm.quantization import check_axes
+from jax_sgmm.recipes import E4M3, E5M2
+
+_BLOCK = 32
+_MAX_SIZE = checks.MAX_DIMENSION * TILE  # runs of TILE elements are counted in 32 bits
+
+
+def quantize_packed(
+    flat: ArrayLike,
+    rows: Any,
+    cols: Any,
+    *,
+    axis: int | tuple[int, ...] = -1,
+    activation: str | None = None,
+    x: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    swizzle: bool = False,
+) -> Any:
+    """Quantize to MXFP8 row-major `rows[g] x cols[g]` members that follow one another in `flat`.
+
+    A member whose dimensions are negative or not multiples of 128, or that would overrun `flat`,
+    ends the list. Both results are zero bytes after the last member.
+
+    Args:
+        flat: The members, or with `x` a gradient of the same layout.
+        rows: `[G]`, which may stay on the device.
+        cols: Likewise.
+        axis: The members' axis along which blocks of 32 run, or a tuple of both.
+        activation: Applied to `flat`, or with `x` the one whose derivative multiplies it.
+        x: The input of the activation.
+        dtype: `float8_e4m3fn` (the default) or `float8_e5m2`.
+        swizzle: Lays each member's scales out in 128x4 tiles.
+
+    Returns:
+        `(data, scale)`, or a tuple of such pairs for a tuple of axes. `data` keeps the layout of
+        `flat`. `scale` is flat E8M0: each member's `[rows, cols/32]` or `[rows/32, cols]`, or with
+        `swizzle` the tiles of `[rows, cols/32]` or `[cols, rows/32]`.
+    """
+    values, function = _check_flat("flat", flat), find_activation(activation)
+    if function is not None and function.gated:
+        raise ValueError(f"activation {activation!r} is gated, but packed members take a plain one")
+    if x is not None:
+        if function is None:
+            raise ValueError("x was given without activation, whose input it is; pass both")
+        x = _check_flat("x", x)
+        checks.check_shape("x", jnp.shape(x), values.shape, "like flat")
+    capacity = values.size // TILE**2
+    heights, widths = _in_tiles("rows", rows, capacity), _in_tiles("cols", cols, capacity)
+    checks.check_shape("cols", widths.shape, heights.shape, "like rows")
+    element = E4M3 if dtype is None else checks.as_dtype("dtype", dtype, (E4M3, E5M2))
+    lasts = check_axes(axis, 2)
+    spec = PackedSpec(element, True in lasts, False in lasts, function, bool(swizzle))
+    last, first = _quantize(*((values, None) if x is None else (x, values)), heights, widths, spec)
+    results = tuple(last if is_last else first for is_last in lasts)
+    return results if isinstance(axis, tuple | list) else results[0]
+
+
+def _check_flat(name: str, value: Any) -> Any:
+    array = checks.typed_array(name, value, checks.FLOATS)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one axis, but has shape {array.shape}; pass .ravel()")
+    if array.size > _MAX_SIZE:
+        raise ValueError(f"{name} has {array.size} elements, past {_MAX_SIZE}; split the call")
+    return array
+
+
+def _in_tiles(name: str, value: Any, capacity: int) -> Any:
+    """Int32 dimensions in tiles: -1 for an illegal one, and at most one more than can fit."""
+    lengths = groups.integers(name, value)
+    if lengths.ndim != 1:
+        raise ValueError(f"{name} must be [G], but has shape {lengths.shape}")
+    checks.check_group_count(name, len(lengths))
+    if lengths.dtype.itemsize < 4:
+        lengths = lengths.astype(np.int32)
+    where = jnp.where if isinstance(lengths, jax.Array) else np.where
+    return where(lengths % TILE == 0, groups.clip_to_int32(lengths // TILE, -1, capacity + 1), -1)
+
+
+def _members(heights: jax.Array, widths: jax.Array, capacity: int) -> jax.Array:
+    """The table that a backend takes, in which members after the end of the list are empty."""
+    too_much = capacity + 1
+    fits = (widths == 0) | (heights <= capacity // jnp.maximum(widths, 1))
+    areas = jnp.where((heights >= 0) & (widths >= 0) & fits, heights * widths, too_much)
+    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, too_much), areas)
+    live = (ends <= capacity) & (areas > 0)
+    heights, widths, areas = (jnp.where(live, value, 0) for value in (heights, widths, areas))
+    return jnp.stack([jnp.cumsum(areas, dtype=jnp.int32) - areas, heights, widths], axis=1)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _quantize(
+    x: jax.Array, dy: jax.Array | None, heights: jax.Array, widths: jax.Array, spec: PackedSpec
+) -> list[Any]:
+    size = x.size
+    x, dy = jax.tree.map(lambda array: jnp.pad(array, (0, -size % TILE**2)), (x, dy))
+    results: Any = primitives.quantize_packed(
+        x, dy, _members(heights, widths, size // TILE**2), spec
+    )
+    return [parts and (parts.data[:size], parts.scale[: size // _BLOCK]) for parts in results]

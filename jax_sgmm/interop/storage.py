@@ -1,0 +1,33 @@
+"""Arrays as other frameworks store them: narrow floats as bytes, and FP4 two to a byte."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_sgmm import checks
+from jax_sgmm.recipes import E2M1, E8M0, F32
+
+BYTE = np.dtype(np.uint8)
+
+
+def narrow_floats(name: str, value: Any, dtype: np.dtype) -> Any:
+    """An array of the one-byte `dtype`, given as such or as its bytes."""
+    return checks.typed_array(name, value, (dtype, BYTE)).view(dtype)
+
+
+def real_scales(name: str, value: Any) -> Any:
+    """Scales that are given by their values, in any floating dtype or as Python numbers."""
+    array = checks.as_array(name, value)
+    if array.dtype == np.float64 or not hasattr(value, "dtype"):
+        array = array.astype(F32)
+    return checks.typed_array(name, array, (*checks.FLOATS, E8M0))
+
+
+@jax.jit
+def unpack_fp4(packed: jax.Array) -> jax.Array:
+    """Bytes `[..., K/2]` as E2M1 `[..., K]`. The low nibble comes first, as it does in XLA."""
+    pairs = lax.bitcast_convert_type(packed, E2M1)
+    return jnp.reshape(pairs, (*packed.shape[:-1], 2 * packed.shape[-1]))

@@ -1,0 +1,89 @@
+"""The 128x4 tiles in which Blackwell's tensor cores read block scales."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_sgmm import checks
+from jax_sgmm.backends.xla import tiles
+from jax_sgmm.interop.storage import BYTE
+from jax_sgmm.recipes import E4M3, E8M0
+
+HEIGHT, WIDTH = 128, 4
+_DTYPES = (E8M0, E4M3, BYTE)
+_NAN_BYTE = 0xFF  # in E8M0 and in E4M3
+
+
+def swizzle_scales(scale: ArrayLike) -> jax.Array:
+    """A matrix of one-byte scales as flat 128x4 tiles, padded with zero bytes."""
+    matrix = checks.typed_array("scale", scale, _DTYPES)
+    checks.check_rank("scale", matrix.shape, "[rows, cols]")
+    rows, cols = matrix.shape
+    padded = jnp.pad(matrix.view(BYTE), ((0, -rows % HEIGHT), (0, -cols % WIDTH)))
+    split = padded.reshape(len(padded) // HEIGHT, 4, 32, padded.shape[1] // WIDTH, WIDTH)
+    return split.swapaxes(1, 3).ravel().view(matrix.dtype)
+
+
+def unswizzle_scales(flat: ArrayLike, rows: int, cols: int) -> jax.Array:
+    """The `[rows, cols]` matrix that `swizzle_scales` turned into `flat`."""
+    tiled = checks.typed_array("flat", flat, _DTYPES)
+    for name, extent in (("rows", rows), ("cols", cols)):
+        if not isinstance(extent, numbers.Integral):
+            raise TypeError(f"{name} must be a Python or NumPy integer, but was {extent!r}")
+        if extent < 0:
+            raise ValueError(f"{name} must not be negative, but was {extent}")
+    rows, cols = int(rows), int(cols)
+    if tiled.size != swizzled_size(rows, cols):
+        raise ValueError(
+            f"flat must have {swizzled_size(rows, cols)} entries, the 128x4 tiles of a {rows} x "
+            f"{cols} matrix, but has {tiled.size}"
+        )
+    return unswizzle_stack(jnp.ravel(tiled), 1, rows, cols)[0]
+
+
+def swizzled_size(rows: Any, cols: Any) -> Any:
+    """The number of entries in the tiles of a matrix."""
+    return (rows + -rows % HEIGHT) * (cols + -cols % WIDTH)
+
+
+def unswizzle_stack(flat: jax.Array, count: int, rows: int, cols: int) -> jax.Array:
+    """`[count, rows, cols]`, from runs that follow one another at the start of `flat`."""
+    down, across = -(-rows // HEIGHT), -(-cols // WIDTH)
+    runs = flat[: count * swizzled_size(rows, cols)].reshape(count, down, across, 32, 4, WIDTH)
+    return runs.swapaxes(2, 4).reshape(count, down * HEIGHT, across * WIDTH)[:, :rows, :cols]
+
+
+def unswizzle_row_groups(flat: jax.Array, heights: jax.Array, rows: int, cols: int) -> jax.Array:
+    """`[rows, cols]`, from one run for each group of `heights[g]` rows."""
+    start, row, _ = _locate(heights, swizzled_size(heights, cols), rows)
+    column = jnp.arange(cols, dtype=jnp.int32)
+    return _gather(flat, start[:, None] + _position(row[:, None], column, cols))
+
+
+def unswizzle_column_groups(flat: jax.Array, widths: jax.Array, rows: int, cols: int) -> jax.Array:
+    """`[rows, cols]`, from one run for each group of `widths[g]` columns."""
+    start, column, width = _locate(widths, swizzled_size(rows, widths), cols)
+    row = jnp.arange(rows, dtype=jnp.int32)[:, None]
+    return _gather(flat, start + _position(row, column, width))
+
+
+def _locate(extents: jax.Array, run_sizes: jax.Array, count: int) -> tuple[jax.Array, ...]:
+    """For each of `count` rows or columns: its run's start, its place in it, and its extent."""
+    ends, run_ends = (jnp.cumsum(sizes, dtype=jnp.int32) for sizes in (extents, run_sizes))
+    facts = jnp.stack([run_ends - run_sizes, ends - extents, extents], axis=1)
+    start, first, extent = tiles.spread(facts, jnp.stack([ends - extents, ends], axis=1), count).T
+    return start, jnp.arange(count, dtype=jnp.int32) - first, extent
+
+
+def _position(row: jax.Array, column: jax.Array, width: Any) -> jax.Array:
+    tile = row // HEIGHT * -(-width // WIDTH) + column // WIDTH
+    return tile * HEIGHT * WIDTH + row % 32 * 16 + row % HEIGHT // 32 * WIDTH + column % WIDTH
+
+
+def _gather(flat: jax.Array, positions: jax.Array) -> jax.Array:
+    """Sizes on the device cannot raise, so a scale past the end of `flat` reads as NaN."""
+    padded = jnp.pad(flat.view(BYTE), (0, 1), constant_values=_NAN_BYTE)
+    return jnp.take(padded, positions, mode="clip").view(flat.dtype)
