@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.26)
+project(jax_sgmm LANGUAGES CXX)
+
+option(SGMM_BOUNDED_WAITS "Trap when a Hopper kernel waits at a barrier for seconds" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+
+# The toolkit and every header come from wheels, which are located without being imported.
+function(locate_package variable name)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(*u.find_spec('${name}').submodule_search_locations[:1])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+locate_package(TOOLKIT nvidia.cu13)
+locate_package(CUTLASS cutlass_library)
+locate_package(JAXLIB jaxlib)
+locate_package(nanobind_ROOT nanobind)
+
+set(CMAKE_CUDA_COMPILER ${TOOLKIT}/bin/nvcc)
+set(CMAKE_CUDA_ARCHITECTURES 80)
+string(APPEND CMAKE_CUDA_FLAGS " -L${TOOLKIT}/lib")
+enable_language(CUDA)
+find_package(nanobind CONFIG REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+include_directories(cuda)
+include_directories(SYSTEM ${TOOLKIT}/include ${CUTLASS}/source/include ${JAXLIB}/include)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+
+add_library(hopper OBJECT cuda/gemm/sm90_fp8.cu cuda/gemm/sm90_16bit.cu cuda/gemm/sm90_widening.cu)
+set_target_properties(hopper PROPERTIES
+  CUDA_ARCHITECTURES 90a-real
+  CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cuda/refuse_slow_code.sh")
+target_compile_definitions(hopper PRIVATE $<$<BOOL:${SGMM_BOUNDED_WAITS}>:SGMM_BOUNDED_WAITS>)
+
+# 8.9 is the first with FP8 casts, so its PTX is what GPUs without machine code here compile.
+set(SGMM_ARCHITECTURES "80-real;89;90-real;100-real;120-real" CACHE STRING "For all other kernels")
+add_library(portable OBJECT cuda/gemm/sm80_portable.cu cuda/quantize/grouped.cu cuda/quantize/packed.cu)
+set_target_properties(portable PROPERTIES CUDA_ARCHITECTURES "${SGMM_ARCHITECTURES}")
+
+nanobind_add_module(_kernels STABLE_ABI
+  cuda/bindings/buffers.cc
+  cuda/bindings/module.cc
+  cuda/bindings/product_handler.cc
+  cuda/bindings/quantize_handler.cc
+  cuda/gemm/choose_kernel.cc
+  cuda/gemm/sm90/tensor_map.cc
+  cuda/quantize/activation_names.cc)
+# A static runtime finds the driver only when used, so the module imports without one.
+target_link_libraries(_kernels PRIVATE hopper portable ${TOOLKIT}/lib/libcudart_static.a rt dl pthread)
+install(TARGETS _kernels LIBRARY DESTINATION jax_sgmm)

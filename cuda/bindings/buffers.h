@@ -1,0 +1,75 @@
+// XLA's buffers, found by name and checked before any kernel sees them.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "common/groups.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace sgmm {
+
+namespace ffi = xla::ffi;
+
+// The format that JAX calls `name`. Throws for one that the kernels lack.
+DType dtype_named(std::string_view name);
+
+struct Buffer {
+  std::string_view name;
+  void* data;
+  DType dtype;
+  std::vector<int> shape;
+
+  // Throws unless the dtype is among `dtypes` and the shape is `expected`, where -1 is any size.
+  const Buffer& expect(std::initializer_list<DType> dtypes,
+                       std::initializer_list<int64_t> expected) const;
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+// A call's operands and results, which its "buffers" attribute names in order. Naming them lets one
+// handler serve every combination of optional ones.
+class Call {
+ public:
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
+
+  const Buffer* find(std::string_view name) const;
+  const Buffer& get(std::string_view name) const;
+
+  template <class T>
+  T attribute(std::string_view name) const {
+    const auto value = attributes_.get<T>(name);
+    if (value.has_error()) refuse("attribute", name, "is missing or has the wrong type");
+    return value.value();
+  }
+
+  // The position of a string attribute's value among `choices`.
+  template <class Enum>
+  Enum choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
+    int index = 0;
+    for (const std::string_view known : choices) {
+      if (known == attribute<std::string_view>(name)) return static_cast<Enum>(index);
+      ++index;
+    }
+    refuse("attribute", name, "has an unknown value");
+  }
+
+  // The buffer "bounds", for a ragged axis of `rows`.
+  Bounds bounds(int64_t rows) const;
+
+  [[noreturn]] static void refuse(std::string_view kind, std::string_view name,
+                                  std::string_view fault);
+
+ private:
+  std::vector<Buffer> buffers_;
+  ffi::Dictionary attributes_;
+};
+
+// Kernels index each axis with 32 bits, and round sizes up to whole tiles.
+constexpr int64_t kLongestAxis = (int64_t{1} << 31) - (1 << 19);
+
+}  // namespace sgmm

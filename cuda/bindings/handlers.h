@@ -1,0 +1,15 @@
+// The bodies of the FFI handlers. Each checks its call, launches, and returns its kernel's name.
+#pragma once
+
+#include "bindings/buffers.h"
+#include "gemm/product.h"
+
+namespace sgmm {
+
+std::string_view run_quantize(const Call& call, cudaStream_t stream);
+std::string_view run_quantize_packed(const Call& call, cudaStream_t stream);
+std::string_view run_product(const Call& call, cudaStream_t stream);
+
+std::string_view name_of(Kernel kernel);
+
+}  // namespace sgmm

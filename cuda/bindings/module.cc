@@ -1,0 +1,103 @@
+// The Python extension: the FFI handlers, and what tests and diagnostics ask about them.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+
+#include <map>
+#include <mutex>
+
+#include "bindings/handlers.h"
+#include "common/errors.h"
+
+namespace sgmm {
+namespace {
+
+namespace nb = nanobind;
+
+std::mutex counts_mutex;
+std::map<std::string_view, int64_t> counts;
+
+template <auto kRun>
+ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  try {
+    const std::string_view kernel = kRun(Call(operands, results, attributes), stream);
+    const std::lock_guard lock(counts_mutex);
+    ++counts[kernel];
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("jax_sgmm: ") + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string("jax_sgmm: ") + error.what());
+  }
+}
+
+// No handler allocates, synchronises or reads device memory, so all may be captured in graphs.
+template <auto kRun>
+XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
+  static auto* const handler = ffi::Ffi::Bind()
+                                   .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To(handle<kRun>, {ffi::Traits::kCmdBufferCompatible})
+                                   .release();
+  return handler->Call(frame);
+}
+
+// Exported programs freeze these names: a change to a call's meaning needs a new version.
+nb::dict handlers() {
+  const auto capsule = [](XLA_FFI_Handler* entry) {
+    return nb::capsule(reinterpret_cast<void*>(entry));
+  };
+  nb::dict named;
+  named["jax_sgmm_quantize_v1"] = capsule(entry_point<run_quantize>);
+  named["jax_sgmm_quantize_packed_v1"] = capsule(entry_point<run_quantize_packed>);
+  named["jax_sgmm_product_v1"] = capsule(entry_point<run_product>);
+  return named;
+}
+
+std::map<std::string_view, int64_t> launch_counts() {
+  const std::lock_guard lock(counts_mutex);
+  return counts;
+}
+
+int driver_version() {
+  int version;
+  check_cuda(cudaDriverGetVersion(&version), "cudaDriverGetVersion");
+  return version;
+}
+
+// The dtype, layout number and, if there are scales, their dtype and block.
+using ScaleFormat = std::tuple<std::string_view, int, int>;
+using OperandFormat = std::tuple<std::string_view, int, std::optional<ScaleFormat>>;
+
+Operand operand_like(const OperandFormat& format) {
+  const auto& [dtype, layout, scales] = format;
+  Operand operand{nullptr, dtype_named(dtype), static_cast<Layout>(layout)};
+  if (scales) {
+    const auto& [scale_dtype, block_rows, block_depth] = *scales;
+    operand.scales = {&format, dtype_named(scale_dtype), block_rows, block_depth};
+  }
+  return operand;
+}
+
+std::string_view kernel_for(int capability, bool ragged_rows, const OperandFormat& a,
+                            const OperandFormat& b) {
+  const Ragged ragged = ragged_rows ? Ragged::kRows : Ragged::kContraction;
+  return name_of(choose_kernel({ragged, operand_like(a), operand_like(b)}, capability));
+}
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  module.def("handlers", handlers);
+  module.def("launch_counts", launch_counts);
+  module.def("driver_version", driver_version);
+  module.def("kernel_for", kernel_for);
+  module.attr("runtime_version") = CUDART_VERSION;
+}
+
+}  // namespace sgmm

@@ -1,0 +1,139 @@
+#include <climits>
+
+#include "bindings/handlers.h"
+#include "common/errors.h"
+#include "quantize/quantize.h"
+
+namespace sgmm {
+namespace {
+
+using enum DType;
+
+Activation read_activation(const Call& call) {
+  return activation_named(call.attribute<std::string_view>("activation"),
+                          call.attribute<bool>("gated"), call.attribute<float>("limit"),
+                          call.attribute<float>("alpha"), call.attribute<float>("offset"));
+}
+
+// Also sets `cols`, the width of the value to quantize.
+Source read_source(const Call& call, const Buffer& x, int& cols) {
+  Source source{x.data, nullptr, nullptr, x.dtype, read_activation(call), x.shape[2]};
+  const Buffer *up = call.find("up"), *dy = call.find("dy");
+  const bool halved = source.activation.gated && !up;
+  require(!up || source.activation.gated, "'up' needs a gated activation");
+  require(!dy || source.activation.family != Activation::Family::kNone, "'dy' needs an activation");
+  const int width = halved ? x.shape[2] / 2 : x.shape[2];
+  require(x.shape[2] % (halved ? 16 : 8) == 0, "each half of 'x' must be a multiple of 8 wide");
+  if (up) source.up = up->expect({x.dtype}, {x.shape[0], x.shape[1], width}).data;
+  if (halved) source.up = x.as<uint8_t>() + bytes_of(x.dtype, width);
+  if (dy) source.dy = dy->expect({x.dtype}, {x.shape[0], x.shape[1], width}).data;
+  source.dy_pitch = width;
+  source.up_from = halved ? width : call.attribute<bool>("for_up") ? 0 : INT_MAX;
+  cols = dy ? x.shape[2] : width;
+  require(cols % 16 == 0, "the value to quantize must be a multiple of 16 wide");
+  return source;
+}
+
+// The recipes that the kernel has a scaler for.
+bool is_known(const Output& output) {
+  const bool fp8 = is_fp8(output.element), blocks = output.scales && !output.square;
+  switch (output.rule) {
+    case Rule::kPowerOfTwo:
+      return !output.outer && output.scales &&
+             (output.scale_dtype == kF32 ? fp8 && output.block == 128
+                                         : blocks && output.scale_dtype == kE8M0 && output.block == 32);
+    case Rule::kAmax:
+      return fp8 && output.outer && !output.scales;
+    default:
+      return !fp8 && blocks && output.scale_dtype == kE4M3 && output.block == 16 && output.outer &&
+             !output.outer_per_line;
+  }
+}
+
+// An output is `members` x `lines` lines of `length`; `owners` of them have outer scales apart.
+Output read_output(const Call& call, const std::string& axis, int groups, int members, int owners,
+                   int lines, int length) {
+  const Buffer* data = call.find(axis);
+  if (!data) return {};
+  const int pitch = ceil_div(length, 16) * 16;
+  data->expect({kE4M3, kE5M2, kE2M1}, {members, lines, pitch});
+  Output output{data->data, data->dtype,
+                call.choice<Rule>(axis + "_rule", {"power_of_two", "amax", "two_level"}), pitch};
+  if (const Buffer* scales = call.find(axis + "_scale")) {
+    output.block = call.attribute<int32_t>(axis + "_block");
+    output.square = call.attribute<bool>(axis + "_square");
+    require(output.block > 0 && output.block <= kTile, "a block holds 1 to 128 elements of a line");
+    output.scale_pitch = ceil_div(length, output.block);
+    scales->expect({kF32, kE8M0, kE4M3},
+                   {members, output.square ? ceil_div(lines, kTile) : lines, output.scale_pitch});
+    output.scales = scales->data;
+    output.scale_dtype = scales->dtype;
+  }
+  if (const Buffer* scales = call.find(axis + "_line_scale")) {
+    output.outer = scales->expect({kF32}, {owners, lines, 1}).as<float>();
+    output.outer_per_line = true;
+    output.outer_count = int64_t{owners} * lines;
+  } else if (const Buffer* scales = call.find(axis + "_group_scale")) {
+    output.outer = scales->expect({kF32}, {groups}).as<float>();
+    output.outer_count = groups;
+  }
+  require(is_known(output), "the elements, rule and scales of an output make no known recipe");
+  return output;
+}
+
+}  // namespace
+
+std::string_view run_quantize(const Call& call, cudaStream_t stream) {
+  const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, -1, -1});
+  const int members = x.shape[0], rows = x.shape[1];
+  const bool ragged = call.find("bounds");
+  require(!ragged || members == 1, "'bounds' splits one matrix, not a stack");
+  require(int64_t{members} * rows <= kLongestAxis, "the stack has too many rows");
+  Quantization job{};
+  job.source = read_source(call, x, job.cols);
+  job.bounds = ragged ? call.bounds(rows) : Bounds{nullptr, members, rows};
+  const int groups = job.bounds.groups;
+  job.outputs[0] = read_output(call, "last", groups, members, members, rows, job.cols);
+  job.outputs[1] = read_output(call, "first", groups, ragged ? job.tiles() : members, groups,
+                               job.cols, ragged ? kTile : rows);
+  require(!ragged || !job.outputs[0].square, "a square block would span groups");
+  if (const Buffer* plain = call.find("plain")) {
+    job.plain = plain->expect({x.dtype}, {members, rows, job.cols}).data;
+  }
+  if (const Buffer* dbias = call.find("dbias")) {
+    job.dbias = dbias->expect({kF32}, {groups, job.cols}).as<float>();
+    job.tile_sums = call.get("tile_sums").expect({kF32}, {job.tiles(), job.cols}).as<float>();
+  }
+  job.define_dead = call.attribute<bool>("define_dead");
+  launch_quantize(job, stream);
+  return "quantize";
+}
+
+std::string_view run_quantize_packed(const Call& call, cudaStream_t stream) {
+  constexpr int kElements = kTile * kTile;
+  const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, kElements});
+  const Buffer& members = call.get("members").expect({kS32}, {-1, 3});
+  PackedQuantization job{{x.data, nullptr, nullptr, x.dtype, read_activation(call)},
+                         members.as<int3>(),
+                         members.shape[0],
+                         x.shape[0],
+                         dtype_named(call.attribute<std::string_view>("element"))};
+  require(job.tiles <= kLongestAxis / kTile, "'x' has too many tiles");
+  require(!job.source.activation.gated, "packed members take no gated activation");
+  require(is_fp8(job.element), "packed members are quantized to FP8");
+  if (const Buffer* dy = call.find("dy")) {
+    job.source.dy = dy->expect({x.dtype}, {job.tiles, kElements}).data;
+  }
+  for (const int axis : {0, 1}) {
+    const std::string name = axis == 0 ? "last" : "first";
+    if (!call.find(name)) continue;
+    job.data[axis] = call.get(name).expect({job.element}, {job.tiles, kElements}).as<uint8_t>();
+    job.scales[axis] =
+        call.get(name + "_scale").expect({kE8M0}, {job.tiles, kElements / 32}).as<uint8_t>();
+  }
+  job.swizzle = call.attribute<bool>("swizzle");
+  launch_quantize_packed(job, stream);
+  return "quantize_packed";
+}
+
+}  // namespace sgmm

@@ -1,0 +1,123 @@
+// Conversions between float32 and the narrow formats, two values to a call, the first in the low
+// bits.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "common/formats.h"
+
+namespace sgmm {
+
+template <DType kType>
+struct MiniFloat;
+
+template <>
+struct MiniFloat<DType::kE4M3> {
+  static constexpr int kMantissaBits = 3, kMinExponent = -6;
+  static constexpr float kLargest = 448.f;
+};
+
+template <>
+struct MiniFloat<DType::kE5M2> {
+  static constexpr int kMantissaBits = 2, kMinExponent = -14;
+  static constexpr float kLargest = 57344.f;
+};
+
+template <>
+struct MiniFloat<DType::kE2M1> {
+  static constexpr int kMantissaBits = 1, kMinExponent = 0;
+  static constexpr float kLargest = 6.f;
+};
+
+// Saturating round-to-nearest-even where the hardware has no such cast. Adding a power of two
+// whose ulp is the format's step makes the adder do the rounding. NaN saturates.
+template <DType kType>
+__device__ uint32_t round_in_software(float value) {
+  using Format = MiniFloat<kType>;
+  constexpr uint32_t kSmallestNormal = (127 + Format::kMinExponent) << 23;
+  constexpr int kDropped = 23 - Format::kMantissaBits;
+  const float magnitude = fminf(fabsf(value), Format::kLargest);
+  const uint32_t binade = max(__float_as_uint(magnitude) & 0x7f800000u, kSmallestNormal);
+  const uint32_t bias = binade + (kDropped << 23);
+  const uint32_t steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(bias))) - bias;
+  const uint32_t sign = __float_as_uint(value) >> 31 << (bits_of(kType) - 1);
+  return (steps + ((binade - kSmallestNormal) >> kDropped)) | sign;
+}
+
+// Rounds to nearest even; the formats of 8 bits or fewer saturate.
+template <DType kType>
+__device__ uint32_t narrow_pair(float first, float second) {
+  if constexpr (kType == DType::kBF16) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+  } else if constexpr (kType == DType::kF16) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+#if __CUDA_ARCH__ >= 890
+  } else if constexpr (kType == DType::kE4M3) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    return pair;
+  } else if constexpr (kType == DType::kE5M2) {
+    uint16_t pair;
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(second), "f"(first));
+    return pair;
+#endif
+  } else {
+    return round_in_software<kType>(first) | round_in_software<kType>(second) << bits_of(kType);
+  }
+}
+
+// Stores pair number `index` of a float32, bfloat16 or float16 array.
+template <DType kType>
+__device__ void store_pair(void* array, int64_t index, float2 pair) {
+  if constexpr (kType == DType::kF32) {
+    static_cast<float2*>(array)[index] = pair;
+  } else {
+    static_cast<uint32_t*>(array)[index] = narrow_pair<kType>(pair.x, pair.y);
+  }
+}
+
+// The two E2M1 codes of a byte as bfloat16, times 2^-126: their bits land on the lowest exponents,
+// where E2M1's subnormal 0.5 is a subnormal too. Each product makes two shifted copies.
+__device__ inline uint32_t spread_e2m1_pair(uint32_t byte) {
+  const uint32_t codes = byte * (1 << 6 | 1 << 18) & 0x03c003c0u;
+  return codes * (1 | 1 << 6) & 0x81c081c0u;
+}
+
+// Exact. Bits of `pair` above the two codes are ignored.
+template <DType kType>
+__device__ float2 widen_pair(uint32_t pair) {
+  if constexpr (kType == DType::kBF16) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else if constexpr (kType == DType::kF16) {
+    return __half22float2({__ushort_as_half(pair), __ushort_as_half(pair >> 16)});
+  } else if constexpr (kType == DType::kE5M2) {
+    return widen_pair<DType::kF16>(__byte_perm(pair, 0, 0x1404));
+  } else if constexpr (kType == DType::kE4M3) {
+#if __CUDA_ARCH__ >= 890
+    uint32_t halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(pair)));
+    return widen_pair<DType::kF16>(halves);
+#else
+    const uint32_t bytes = __byte_perm(pair, 0, 0x1404);
+    const uint32_t magnitudes = bytes >> 1 & 0x3f803f80u;
+    const uint32_t nans = (magnitudes + 0x00800080u) & 0x40004000u;
+    const float2 small = widen_pair<DType::kF16>(bytes & 0x80008000u | magnitudes | nans);
+    return {small.x * 256.f, small.y * 256.f};
+#endif
+  } else {
+    static_assert(kType == DType::kE2M1);
+    const float2 small = widen_pair<DType::kBF16>(spread_e2m1_pair(pair & 0xff));
+    return {small.x * 0x1p126f, small.y * 0x1p126f};
+  }
+}
+
+__device__ inline float widen_e8m0(uint32_t byte) {
+  return __uint_as_float(byte == 255 ? 0x7fffffffu : max(byte << 23, 0x00400000u));
+}
+
+}  // namespace sgmm

@@ -1,0 +1,108 @@
+// Finding groups and dead rows on the device.
+#pragma once
+
+#include "common/groups.h"
+
+namespace sgmm {
+
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+__device__ inline int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that a warp's lanes agree, so that it can use uniform registers and branches.
+__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+struct Span {
+  int start;
+  int size;
+
+  __device__ int end() const { return start + size; }
+};
+
+// Clamped, so that no value in device memory leads a kernel out of its buffers.
+__device__ inline Span span_of(const Bounds& bounds, int group) {
+  const int2 raw = __ldg(bounds.spans + group);
+  const int start = min(max(raw.x, 0), bounds.rows);
+  return {start, min(max(raw.y, start), bounds.rows) - start};
+}
+
+// Leaves room for every earlier group's short last tile without a running sum.
+__device__ inline int first_tile(int group, int start) { return start / kTile + group; }
+
+// The rows of one tile. An unused tile has none.
+struct Run {
+  int group;
+  Span rows;
+};
+
+// The last index below `count` that `holds`, which is true up to some point, or else 0. A 32-way
+// search, for a whole warp.
+template <class Predicate>
+__device__ int last_where(int count, Predicate holds) {
+  int found = 0;
+  for (int range = count; range > 1;) {
+    const int stride = ceil_div(range, 32), step = lane_index() * stride;
+    const bool reached = step < range && found + step < count && holds(found + step);
+    found += (31 - __clz(__ballot_sync(kWholeWarp, reached) | 1)) * stride;
+    range = stride;
+  }
+  return found;
+}
+
+// For a whole warp.
+__device__ inline Run find_run(const Bounds& bounds, int tile) {
+  const int group = last_where(bounds.groups, [&](int index) {
+    return first_tile(index, span_of(bounds, index).start) <= tile;
+  });
+  const Span span = span_of(bounds, group);
+  const int index = tile - first_tile(group, span.start);
+  if (index < 0 || index >= ceil_div(span.size, kTile)) return {group, {0, 0}};
+  return {group, {span.start + index * kTile, min(span.size - index * kTile, kTile)}};
+}
+
+// One warp among those that share a job.
+struct Worker {
+  int index;
+  int count;
+};
+
+// For a job that all warps of the grid's first `blocks` blocks share.
+__device__ inline Worker warp_among_blocks(int blocks) {
+  const int warps = blockDim.x / 32;
+  return {int(blockIdx.x * warps + threadIdx.x / 32), min(int(gridDim.x), blocks) * warps};
+}
+
+// `pattern` repeats from every 4-byte boundary.
+__device__ inline void fill_bytes(void* buffer, int64_t begin, int64_t end, uint32_t pattern,
+                                  Worker worker) {
+  auto* bytes = static_cast<uint8_t*>(buffer);
+  const int64_t body_begin = min((begin + 15) & ~15, end);
+  const int64_t body_end = max(end & ~15, body_begin);
+  if (worker.index == 0) {
+    const bool head = lane_index() < 16;
+    const int64_t at = (head ? begin : body_end) + lane_index() % 16;
+    if (at < (head ? body_begin : end)) bytes[at] = pattern >> 8 * (at & 3);
+  }
+  for (int64_t at = body_begin + 16 * (worker.index * 32 + lane_index()); at < body_end;
+       at += 16 * 32 * worker.count) {
+    *reinterpret_cast<uint4*>(bytes + at) = {pattern, pattern, pattern, pattern};
+  }
+}
+
+// Fills this warp's share of the rows that lie in no group. `buffer` is 16-byte aligned.
+__device__ inline void fill_dead_rows(const Bounds& bounds, void* buffer, int64_t row_bytes,
+                                      uint32_t pattern, Worker worker) {
+  for (int window = 0; window <= bounds.groups; window += 32) {
+    const int next = window + lane_index();
+    const int begin = next > 0 && next <= bounds.groups ? span_of(bounds, next - 1).end() : 0;
+    const int end = next < bounds.groups ? span_of(bounds, next).start : bounds.rows;
+    for (unsigned gaps = __ballot_sync(kWholeWarp, next <= bounds.groups && begin < end); gaps;
+         gaps &= gaps - 1) {
+      const int owner = __ffs(gaps) - 1;
+      fill_bytes(buffer, __shfl_sync(kWholeWarp, begin, owner) * row_bytes,
+                 __shfl_sync(kWholeWarp, end, owner) * row_bytes, pattern, worker);
+    }
+  }
+}
+
+}  // namespace sgmm

@@ -1,0 +1,75 @@
+// A grouped product as the kernels see it, and the choice among them.
+#pragma once
+
+#include "common/groups.h"
+
+namespace sgmm {
+
+// Which axis the groups split: the rows of `a` and of the result, or the contracted axis.
+enum class Ragged : int32_t { kRows, kContraction };
+
+// [members, rows, depth], [members, depth, rows], or one member for each tile of a ragged axis.
+enum class Layout : int32_t { kKLast, kKFirst, kTiled };
+
+// A float32 for each group and line; a stride of 0 shares it.
+struct LineValues {
+  const float* values;
+  int group_stride;
+  int line_stride;
+
+  __host__ __device__ const float* at(int group, int line) const {
+    return values + int64_t{group} * group_stride + int64_t{line} * line_stride;
+  }
+};
+
+#ifdef __CUDACC__
+__device__ inline float value_or(const LineValues& source, int group, int line, float absent) {
+  return source.values ? __ldg(source.at(group, line)) : absent;
+}
+#endif
+
+// [members, rows, cols], each entry covering block_rows x block_depth elements.
+struct BlockScales {
+  const void* values;
+  DType dtype;
+  int block_rows, block_depth;
+  int rows, cols;
+};
+
+struct Operand {
+  const void* data;
+  DType dtype;
+  Layout layout;
+  int members, rows, depth;
+  BlockScales scales;
+  LineValues factor;  // the scales that are constant along the contraction
+};
+
+// out = a.factor * b.factor * (a @ b.T) + bias, as one matrix whose rows are `out_pitch` apart.
+struct Product {
+  Ragged ragged;
+  Operand a, b;
+  Bounds bounds;
+  LineValues bias;
+  void* out;
+  DType out_dtype;
+  int out_pitch;
+  bool fast_accum, full_precision, define_dead;
+  int* tile_counter;  // scratch
+
+  __host__ __device__ int out_rows() const {
+    return ragged == Ragged::kRows ? a.rows : bounds.groups * a.rows;
+  }
+};
+
+enum class Kernel { kHopperFp8, kHopper16Bit, kHopperWidening, kPortable };
+
+// Reads only the formats and layouts of `product`. Throws below capability 80.
+Kernel choose_kernel(const Product& product, int capability);
+
+void launch_hopper_fp8(const Product& product, cudaStream_t stream);
+void launch_hopper_16bit(const Product& product, cudaStream_t stream);
+void launch_hopper_widening(const Product& product, cudaStream_t stream);
+void launch_portable(const Product& product, cudaStream_t stream);
+
+}  // namespace sgmm

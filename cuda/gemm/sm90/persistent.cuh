@@ -1,0 +1,88 @@
+// The frame of every Hopper kernel: one block to a multiprocessor, and a role for each warp.
+//
+// A `Block` type is the kernel's shared memory. It gives the tile's shape and three roles:
+//   load_operands   one warp feeds the stages by bulk tensor copies
+//   load_scales     one warp feeds what those cannot, for lack of 16-byte alignment
+//   multiply        kWarpgroups warpgroups multiply and store
+// Two more warps claim tiles and zero the dead rows.
+#pragma once
+
+#include <algorithm>
+
+#include "common/launch.h"
+#include "gemm/sm90/scheduler.cuh"
+
+namespace sgmm::sm90 {
+
+struct Params {
+  CUtensorMap a, b, out;
+  Product product;
+};
+
+template <class Block>
+constexpr int kThreads = 128 * (Block::kWarpgroups + 1);
+
+template <class Block>
+struct Shared {
+  Block block;
+  typename Block::Queue queue;
+};
+
+template <class Block>
+__device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
+  const Product& product = params.product;
+  if (warp == 0) {
+    shared.block.load_operands(params, shared.queue);
+  } else if (warp == 1) {
+    shared.block.load_scales(product, shared.queue);
+  } else if (warp == 2) {
+    if (blockIdx.x % Block::kClusterBlocks == 0) shared.queue.schedule(product);
+  } else if (product.ragged == Ragged::kRows && product.define_dead) {
+    fill_dead_rows(product.bounds, product.out, bytes_of(product.out_dtype, product.out_pitch), 0,
+                   {int(blockIdx.x), int(gridDim.x)});
+  }
+}
+
+extern __shared__ __align__(1024) uint8_t shared_memory[];
+
+template <class Block>
+__global__ void __launch_bounds__(kThreads<Block>, 1)
+    __cluster_dims__(Block::kClusterBlocks, 1, 1) persistent(const __grid_constant__ Params params) {
+  // A multiprocessor has 512 registers for each thread of a warpgroup.
+  constexpr int kAssistRegisters = Block::kWarpgroups == 2 ? 40 : 32;
+  constexpr int kMultiplyRegisters = (512 - kAssistRegisters) / Block::kWarpgroups / 8 * 8;
+  auto& shared = *reinterpret_cast<Shared<Block>*>(shared_memory);
+  if (threadIdx.x == 0) {
+    shared.block.init();
+    shared.queue.init(4 * Block::kWarpgroups + 2);
+    fence_barrier_init();
+  }
+  sync_cluster();
+  const int warp = uniform(threadIdx.x / 32);
+  if (warp >= 4 * Block::kWarpgroups) {
+    shrink_registers<kAssistRegisters>();
+    assist(shared, params, warp % 4);
+  } else {
+    grow_registers<kMultiplyRegisters>();
+    shared.block.multiply(params, shared.queue, warp);
+  }
+  // No block may leave while its neighbour can still signal it.
+  sync_cluster();
+}
+
+template <class Block>
+void launch_persistent(const Params& params, cudaStream_t stream) {
+  constexpr int kBlocks = Block::kClusterBlocks;
+  static_assert(sizeof(Shared<Block>) <= 227 * 1024);
+  const Product& product = params.product;
+  const int64_t most_tiles = (int64_t{product.out_rows()} / Block::kRows + product.bounds.groups) *
+                             ceil_div(product.b.rows, Block::kCols * kBlocks);
+  require(most_tiles < (1 << 30), "the product has more than 2^30 tiles");
+  const int64_t clusters =
+      std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kBlocks);
+  check_cuda(cudaMemsetAsync(product.tile_counter, 0, sizeof(int), stream), "cudaMemsetAsync");
+  launch(persistent<Block>, clusters * kBlocks, kThreads<Block>, sizeof(Shared<Block>), stream,
+         params);
+}
+
+}  // namespace sgmm::sm90

@@ -1,0 +1,20 @@
+// Descriptors for the bulk tensor copy engine.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+
+#include "gemm/product.h"
+
+namespace sgmm::sm90 {
+
+// Boxes of `box_bytes` x `box_lines`, swizzled over their width. Sizes run from the innermost axis
+// out, in elements. FP4 is described, and addressed, in bytes.
+CUtensorMap map_boxes(const void* data, DType dtype, std::array<int64_t, 3> sizes,
+                      std::array<int64_t, 2> strides, int box_bytes, int box_lines);
+
+// Boxes of a contiguous operand, whatever its layout.
+CUtensorMap map_operand(const Operand& operand, int box_bytes, int box_lines);
+
+}  // namespace sgmm::sm90

@@ -1,0 +1,68 @@
+// Block-scaled FP8 and FP4 weights, widened exactly to bfloat16 in registers.
+#pragma once
+
+#include "common/convert.cuh"
+#include "common/groups.cuh"
+
+namespace sgmm::sm90 {
+
+__device__ inline uint32_t multiply_pairs(uint32_t left, uint32_t right) {
+  uint32_t pair;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(left), "r"(right));
+  return pair;
+}
+
+// The high halves of two floats that bfloat16 holds exactly.
+__device__ inline uint32_t truncate_pair(float2 values) {
+  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+}
+
+// A scale byte, in both halves of a bfloat16 pair.
+template <DType kScale>
+__device__ uint32_t widen_scale(uint32_t byte) {
+  if constexpr (kScale == DType::kE4M3) {
+    const float scale = widen_pair<kScale>(byte).x;
+    return truncate_pair({scale, scale});
+  } else {
+    // Byte 0 is the subnormal 2^-127. Byte 255 lands on infinity, and 0 * s + s makes that NaN.
+    uint32_t pair = max(byte * 0x00800080u, 0x00400040u);
+    asm("fma.rn.bf16x2 %0, %0, %1, %0;" : "+r"(pair) : "r"(0));
+    return pair;
+  }
+}
+
+// One row of a swizzled box of weights.
+template <DType kElement>
+class WeightRow {
+ public:
+  static constexpr int kDepth = 128, kBytes = bytes_of(kElement, kDepth);
+
+  WeightRow() = default;
+  __device__ explicit WeightRow(int row)
+      : offset_(row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) {}
+
+  // What this lane supplies of elements 32 * step and on: the pair at 2 * (lane % 4) of each eight.
+  __device__ void widen(const uint8_t* box, int step, uint32_t (&pairs)[4]) const {
+    if constexpr (kElement == DType::kE2M1) {
+      constexpr uint32_t kTwoTo126 = 0x7e807e80u;
+      const uint4 chunk = *reinterpret_cast<const uint4*>(box + (offset_ ^ 16 * step));
+      const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t byte = __byte_perm(words[i], 0, 0x4440 + lane_index() % 4);
+        pairs[i] = multiply_pairs(spread_e2m1_pair(byte), kTwoTo126);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = ((offset_ + lane_index() % 4 * 2) ^ 16 * (2 * step + i / 2)) + i % 2 * 8;
+        pairs[i] = truncate_pair(widen_pair<kElement>(*reinterpret_cast<const uint16_t*>(box + at)));
+      }
+    }
+  }
+
+ private:
+  int offset_;  // of the row's first 16 bytes
+};
+
+}  // namespace sgmm::sm90

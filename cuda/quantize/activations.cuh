@@ -1,0 +1,75 @@
+// The activation functions, each with its derivative.
+#pragma once
+
+#include "quantize/quantize.h"
+
+namespace sgmm {
+
+// Unlike fmaxf and fminf, these keep a NaN.
+__device__ inline float larger(float left, float right) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
+  return result;
+}
+
+__device__ inline float smaller(float left, float right) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
+  return result;
+}
+
+struct Point {
+  float value;
+  float slope;
+};
+
+// x * sigmoid(linear * x + cubic * x^3): GeLU, quick GeLU and SiLU.
+struct SigmoidUnit {
+  const Activation& activation;
+
+  __device__ Point operator()(float input) const {
+    constexpr float kMinusLog2E = -1.4426950408889634f;
+    const float x = smaller(input, activation.limit);
+    // Far out the sigmoid is flat, and an infinite square would turn its zero slope into NaN.
+    const float square = fminf(x * x, 1e30f);
+    float power, sigmoid;
+    const float exponent =
+        x * fmaf(activation.cubic * kMinusLog2E, square, activation.linear * kMinusLog2E);
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.f + power));
+    const float value = x * sigmoid;
+    const float steepness = fmaf(3.f * activation.cubic, square, activation.linear);
+    const float slope = fmaf(fmaf(-value, sigmoid, value), steepness, sigmoid);
+    return {value, input > activation.limit ? 0.f : slope};
+  }
+};
+
+struct Relu {
+  __device__ Point operator()(float x) const { return {larger(x, 0.f), x > 0.f ? 1.f : 0.f}; }
+};
+
+struct SquaredRelu {
+  __device__ Point operator()(float x) const {
+    const float positive = larger(x, 0.f);
+    return {positive * positive, 2.f * positive};
+  }
+};
+
+// What a gated activation does to its second half.
+__device__ inline Point clip_up(const Activation& activation, float up) {
+  return {larger(smaller(up, activation.limit), -activation.limit) + activation.offset,
+          fabsf(up) > activation.limit ? 0.f : 1.f};
+}
+
+template <class Use>
+__device__ void with_function(const Activation& activation, Use use) {
+  if (activation.family == Activation::Family::kSigmoid) {
+    use(SigmoidUnit{activation});
+  } else if (activation.family == Activation::Family::kRelu) {
+    use(Relu{});
+  } else {
+    use(SquaredRelu{});
+  }
+}
+
+}  // namespace sgmm

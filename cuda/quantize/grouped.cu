@@ -1,0 +1,181 @@
+// Quantizes a ragged matrix or a stack. A block takes one tile of one group into shared memory,
+// through any activation, and writes it out along one axis or both.
+#include <algorithm>
+
+#include "common/launch.h"
+#include "quantize/dbias.cuh"
+#include "quantize/outputs.cuh"
+
+#ifndef SGMM_Q_BLOCKS
+#define SGMM_Q_BLOCKS 4
+#endif
+#ifndef SGMM_Q_CAP
+#define SGMM_Q_CAP 64
+#endif
+
+namespace sgmm {
+namespace {
+
+constexpr int kZeroingBlocks = 512;
+
+template <DType kType>
+struct Shared {
+  SharedTile<kType> tile;
+  TileSums sums;
+  unsigned warp_maxima[kQuantizeThreads / 32];
+};
+
+struct Item {
+  int tile, group;
+  int row_in_member;
+  Window window;
+};
+
+__device__ Item locate(const Quantization& job, int tile, int col) {
+  const int cols = min(job.cols - col, kTile);
+  if (job.bounds.spans) {
+    const Run run = find_run(job.bounds, tile);
+    return {tile, run.group, 0, {run.rows.start, run.rows.size, col, cols}};
+  }
+  const int member = tile / job.tiles_per_member(), row = tile % job.tiles_per_member() * kTile;
+  const int rows = min(job.bounds.rows - row, kTile);
+  return {tile, member, row, {int64_t{member} * job.bounds.rows + row, rows, col, cols}};
+}
+
+__device__ Placement place(const Quantization& job, const Item& item, Axis axis) {
+  const Window& window = item.window;
+  if (axis == kLastAxis) {
+    return {item.group, window.row, item.tile, window.row, window.rows, window.col, window.cols};
+  }
+  // Along a ragged axis each tile is a member of its own, and is written whole.
+  const int64_t member = job.bounds.spans ? item.tile : item.group;
+  return {item.group,
+          member * job.cols + window.col,
+          member * ceil_div(job.cols, kTile) + window.col / kTile,
+          int64_t{item.group} * job.cols + window.col,
+          window.cols,
+          item.row_in_member,
+          job.bounds.spans ? kTile : window.rows};
+}
+
+// Skips the tiles of a buffer's dead head and tail, unless they have to be written.
+__device__ Span tiles_to_visit(const Quantization& job, bool writing_unused) {
+  if (!job.bounds.spans || writing_unused) return {0, job.tiles()};
+  const int last = job.bounds.groups - 1;
+  const int first = first_tile(0, span_of(job.bounds, 0).start);
+  return {first, max(first_tile(last, span_of(job.bounds, last).end()) + 1 - first, 0)};
+}
+
+template <DType kType>
+__device__ void measure(Shared<kType>& shared, const Quantization& job, const Item& item,
+                        float amax) {
+#pragma unroll 1
+  for (int axis = kLastAxis; axis <= kFirstAxis; ++axis) {
+    const Output& output = job.outputs[axis];
+    if (output.outer_per_line) {
+      measure_lines(shared.tile, Axis(axis), output, place(job, item, Axis(axis)));
+    } else if (output.outer && threadIdx.x == 0) {
+      raise_to(output.outer + item.group, amax);
+    }
+  }
+}
+
+template <DType kType>
+__device__ void write(Shared<kType>& shared, const Quantization& job, const Item& item,
+                      float amax) {
+  const Window& window = item.window;
+#pragma unroll
+  for (int axis = kLastAxis; axis <= kFirstAxis; ++axis) {
+    if (!job.outputs[axis].data) continue;
+    write_lines(shared.tile, Axis(axis), job.outputs[axis], place(job, item, Axis(axis)), amax);
+  }
+  if (job.dbias) {
+    shared.sums.store(job.tile_sums + int64_t{item.tile} * job.cols + window.col, window.cols);
+  }
+  if (!job.plain || fill_col() >= window.cols) return;
+  for (int row = fill_row(); row < window.rows; row += kFillRows) {
+    shared.tile.get(row, fill_col())
+        .store(job.plain, (window.row + row) * job.cols + window.col + fill_col());
+  }
+}
+
+__device__ bool needs_tile_amax(const Output& output, bool measuring) {
+  return measuring ? output.outer && !output.outer_per_line : output.square;
+}
+
+extern __shared__ uint4 shared_memory[];
+
+// With `measuring`, only gathers the largest magnitudes that outer scales need.
+template <DType kType>
+__global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : SGMM_Q_BLOCKS)
+    quantize(const __grid_constant__ Quantization job, const bool measuring) {
+  auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
+  const bool defining = job.define_dead && job.bounds.spans && !measuring;
+  if (defining && blockIdx.x < kZeroingBlocks) {
+    const Worker worker = warp_among_blocks(kZeroingBlocks);
+    define_dead_rows(job.bounds, job.outputs[kLastAxis], worker);
+    if (job.plain) fill_dead_rows(job.bounds, job.plain, bytes_of(kType, job.cols), 0, worker);
+  }
+  const bool writing_unused = defining && job.outputs[kFirstAxis].data;
+  const bool summing = job.dbias && !measuring;
+  const Span tiles = tiles_to_visit(job, writing_unused);
+  const unsigned strips = ceil_div(job.cols, kTile);
+  for (unsigned index = blockIdx.x; index < tiles.size * strips; index += gridDim.x) {
+    const Item item = locate(job, tiles.start + index / strips, index % strips * kTile);
+    if (uniform(item.window.rows) == 0 && !writing_unused) continue;
+    float sums[8] = {};
+    fill<kType, true>(shared.tile, job.source, item.window, summing, sums);
+    if (summing) shared.sums.post(sums);
+    __syncthreads();
+    const bool whole = needs_tile_amax(job.outputs[kLastAxis], measuring) ||
+                       needs_tile_amax(job.outputs[kFirstAxis], measuring);
+    const float amax = whole ? tile_amax(shared.tile, shared.warp_maxima) : 0.f;
+    if (measuring) {
+      measure(shared, job, item, amax);
+    } else {
+      write(shared, job, item, amax);
+    }
+    __syncthreads();
+  }
+}
+
+__global__ void finish_outer_scales(const Output output) {
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (index >= output.outer_count) return;
+  output.outer[index] = __uint_as_float(outer_scale(output, output.outer[index]).bits);
+}
+
+template <DType kType>
+void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) {
+  const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
+  require(items < (int64_t{1} << 31), "the input has more than 2^31 tiles");
+  // Many blocks balance the load; a cap keeps a mostly dead buffer from launching idle ones.
+  const int64_t blocks =
+      std::min<int64_t>(items, SGMM_Q_CAP * device_attribute(cudaDevAttrMultiProcessorCount));
+  launch(quantize<kType>, blocks, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
+}
+
+}  // namespace
+
+void launch_quantize(const Quantization& job, cudaStream_t stream) {
+  const auto pass = job.source.dtype == DType::kBF16  ? launch_tiles<DType::kBF16>
+                    : job.source.dtype == DType::kF16 ? launch_tiles<DType::kF16>
+                                                      : launch_tiles<DType::kF32>;
+  for (const Output& output : job.outputs) {
+    if (!output.outer) continue;
+    check_cuda(cudaMemsetAsync(output.outer, 0, output.outer_count * sizeof(float), stream),
+               "cudaMemsetAsync");
+  }
+  if (job.outputs[kLastAxis].outer || job.outputs[kFirstAxis].outer) pass(job, true, stream);
+  pass(job, false, stream);
+  for (const Output& output : job.outputs) {
+    if (!output.outer) continue;
+    launch(finish_outer_scales, ceil_div(output.outer_count, 256), 256, 0, stream, output);
+  }
+  if (job.dbias) {
+    launch(sum_tiles, int64_t{job.bounds.groups} * ceil_div(job.cols, 32), 32 * kSumWarps, 0,
+           stream, job);
+  }
+}
+
+}  // namespace sgmm

@@ -1,0 +1,158 @@
+// Writes a tile's share of a quantized result, or of the largest magnitudes that one needs first.
+#pragma once
+
+#include <type_traits>
+
+#include "quantize/fusions.cuh"
+#include "quantize/scales.cuh"
+
+namespace sgmm {
+
+// Where a tile's lines go in one output.
+struct Placement {
+  int group;
+  int64_t line, square_line, outer_line;  // of the data, of square scales and of outer scales
+  int lines;
+  int position, length;  // along the lines
+};
+
+// Non-negative floats, and NaN above them, order as their bits do.
+__device__ inline void raise_to(float* amax, float value) {
+  atomicMax(reinterpret_cast<unsigned*>(amax), __float_as_uint(value));
+}
+
+// For the whole block. `warp_maxima` is free again after the block's next barrier.
+template <DType kType>
+__device__ float tile_amax(const SharedTile<kType>& tile, unsigned* warp_maxima) {
+  constexpr int kWarps = kQuantizeThreads / 32;
+  float amax = 0.f;
+  tile.for_each_piece(kLastAxis, [&](int, int, const Piece& values) {
+    amax = larger(amax, block_amax(values, kPiece));
+  });
+  const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
+  if (lane_index() == 0) warp_maxima[threadIdx.x / 32] = of_warp;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, warp_maxima[lane_index() % kWarps]));
+}
+
+template <DType kType>
+__device__ void measure_lines(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                              const Placement& place) {
+  tile.for_each_piece(axis, [&](int line, int piece, const Piece& values) {
+    const float amax = block_amax(values, kTile);
+    if (piece == 0 && line < place.lines) raise_to(output.outer + place.outer_line + line, amax);
+  });
+}
+
+__device__ inline Scale outer_scale(const Output& output, float amax) {
+  return output.rule == Rule::kTwoLevel ? two_level_outer_scale(amax)
+                                        : amax_scale(amax, output.element);
+}
+
+// A scaler gives a piece its scale. One with a `kBlock` has that scale stored, as a `Stored`.
+template <DType kElement, DType kScale, int kBlock_>
+struct PowerOfTwoBlocks {
+  static constexpr int kBlock = kBlock_;
+  using Stored = std::conditional_t<kScale == DType::kF32, uint32_t, uint8_t>;
+
+  __device__ Scale operator()(const Piece& values, int) const {
+    return power_of_two_scale(block_amax(values, kBlock), kElement, kScale);
+  }
+};
+
+struct TwoLevelBlocks {
+  static constexpr int kBlock = 16;
+  using Stored = uint8_t;
+  Scale outer;
+
+  __device__ Scale operator()(const Piece& values, int) const {
+    return two_level_scale(block_amax(values, kBlock), outer);
+  }
+};
+
+template <DType kElement>
+struct WholeLines {
+  static constexpr int kBlock = 0;
+  const float* maxima;
+  int lines;
+
+  __device__ Scale operator()(const Piece&, int line) const {
+    return amax_scale(maxima[min(line, lines - 1)], kElement);
+  }
+};
+
+struct WholeTile {
+  static constexpr int kBlock = 0;
+  Scale scale;
+
+  __device__ Scale operator()(const Piece&, int) const { return scale; }
+};
+
+template <DType kElement, DType kType, class Scaler>
+__device__ void write_scaled(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                             const Placement& place, Scaler scaler) {
+  using Codes = std::conditional_t<kElement == DType::kE2M1, uint2, uint4>;
+  const unsigned offset = threadIdx.x % kPiecesPerLine * kPiece, position = place.position + offset;
+  const int lines = offset < place.length ? place.lines : 0;
+  const unsigned pitch = unsigned(output.pitch) / kPiece;
+  Codes* codes = static_cast<Codes*>(output.data) + place.line * pitch + position / kPiece;
+  tile.for_each_piece(axis, [&](int line, int, const Piece& values) {
+    const Scale scale = scaler(values, line);
+    if (line >= lines) return;
+    const uint4 words = encode_as<kElement>(values, scale.inverse);
+    codes[uint64_t{pitch} * line] = reinterpret_cast<const Codes&>(words);
+    if constexpr (Scaler::kBlock > 0) {
+      auto* scales = static_cast<typename Scaler::Stored*>(output.scales) +
+                     place.line * output.scale_pitch + position / Scaler::kBlock;
+      if (offset % Scaler::kBlock == 0) scales[int64_t{line} * output.scale_pitch] = scale.bits;
+    }
+  });
+}
+
+template <DType kElement, DType kType>
+__device__ void write_fp8(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                          const Placement& place, float square_amax) {
+  const auto write = [&](auto scaler) { write_scaled<kElement>(tile, axis, output, place, scaler); };
+  if (output.scales && !output.square) {
+    if (output.block == 32) return write(PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
+    return write(PowerOfTwoBlocks<kElement, DType::kF32, 128>{});
+  }
+  if (output.outer_per_line) {
+    return write(WholeLines<kElement>{output.outer + place.outer_line, place.lines});
+  }
+  const Scale scale = output.square ? power_of_two_scale(square_amax, kElement, DType::kF32)
+                                    : amax_scale(output.outer[place.group], kElement);
+  if (output.square && threadIdx.x == 0) {
+    const int64_t index = place.square_line * output.scale_pitch + place.position / kTile;
+    static_cast<uint32_t*>(output.scales)[index] = scale.bits;
+  }
+  write(WholeTile{scale});
+}
+
+// `square_amax` is the tile's largest magnitude, where the output has square blocks.
+template <DType kType>
+__device__ void write_lines(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                            const Placement& place, float square_amax) {
+  constexpr DType kFp4 = DType::kE2M1;
+  if (output.element == DType::kE4M3) {
+    write_fp8<DType::kE4M3>(tile, axis, output, place, square_amax);
+  } else if (output.element == DType::kE5M2) {
+    write_fp8<DType::kE5M2>(tile, axis, output, place, square_amax);
+  } else if (output.rule == Rule::kTwoLevel) {
+    const Scale outer = two_level_outer_scale(output.outer[place.group]);
+    write_scaled<kFp4>(tile, axis, output, place, TwoLevelBlocks{outer});
+  } else {
+    write_scaled<kFp4>(tile, axis, output, place, PowerOfTwoBlocks<kFp4, DType::kE8M0, 32>{});
+  }
+}
+
+// Dead rows look like rows of zeros: zero elements and the smallest scale.
+__device__ inline void define_dead_rows(const Bounds& bounds, const Output& output, Worker worker) {
+  if (!output.data) return;
+  fill_dead_rows(bounds, output.data, bytes_of(output.element, output.pitch), 0, worker);
+  if (!output.scales) return;
+  fill_dead_rows(bounds, output.scales, bytes_of(output.scale_dtype, output.scale_pitch),
+                 output.scale_dtype == DType::kF32 ? __float_as_uint(FLT_MIN) : 0, worker);
+}
+
+}  // namespace sgmm

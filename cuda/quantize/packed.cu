@@ -1,0 +1,117 @@
+// MXFP8 for members that differ in both dimensions, one block to a tile.
+#include "common/launch.h"
+#include "quantize/fusions.cuh"
+#include "quantize/scales.cuh"
+
+namespace sgmm {
+namespace {
+
+constexpr int kBlock = 32, kBlocksPerLine = kTile / kBlock;
+constexpr int kTileElements = kTile * kTile, kTileScales = kTileElements / kBlock;
+
+template <DType kType>
+struct Shared {
+  SharedTile<kType> tile;
+  uint4 codes[kTile][kPiecesPerLine];  // first-axis elements, on their way back to row-major order
+};
+
+// A tile within its member, in units of tiles.
+struct Spot {
+  int64_t first_tile;
+  int rows, cols;
+  int row, col;
+
+  __device__ int64_t element(int line, int position) const {
+    return first_tile * kTileElements + int64_t{row * kTile + line} * cols * kTile + col * kTile +
+           position;
+  }
+
+  // Of block `block` in line `line` of this tile.
+  __device__ int64_t scale(Axis axis, bool swizzle, int line, int block) const {
+    if (swizzle) {
+      const int tile = axis == kLastAxis ? row * cols + col : col * rows + row;
+      return (first_tile + tile) * kTileScales + line % 32 * 16 + line / 32 * 4 + block;
+    }
+    if (axis == kLastAxis) return element(line, block * kBlock) / kBlock;
+    return first_tile * kTileScales + int64_t{row * kBlocksPerLine + block} * cols * kTile +
+           col * kTile + line;
+  }
+};
+
+// Empty members share their successor's first tile, so the last match is the owner. A tile that no
+// member owns counts as a member of its own, with no rows to read.
+__device__ Spot locate(const PackedQuantization& job, bool& owned) {
+  const int tile = blockIdx.x;
+  const int3 member = job.members[last_where(
+      job.member_count, [&](int index) { return job.members[index].x <= tile; })];
+  const int64_t tiles = int64_t{member.y} * member.z;
+  owned = member.x >= 0 && member.y > 0 && member.x <= tile && tile < member.x + tiles &&
+          member.x + tiles <= job.tiles;
+  if (!owned) return {tile, 1, 1, 0, 0};
+  return {member.x, member.y, member.z, (tile - member.x) / member.z, (tile - member.x) % member.z};
+}
+
+template <DType kType>
+__device__ void write_axis(Shared<kType>& shared, const PackedQuantization& job, const Spot& spot,
+                           Axis axis) {
+  shared.tile.for_each_piece(axis, [&](int line, int piece, const Piece& values) {
+    const Scale scale = power_of_two_scale(block_amax(values, kBlock), job.element, DType::kE8M0);
+    if (piece % 2 == 0) job.scales[axis][spot.scale(axis, job.swizzle, line, piece / 2)] = scale.bits;
+    const uint4 codes = job.element == DType::kE4M3 ? encode_as<DType::kE4M3>(values, scale.inverse) : encode_as<DType::kE5M2>(values, scale.inverse);
+    if (axis == kLastAxis) {
+      *reinterpret_cast<uint4*>(job.data[axis] + spot.element(line, piece * kPiece)) = codes;
+      return;
+    }
+    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      auto* bytes = reinterpret_cast<uint8_t*>(&shared.codes[piece * kPiece + i][line / 16 ^ piece]);
+      bytes[line % 16] = words[i / 4] >> 8 * (i % 4);
+    }
+  });
+  if (axis == kLastAxis) return;
+  __syncthreads();
+  const int piece = threadIdx.x % kPiecesPerLine;
+  for (int row = threadIdx.x / kPiecesPerLine; row < kTile; row += kLinesAtOnce) {
+    *reinterpret_cast<uint4*>(job.data[axis] + spot.element(row, piece * kPiece)) =
+        shared.codes[row][piece ^ row / kPiece];
+  }
+}
+
+extern __shared__ uint4 shared_memory[];
+
+template <DType kType>
+__global__ void __launch_bounds__(kQuantizeThreads, 3)
+    quantize_packed(const __grid_constant__ PackedQuantization job) {
+  auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
+  bool owned;
+  const Spot spot = locate(job, owned);
+  const int64_t offset = bytes_of(kType, spot.first_tile * kTileElements);
+  Source source = job.source;
+  source.x = static_cast<const uint8_t*>(source.x) + offset;
+  if (source.dy) source.dy = static_cast<const uint8_t*>(source.dy) + offset;
+  source.x_pitch = source.dy_pitch = spot.cols * kTile;
+  float unused_sums[8];
+  fill<kType, false>(shared.tile, source, {spot.row * kTile, owned ? kTile : 0, spot.col * kTile, kTile},
+                     false, unused_sums);
+  __syncthreads();
+#pragma unroll 1
+  for (int axis = kLastAxis; axis <= kFirstAxis; ++axis) {
+    if (job.data[axis]) write_axis(shared, job, spot, Axis(axis));
+  }
+}
+
+template <DType kType>
+void launch_as(const PackedQuantization& job, cudaStream_t stream) {
+  launch(quantize_packed<kType>, job.tiles, kQuantizeThreads, sizeof(Shared<kType>), stream, job);
+}
+
+}  // namespace
+
+void launch_quantize_packed(const PackedQuantization& job, cudaStream_t stream) {
+  if (job.source.dtype == DType::kBF16) return launch_as<DType::kBF16>(job, stream);
+  if (job.source.dtype == DType::kF16) return launch_as<DType::kF16>(job, stream);
+  launch_as<DType::kF32>(job, stream);
+}
+
+}  // namespace sgmm

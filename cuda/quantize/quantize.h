@@ -1,0 +1,81 @@
+// Grouped quantization as the kernels see it.
+#pragma once
+
+#include <string_view>
+
+#include "common/groups.h"
+
+namespace sgmm {
+
+struct Activation {
+  enum class Family : int32_t { kNone, kSigmoid, kRelu, kSquaredRelu };
+
+  Family family;
+  bool gated;
+  float linear, cubic;  // the sigmoid's argument is linear * x + cubic * x^3
+  float limit, offset;  // the gate is capped at limit; the other half is clipped, then offset
+};
+
+// Throws for an unknown name. Only "clamped_silu" reads the three numbers.
+Activation activation_named(std::string_view name, bool gated, float limit, float alpha,
+                            float offset);
+
+// The value to quantize: x, activation(x), or with `dy` the gradient with respect to x.
+struct Source {
+  const void *x, *up, *dy;
+  DType dtype;
+  Activation activation;
+  int x_pitch, dy_pitch;  // `up` has the pitch of `x`
+  int up_from;            // the first column of a gated gradient that belongs to `up`
+};
+
+enum class Rule : int32_t { kPowerOfTwo, kAmax, kTwoLevel };
+
+// One quantized result: lines of elements along the quantized axis.
+struct Output {
+  void* data;
+  DType element;
+  Rule rule;
+  int pitch;
+  void* scales;  // one for every `block` elements of a line, or of 128 lines if `square`
+  DType scale_dtype;
+  int block, scale_pitch;
+  bool square;
+  // A scale for each group, or each of a group's lines. Until the last kernel of a call it holds
+  // the largest magnitudes instead.
+  float* outer;
+  bool outer_per_line;
+  int64_t outer_count;
+};
+
+struct Quantization {
+  Source source;
+  // Ragged rows where `bounds.spans` is set; otherwise `bounds.groups` members of `bounds.rows`.
+  Bounds bounds;
+  int cols;           // a multiple of 16
+  Output outputs[2];  // along the last axis and along the first
+  void* plain;
+  float* dbias;
+  float* tile_sums;  // scratch for dbias, [tiles, cols]
+  bool define_dead;
+
+  __host__ __device__ int tiles_per_member() const { return ceil_div(bounds.rows, kTile); }
+  __host__ __device__ int tiles() const {
+    return bounds.spans ? bounds.tiles() : bounds.groups * tiles_per_member();
+  }
+};
+
+// MXFP8 for members that follow one another in a flat array, each in its own row-major shape.
+struct PackedQuantization {
+  Source source;
+  const int3* members;  // first tile, then rows and columns in tiles
+  int member_count, tiles;
+  DType element;
+  uint8_t *data[2], *scales[2];  // along the last axis and along the first
+  bool swizzle;
+};
+
+void launch_quantize(const Quantization& job, cudaStream_t stream);
+void launch_quantize_packed(const PackedQuantization& job, cudaStream_t stream);
+
+}  // namespace sgmm

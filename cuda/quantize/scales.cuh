@@ -1,0 +1,77 @@
+// The recipes' scale formulas, and the casts of scaled elements.
+#pragma once
+
+#include <cfloat>
+
+#include "quantize/activations.cuh"
+#include "quantize/tile.cuh"
+
+namespace sgmm {
+
+constexpr uint32_t kNanBits = 0x7fffffffu;
+
+struct Scale {
+  float inverse;
+  uint32_t bits;  // as stored
+};
+
+// The largest magnitude, or NaN if there is one, among the `block` elements around this piece.
+__device__ inline float block_amax(const Piece& values, int block) {
+  float amax = fabsf(values[0]);
+#pragma unroll
+  for (int i = 1; i < kPiece; ++i) amax = larger(amax, fabsf(values[i]));
+#pragma unroll
+  for (int lanes = 1; lanes < kPiecesPerLine; lanes *= 2) {
+    if (lanes * kPiece < block) amax = larger(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
+  }
+  return amax;
+}
+
+__device__ inline float exact_scale(float amax, DType element) {
+  return __fmul_rn(amax, element == DType::kE4M3   ? 1.f / MiniFloat<DType::kE4M3>::kLargest
+                         : element == DType::kE5M2 ? 1.f / MiniFloat<DType::kE5M2>::kLargest
+                                                   : 1.f / MiniFloat<DType::kE2M1>::kLargest);
+}
+
+// Rounds the exponent up by adding just under one to it. Only E8M0 goes down to 2^-127.
+__device__ inline Scale power_of_two_scale(float amax, DType element, DType stored) {
+  const uint32_t bits = __float_as_uint(exact_scale(amax, element));
+  const uint32_t exponent = bits <= 0x00400000u ? stored == DType::kF32 : (bits + 0x007fffffu) >> 23;
+  const uint32_t code = stored == DType::kF32 ? exponent << 23 : exponent;
+  return {__uint_as_float((254 - exponent) << 23), amax <= FLT_MAX ? code : kNanBits};
+}
+
+__device__ inline Scale amax_scale(float amax, DType element) {
+  const float scale = fmaxf(exact_scale(amax, element), FLT_MIN);
+  return {__frcp_rn(scale), amax <= FLT_MAX ? __float_as_uint(scale) : kNanBits};
+}
+
+// NVFP4's scale for a whole group, which brings its blocks' scales into E4M3's range.
+__device__ inline Scale two_level_outer_scale(float group_amax) {
+  constexpr float kRange = MiniFloat<DType::kE4M3>::kLargest * MiniFloat<DType::kE2M1>::kLargest;
+  const float inverse = group_amax == 0.f ? 1.f : fminf(__fdiv_rn(kRange, group_amax), FLT_MAX);
+  return {inverse, group_amax <= FLT_MAX ? __float_as_uint(__frcp_rn(inverse)) : kNanBits};
+}
+
+__device__ inline Scale two_level_scale(float amax, Scale outer) {
+  const float wanted = __fmul_rn(amax, exact_scale(outer.inverse, DType::kE2M1));
+  const uint32_t code = narrow_pair<DType::kE4M3>(wanted, 0.f);
+  const float scale = __fmul_rn(widen_pair<DType::kE4M3>(code).x, __uint_as_float(outer.bits));
+  return {fminf(__frcp_rn(scale), FLT_MAX), code};
+}
+
+// A piece's elements: 16 bytes of FP8, or 8 bytes of FP4 and then zeros.
+template <DType kElement>
+__device__ uint4 encode_as(const Piece& values, float inverse) {
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < kPiece; i += 2) {
+    const int bit = i * bits_of(kElement);
+    words[bit / 32] |=
+        narrow_pair<kElement>(__fmul_rn(values[i], inverse), __fmul_rn(values[i + 1], inverse))
+        << bit % 32;
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+}  // namespace sgmm
