@@ -86,7 +86,7 @@ def _in_tiles(name: str, value: Any, capacity: int) -> Any:
     checks.check_group_count(name, len(lengths))
     if lengths.dtype.itemsize < 4:
         lengths = lengths.astype(np.int32)
-    where = jnp.where if isinstance(lengths, jax.Array) else np.where
+    where: Any = jnp.where if isinstance(lengths, jax.Array) else np.where
     return where(lengths % TILE == 0, groups.clip_to_int32(lengths // TILE, -1, capacity + 1), -1)
 
 

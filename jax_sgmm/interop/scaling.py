@@ -102,7 +102,7 @@ def check_scales(side: Side, scale: Any, recipe: Any, swizzle_type: Any, sizes: 
 
 def _members(name: str, value: Any, kind: type[_Member]) -> list[_Member]:
     """Members of `kind`, from its own, PyTorch's or plain integers."""
-    values = value if isinstance(value, list | tuple) else [value]
+    values: Any = value if isinstance(value, list | tuple) else [value]
     choices = checks.one_of([f"{kind.__name__}.{member.name}" for member in kind])
     try:
         return [kind(operator.index(getattr(one, "value", one))) for one in values]
