@@ -3,6 +3,7 @@
 `-m "not cpu"` leaves out the CPU variants, and `--stress` runs the long form of the random tests.
 """
 
+import collections
 import os
 import zlib
 
@@ -28,6 +29,20 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: the variant of a test that runs on the XLA path")
+    config.addinivalue_line("markers", "cpu_every(n): without --stress, run each nth CPU variant")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The CPU compiles each variant's loops anew, which takes seconds."""
+    if config.getoption("--stress"):
+        return
+    seen = collections.Counter()
+    for item in items:
+        stride = item.get_closest_marker("cpu_every")
+        if stride and item.get_closest_marker("cpu"):
+            if seen[item.function] % stride.args[0]:
+                item.add_marker(pytest.mark.skip(reason="runs on the CPU with --stress"))
+            seen[item.function] += 1
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ SPANS = oracle.group_rows(SIZES, 300)
 
 
 @pytest.mark.parametrize("recipe", [*RECIPES, None])
+@pytest.mark.cpu_every(2)
 def test_three_products_and_the_bias(backend, rng, recipe):
     arrays, dy = dense_inputs(rng, SPANS, 300, 200, 136, (BF16, F32), bias=True)
     actual = backend.run(dense_step(recipe), arrays, dy, SIZES, launches=["product"])
@@ -54,6 +55,7 @@ def test_the_product_is_rounded_before_its_activation(backend):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.cpu_every(4)
 def test_quantize_weights_gives_the_operands_of_both_products(platform, rng, recipe):
     w = inputs.varied(rng, (2, 136, 200), BF16)
 
@@ -68,6 +70,7 @@ def test_quantize_weights_gives_the_operands_of_both_products(platform, rng, rec
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", "rowwise", "nvfp4"])
+@pytest.mark.cpu_every(2)
 def test_w_quantized_replaces_the_weights_but_not_their_gradient(backend, rng, recipe):
     arrays, dy = dense_inputs(rng, SPANS, 300, 136, 72)
 
@@ -90,6 +93,7 @@ def test_w_quantized_replaces_the_weights_but_not_their_gradient(backend, rng, r
         ("nvfp4", "mxfp8"),
     ],
 )
+@pytest.mark.cpu_every(2)
 def test_frozen_quantized_weights(backend, rng, stored_as, recipe):
     arrays, dy = dense_inputs(rng, SPANS, 300, 160, 136, (F32, F32), bias=True)
     frozen, value = inputs.stored_weights(rng, 5, 160, 136, stored_as)

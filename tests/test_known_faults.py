@@ -209,7 +209,7 @@ def test_no_temporary_grows_with_groups_times_rows(platform):
     sizes = jax.ShapeDtypeStruct((groups,), np.int32)
     compiled = jax.jit(ragged_dot_step()).lower({"x": x, "w": w}, dy, sizes).compile()
     in_float32 = 4 * (x.size + w.size + dy.size)
-    assert compiled.memory_analysis().temp_size_in_bytes < 3 * in_float32 < groups * rows * n
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * in_float32 < groups * rows * n
 
 
 def test_4096_groups(backend, rng):

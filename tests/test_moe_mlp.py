@@ -36,6 +36,7 @@ def expected_mlp(arrays, dy, spans=SPANS, **options):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.cpu_every(5)
 def test_every_recipe(backend, rng, recipe):
     arrays, dy = make_inputs(rng, 200, 136)
     actual = backend.run(
@@ -54,6 +55,7 @@ def test_every_activation_without_a_recipe(platform, rng):
 
 
 @pytest.mark.parametrize(("hidden", "inner"), [(256, 128), (200, 43)])
+@pytest.mark.cpu_every(2)
 def test_gradients_stay_near_the_unquantized_ones(backend, rng, hidden, inner):
     """Each result has passed through three or four FP8 products, of about 4e-2 each."""
     arrays, dy = make_inputs(rng, hidden, inner, BF16)
@@ -72,6 +74,7 @@ def paired_signs(rng, groups, rows, columns):
 
 
 @pytest.mark.parametrize(("recipe", "activation"), [("blockwise", "reglu"), ("mxfp8", "relu")])
+@pytest.mark.cpu_every(2)
 def test_small_integers_match_bit_for_bit(backend, rng, recipe, activation):
     x, dy = (inputs.poisoned(inputs.integers(rng, (ROWS, 256), largest=2), SPANS) for _ in range(2))
     arrays = {
@@ -92,6 +95,7 @@ def test_finite_differences_in_float64(cpu, rng):
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", None])
+@pytest.mark.cpu_every(2)
 def test_it_equals_two_dense_layers(backend, rng, recipe):
     arrays, dy = make_inputs(rng, 256, 128, BF16)
 
@@ -124,7 +128,8 @@ def test_gate_and_up_as_a_tuple(backend, rng, recipe, inner):
     )
 
 
-@pytest.mark.parametrize("as_tuple", [False, True])
+@pytest.mark.parametrize("as_tuple", [True, False])
+@pytest.mark.cpu_every(2)
 def test_w_quantized_gives_the_same_results(backend, rng, as_tuple):
     arrays, dy = make_inputs(rng, dtype=BF16)
     arrays = split_halves(arrays) if as_tuple else arrays

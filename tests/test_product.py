@@ -137,6 +137,7 @@ def test_the_result_is_rounded_once_after_the_bias(backend):
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", "rowwise", "tensorwise", "mxfp8", None])
+@pytest.mark.cpu_every(4)
 def test_a_long_sum_of_positive_values(backend, rng, recipe):
     a, b = (rng.uniform(0.5, 1, shape).astype(BF16) for shape in [(16, 65536), (1, 65536, 16)])
     side = Side(recipe, None if recipe else BF16)

@@ -35,6 +35,7 @@ def assert_variant(backend, rng, variant, problems, outputs=OUTPUTS):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("rows", [1, 8, 63, 65])
+@pytest.mark.cpu_every(5)
 def test_model_widths_with_few_rows(backend, rng, variant, rows):
     problems = [("rows", device_sizes(rows), rows, k, n) for k, n in MODEL_WIDTHS]
     assert_variant(backend, rng, variant, backend.sample(problems, 1, rng), OUTPUTS[:1])
@@ -73,6 +74,7 @@ def test_scales_across_chunks_of_the_contraction(gpu_backend, rng, variant):
 
 @pytest.mark.parametrize("recipe", oracle.RECIPES)
 @pytest.mark.parametrize("rows", ["few", "many"])
+@pytest.mark.cpu_every(2)
 def test_bfloat16_tokens_against_stored_weights(backend, rng, recipe, rows):
     sizes = device_sizes(3, 0, 16, 1, 9) if rows == "few" else device_sizes(300, 0, 129)
     spans = oracle.group_rows(sizes, sizes.sum() + 3)

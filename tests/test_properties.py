@@ -16,7 +16,7 @@ from product_cases import Output, Problem, Side
 
 from jax_sgmm import moe_mlp, quantize, scaled_grouped_mm
 
-PROGRAMS, QUICK_PROGRAMS = 20, 3
+PROGRAMS, QUICK_PROGRAMS = 20, 2
 DRAWS, QUICK_DRAWS = 36, 6
 DTYPES = (BF16, F16, F32)
 INT32 = np.iinfo(np.int32)

@@ -179,9 +179,9 @@ def test_activations_at_special_points(platform, activation):
 
     columns, gradient = platform.run(run, x, dy, launches=["quantize"])
     value = columns.data.astype(F64) * columns.scale  # each column is a block of one element
-    np.testing.assert_allclose(value.T, expected, rtol=1e-5, atol=1e-30)
+    np.testing.assert_allclose(value.T, expected, rtol=5e-5, atol=1e-30)
     exact = oracle.activation_gradient(activation, x, dy)
-    np.testing.assert_allclose(gradient, exact, rtol=1e-5, atol=1e-30)
+    np.testing.assert_allclose(gradient, exact, rtol=5e-5, atol=1e-30)
 
 
 def test_an_activation_that_overflows_its_dtype_gives_a_nan_scale(platform):

@@ -23,9 +23,8 @@ SPANS = oracle.group_rows(SIZES, 300)
     [((F32, F32), 200, 43), ((BF16, BF16), 256, 384), ((F16, F16), 72, 136)],
     ids=["float32", "bfloat16", "float16"],
 )
+@pytest.mark.cpu_every(3)
 def test_three_products(backend, rng, recipe, dtypes, k, n):
-    if not backend.on_gpu and dtypes[0] != F32 and recipe not in ("blockwise", None):
-        pytest.skip("the XLA path treats all input dtypes alike")
     arrays, dy = dense_inputs(rng, SPANS, 300, k, n, dtypes)
     launches = ["product"] if recipe is None else ["product", "quantize"]
     actual = backend.run(ragged_dot_step(recipe), arrays, dy, SIZES, launches=launches)
@@ -42,6 +41,7 @@ def test_error_against_the_unquantized_products(backend, rng, recipe, bound):
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", None])
+@pytest.mark.cpu_every(2)
 def test_float32_master_weights(backend, rng, recipe):
     arrays, dy = dense_inputs(rng, SPANS, 300, 128, 72, (BF16, F32))
     dy = dy.astype(F32)
