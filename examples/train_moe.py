@@ -1,6 +1,6 @@
 """Train a small byte-level mixture-of-experts language model, with its experts in FP8.
 
-python examples/train_moe.py                                  # about two minutes on a CPU
+python examples/train_moe.py                                  # under two minutes on a CPU
 python examples/train_moe.py --preset gpu --plot loss.png     # FP8 against unquantized
 python examples/train_moe.py --mesh 2x2 --text book.txt       # data x expert parallel
 """

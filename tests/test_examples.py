@@ -2,10 +2,6 @@
 
 import importlib
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,8 +10,8 @@ import pytest
 from checks import assert_groups_close
 from foreign import unpacked
 from oracle import BF16, F64
+from programs import ROOT, run_python
 
-ROOT = Path(__file__).parents[1]
 PROSE = "The quick brown fox jumps over the lazy dog.\n" * 40
 
 
@@ -140,20 +136,11 @@ def test_serving_runs_without_a_checkpoint(cpu, example, capsys):
     assert "Served 64 tokens" in capsys.readouterr().out
 
 
-def run_python(*arguments):
-    """Run a module of the project's root, whose source folder must not shadow the package."""
-    script = "import runpy, sys, jax_sgmm; sys.path.append(sys.argv.pop(1)); "
-    script += "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
-    command = [sys.executable, "-P", "-c", script, ROOT, *arguments]
-    subprocess.run(command, check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
-
-
 def test_the_benchmark_saves_a_run_and_writes_its_page(cpu, tmp_path):
     saved, page = tmp_path / "run.json", tmp_path / "performance.md"
-    run_python(
-        "benchmarks", "bf16", "--only=deepseek", "--shrink=64", "--peers=lax", "--json", saved
-    )
-    run_python("benchmarks.page", saved, page)
+    options = ["bf16", "--only=deepseek", "--shrink=64", "--peers=lax", "--json", saved]
+    run_python("-m", "benchmarks", *options, JAX_PLATFORMS="cpu")
+    run_python("-m", "benchmarks.page", saved, page)
     (table,) = json.loads(saved.read_text())["tables"]
     assert [list(row["timings"]) for row in table["rows"]] == [["jax_sgmm", "lax"]] * 2
     assert "| deepseek-v3 down " in page.read_text()
