@@ -25,6 +25,8 @@ def as_array(name: str, value: Any) -> Any:
     """A JAX array as it is, and host data as NumPy, in the dtype that JAX would give it."""
     if isinstance(value, jax.Array):
         return value
+    if hasattr(value, "__jax_array__"):  # such as a Flax parameter
+        return value.__jax_array__()
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
     ):

@@ -16,8 +16,14 @@ from jax_sgmm.backends.xla import tiles
 from jax_sgmm.quantized import Quantized, structure_of
 from jax_sgmm.recipes import F32
 
+NO_GRADIENT_FOR_QUANTIZED = (
+    "cannot differentiate with respect to the data or scales of a Quantized. Keep it out of the "
+    "differentiated arguments or apply jax.lax.stop_gradient to it; to train, differentiate with "
+    "respect to the unquantized array, through grouped_dense or quantize(differentiable=True)."
+)
 
-def constant(tree: Any, message: str = operands.NO_GRADIENT_FOR_QUANTIZED) -> Any:
+
+def constant(tree: Any, message: str = NO_GRADIENT_FOR_QUANTIZED) -> Any:
     """`tree`, which raises when differentiated instead of giving a silent zero."""
 
     def refuse(primals: Any, tangents: Any) -> Any:
@@ -58,14 +64,16 @@ def as_operand(quantized: Quantized) -> Operand:
     return operands.from_rows(parts, quantized.block, own_bounds(quantized))
 
 
-def exact_value(quantized: Quantized) -> jax.Array:
-    """Its value in bfloat16 where that is exact, since that multiplies faster, else in float32."""
+def exact_dtype(quantized: Quantized) -> np.dtype:
+    """bfloat16 where that holds its value exactly, since it multiplies faster, else float32."""
+    # Only `quantize` makes differentiable ones, and its scales per 128 are powers of two.
     made_blockwise = quantized.value is not None and (quantized.block or (1, None))[1] == TILE
-    dtype = operands.BF16 if made_blockwise else operands.exact_dtype(as_operand(quantized))
-    # The gradient passes through this dtype too, and must not be rounded on the way.
-    if quantized.value is not None and quantized.value.dtype != dtype:
-        dtype = F32
-    return dequantize(quantized, dtype)
+    return operands.BF16 if made_blockwise else operands.exact_dtype(quantized)
+
+
+def exact_value(matrix: Any) -> Any:
+    """The value of a `Quantized` in its `exact_dtype`, and anything else as it is."""
+    return matrix.dequantize(exact_dtype(matrix)) if isinstance(matrix, Quantized) else matrix
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm import checks, groups, meshes, operands
 from jax_sgmm.backends.specs import Layout, Operand, ProductSpec
-from jax_sgmm.dequantization import as_operand, exact_value, is_tiled
+from jax_sgmm.dequantization import NO_GRADIENT_FOR_QUANTIZED, as_operand, exact_value, is_tiled
 from jax_sgmm.primitives import Mode, Product
 from jax_sgmm.quantized import Quantized, structure_of
 from jax_sgmm.recipes import F32
@@ -192,32 +193,29 @@ def _multiply_quantized(
 
 def _differentiate(spec: ProductSpec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The derivative is that of the product of the dequantized operands."""
-    *inputs, bounds = primals
-    plain = [exact_value(x) if isinstance(x, Quantized) else x for x in inputs]
-    dots = [_plain_tangent(dot, value) for dot, value in zip(tangents, plain, strict=False)]
-    moving = [index for index, dot in enumerate(dots) if dot is not None]
-
-    def product(*changed: jax.Array) -> jax.Array:
-        replaced = dict(zip(moving, changed, strict=True))
-        a, b, bias = (replaced.get(index, value) for index, value in enumerate(plain))
-        return _multiply(spec, a, b, bias, bounds)
-
-    result = _multiply_quantized(spec, *primals)
-    _, dot = jax.jvp(product, [plain[i] for i in moving], [dots[i] for i in moving])
-    return result, meshes.shard_like(dot, jax.typeof(result))
+    (a, b, bias, bounds), (a_dot, b_dot, bias_dot) = primals, map(_plain_tangent, tangents[:3])
+    result, terms = _multiply_quantized(spec, *primals), []
+    a, b = exact_value(a), exact_value(b)
+    if a_dot is not None:
+        terms.append(_multiply(spec, a_dot, b, None, bounds))
+    if b_dot is not None:
+        terms.append(_multiply(spec, a, b_dot, None, bounds))
+    if bias_dot is not None:
+        terms.append(jax.jvp(lambda x: _multiply(spec, a, b, x, bounds), (bias,), (bias_dot,))[1])
+    terms = [meshes.shard_like(term, jax.typeof(result)) for term in terms]
+    return result, functools.reduce(operator.add, terms) if terms else jnp.zeros_like(result)
 
 
-def _plain_tangent(tangent: Any, value: Any) -> jax.Array | None:
-    """The tangent of an input's plain `value`, or None if it is zero."""
+def _plain_tangent(tangent: Any) -> jax.Array | None:
+    """The tangent of an input's value, or None if it is zero."""
     if not isinstance(tangent, Quantized):
         return None if isinstance(tangent, SymbolicZero) else tangent
     stored = jax.tree.leaves((tangent.data, tangent.scale, tangent.group_scale))
     if not all(isinstance(leaf, SymbolicZero) for leaf in stored):
-        raise TypeError(operands.NO_GRADIENT_FOR_QUANTIZED)
+        raise TypeError(NO_GRADIENT_FOR_QUANTIZED)
     if tangent.value is None or isinstance(tangent.value, SymbolicZero):
         return None
-    dot = tangent.value.mT if structure_of(tangent).transposed else tangent.value
-    return meshes.shard_like(dot.astype(value.dtype), jax.typeof(value))
+    return tangent.value.mT if structure_of(tangent).transposed else tangent.value
 
 
 _multiply_quantized.defjvp(_differentiate, symbolic_zeros=True)

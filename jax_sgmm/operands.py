@@ -1,6 +1,7 @@
 """Lossless conversions that bring an operand into a form that the backends multiply quickly."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +20,13 @@ def is_plain(operand: Operand) -> bool:
     return operand.data.dtype.itemsize > 1
 
 
-def _has_narrow_scales(operand: Operand) -> bool:
+def _has_narrow_scales(operand: Any) -> bool:
     """Whether every element times its block's scale is exact in bfloat16."""
     return operand.scale is None or operand.scale.dtype in (E8M0, E4M3)
 
 
-def exact_dtype(operand: Operand) -> np.dtype:
-    """The narrowest dtype that holds the value of a quantized operand."""
+def exact_dtype(operand: Any) -> np.dtype:
+    """The narrowest dtype that holds the value of a quantized `Operand` or a `Quantized`."""
     return BF16 if _has_narrow_scales(operand) and operand.group_scale is None else F32
 
 
@@ -69,14 +70,15 @@ def movable(data: jax.Array) -> jax.Array:
 
 def contract_rows(stack: Operand) -> Operand:
     """A quantized stack `[G, R, K]`, for a product that contracts R instead of K."""
-    data, scale, factor, block = stack.data, stack.scale, stack.group_scale, stack.block
-    scaled_by_row = factor is not None and factor.shape[1] > 1
-    square = block is None or block == (TILE, TILE)
-    # Widening is a cheaper pass than transposing, but a plain array cannot keep a group scale.
-    if not scaled_by_row and (square or (factor is not None and _has_narrow_scales(stack))):
-        flipped = block and (block[1] or data.shape[2], block[0])
-        return Operand(movable(data).mT, None if scale is None else scale.mT, factor, flipped)
-    return Operand(dequantize(stack, exact_dtype(stack)), layout=Layout.K_FIRST)
+    factor = stack.group_scale
+    if factor is not None and factor.shape[1] > 1:
+        return Operand(dequantize(stack), layout=Layout.K_FIRST)
+    if stack.data.dtype != E2M1 and stack.block in (None, (TILE, TILE)):
+        scale = None if stack.scale is None else stack.scale.mT
+        return Operand(stack.data.mT, scale, factor, stack.block)
+    # The group's scale stays outside, where it cannot spoil an exact bfloat16.
+    blocks = dataclasses.replace(stack, group_scale=None)
+    return Operand(dequantize(blocks, exact_dtype(blocks)), None, factor, None, Layout.K_FIRST)
 
 
 def match_widening(tokens: Operand, weights: Operand) -> Operand:
@@ -86,9 +88,10 @@ def match_widening(tokens: Operand, weights: Operand) -> Operand:
     else:
         fp8_scales = weights.block is None or weights.block[1] in (None, TILE)
         widened = _has_narrow_scales(weights) and (weights.data.dtype == E2M1 or not fp8_scales)
-    if not widened or tokens.scale is None:
+    if not widened or tokens.scale is None or tokens.scale.dtype != F32:
         return tokens
-    return dataclasses.replace(tokens, scale=tokens.scale.astype(E8M0))
+    exponent = tokens.scale.view(jnp.uint32) >> jnp.finfo(F32).nmant
+    return dataclasses.replace(tokens, scale=exponent.astype(jnp.uint8).view(E8M0))
 
 
 def split_by_groups(matrix: Operand, bounds: jax.Array) -> Operand:
@@ -103,17 +106,3 @@ def split_by_groups(matrix: Operand, bounds: jax.Array) -> Operand:
         scale = jnp.repeat(matrix.scale.astype(F32), matrix.block[0], axis=0)[: len(matrix.data)].T
         factor = scale if factor is None else scale * factor
     return Operand(tiles.to_tiles(movable(matrix.data).T, bounds), None, factor, None, Layout.TILED)
-
-
-def tangent_of(operand: Operand, tangent: Operand) -> Operand:
-    """The tangent of an operand, which only a plain one may have."""
-    if not is_plain(operand):
-        raise TypeError(NO_GRADIENT_FOR_QUANTIZED)
-    return tangent
-
-
-NO_GRADIENT_FOR_QUANTIZED = (
-    "cannot differentiate with respect to the data or scales of a Quantized. Keep it out of the "
-    "differentiated arguments or apply jax.lax.stop_gradient to it; to train, differentiate with "
-    "respect to the unquantized array, through grouped_dense or quantize(differentiable=True)."
-)

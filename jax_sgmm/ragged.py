@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm import checks, groups
 from jax_sgmm.backends.specs import Layout, Operand, ProductSpec
-from jax_sgmm.dequantization import as_operand, exact_value
+from jax_sgmm.dequantization import as_operand, exact_dtype
 from jax_sgmm.formats import training_formats
 from jax_sgmm.matmul import check_operand
 from jax_sgmm.primitives import Mode, Product
@@ -77,7 +77,9 @@ def _keeps_all_bits(precision: Any) -> bool:
 @functools.partial(jax.jit, static_argnums=0)
 def _ragged_dot(product: Product, x: jax.Array, w: Any, sizes: Any, offset: Any) -> jax.Array:
     bounds = groups.bounds_of(sizes, len(x), offset, w.shape[0])
-    if isinstance(w, Quantized) and w.value is None:
-        return product(Operand(x), as_operand(w), bounds)
-    plain = exact_value(w) if isinstance(w, Quantized) else w
-    return product(Operand(x), Operand(plain, layout=Layout.K_FIRST), bounds)
+    if isinstance(w, Quantized):
+        if w.value is None:
+            return product(Operand(x), as_operand(w), bounds)
+        # Its gradient passes through this dtype, and must not be rounded on the way.
+        w = w.dequantize(jnp.promote_types(exact_dtype(w), w.value.dtype))
+    return product(Operand(x), Operand(w, layout=Layout.K_FIRST), bounds)

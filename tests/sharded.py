@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding
-
 from checks import assert_within
 from harness import to_host
+from jax.sharding import AxisType, NamedSharding
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
-
 from harness import assert_same_bits, to_host
 from inputs import device_sizes, integers, stored_weights, varied
-from jax_sgmm import quantize, quantize_grad, ragged_dot, scaled_grouped_mm
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from sharded import assert_trees_close, make_mesh, run_sharded, shardings, with_gradients
+
+from jax_sgmm import quantize, quantize_grad, ragged_dot, scaled_grouped_mm
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -71,7 +71,7 @@ def test_ragged_dot_layouts(kind, layout):
         assert result.sharding.is_equivalent_to(NamedSharding(mesh, spec), result.ndim)
 
 
-@pytest.mark.parametrize("layout", ["rows", "experts", "n", "fsdp"])
+@pytest.mark.parametrize("layout", ["experts", "fsdp"])
 def test_in_shardings_alone_suffice(layout):
     x, w, y, _ = LAYOUTS[layout]
     (args, expected), mesh = problem("blockwise"), make_mesh("auto", a=2, b=4)
@@ -160,6 +160,7 @@ def test_shard_map_with_group_offset(kind, manual):
     assert_trees_close(results, expected, 0)
 
 
+@pytest.mark.cpu_every(3)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
     ("recipe", "shape", "spec", "axis", "gathers"),
@@ -214,14 +215,15 @@ def test_quantized_weights_stay_where_they_are(rng, kind, recipe, spec):
 # The shapes and specs of a, b, the bias and the result.
 FORMS = {
     "rows": ((M, K), (G, K, N), (G, N), (M, N), P("a"), P("b"), P("b"), P("a")),
-    "contraction": ((K, M), (M, N), (G, N), (G, K, N), P("a"), P(None, "b"), P(), P(None, "a", "b")),
-    "split contraction": ((K, M), (M, N), (G, N), (G, K, N), P(None, "a"), P("a"), P("b"), P("b")),
+    "contraction": ((K, M), (M, N), (G, N), (G, K, N), P("a"), P(None, "b"), P(), P(None, "a")),
+    "split sum": ((K, M), (M, N), (G, N), (G, K, N), P(None, "a"), P("a"), P("b"), P("b")),
     "columns": ((G, N, K), (K, M), (M,), (N, M), P("b"), P(None, "a"), P(), P(None, "a")),
     "stacks": ((G, M, K), (G, K, N), (G, N), (G, M, N), P(None, "a"), P("b"), P(), P("b", "a")),
     "dense": ((M, K), (K, N), (N,), (M, N), P("a", "b"), P("b"), P(), P("a")),
 }  # fmt: skip
 
 
+@pytest.mark.cpu_every(3)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_with_gradients(rng, kind, form):

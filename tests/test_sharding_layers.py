@@ -3,15 +3,17 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
-
 from harness import to_host
 from inputs import device_sizes, integers, normal, stored_weights
-from jax_sgmm import grouped_dense, moe_layer, moe_mlp, quantize_weights, ragged_dot
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from sharded import assert_trees_close, make_mesh, run_sharded, shardings, with_gradients
+
+from jax_sgmm import grouped_dense, moe_layer, moe_mlp, quantize_weights, ragged_dot
+from jax_sgmm.backends import cuda
 
 M, G, H, WIDTH = 96, 4, 32, 80
 SIZES = device_sizes(30, 0, 41, 17)
@@ -106,6 +108,7 @@ def test_moe_mlp_with_recipes_and_other_meshes(cpu, recipe, kind, layout, contex
     check_layout(mlp, recipe, kind, layout, context)
 
 
+@pytest.mark.cpu_every(3)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
     "layout", ["rows and experts", "rows and experts on one axis", "fsdp and tensor"]
@@ -182,7 +185,7 @@ def every_primitive(route):
     def function(x, w, gates, ids):
         name = "b" if route.startswith("shard_map") else None
         y = moe_layer(x, ids, gates, w, w, activation=None, axis_name=name)
-        return y + ragged_dot(x, w, jax.numpy.full(len(w), 5))
+        return y + ragged_dot(x, w, jnp.full(len(w), 5))
 
     specs = (P("a"), P("b"), P("a"), P("a"))
     if route.startswith("shard_map"):
@@ -217,3 +220,20 @@ def test_each_route_on_one_device(backend, route):
     with backend.launching("quantize", "product"):
         results = to_host(run_sharded(step, mesh, specs, args)[0])
     assert_trees_close(results, without_a_mesh(), 0)
+
+
+@pytest.mark.skipif(cuda.obstacle() is not None, reason="needs the CUDA extension")
+@pytest.mark.parametrize(
+    ("route", "a", "b"),
+    [*((route, 1, 1) for route in ROUTES), ("explicit", 2, 4), ("shard_map", 2, 4)],
+)
+def test_each_route_lowers_to_the_kernels(cpu, route, a, b):
+    step, specs, args = every_primitive(route)
+    mesh = make_mesh(ROUTES[route], a=a, b=b)
+    with jax.set_mesh(mesh):
+        traced = jax.jit(step).trace(*jax.device_put(args, shardings(mesh, specs)))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "@jax_sgmm_product_v1" in line]
+    assert "@jax_sgmm_quantize_v1" in text
+    assert products
+    assert all(f"tensor<{G // b}x2xi32>" in line for line in products)  # one device's groups

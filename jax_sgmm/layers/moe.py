@@ -77,8 +77,8 @@ def _moe_layer(
 ) -> jax.Array:
     ids = groups.clip_to_int32(ids, -1, _LARGEST_ID)
     if axis_name is not None:
-        gathered = lax.all_gather((x, ids, gates), axis_name, tiled=True)
-        share = _mixture(chain, meshes.axes_of(axis_name), *gathered, stages)
+        x, ids, gates = lax.all_gather((x, ids, gates), axis_name, tiled=True)
+        share = _mixture(chain, meshes.axes_of(axis_name), x, ids, gates, stages)
         return lax.psum_scatter(share, axis_name, tiled=True).astype(x.dtype)
     found = layout.find_layout(x, stages, chain.formats)
     if found is not None:

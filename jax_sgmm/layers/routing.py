@@ -25,8 +25,9 @@ def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
     positions = jnp.arange(ids.size, dtype=jnp.int32)
     keys, choice = lax.sort((keys, positions), num_keys=1, is_stable=True)
     row = jnp.zeros_like(choice).at[choice].set(positions, unique_indices=True)
-    every = jnp.arange(experts + 1, dtype=jnp.int32)
-    edges = jnp.searchsorted(keys, every, method="scan_unrolled").astype(jnp.int32)
+    # The last row of each expert marks its end. An expert without rows ends where it starts.
+    marks = jnp.where(keys < jnp.append(keys[1:], experts), keys + 1, experts + 1)
+    edges = lax.cummax(jnp.zeros(experts + 1, jnp.int32).at[marks].set(positions + 1, mode="drop"))
     bounds = jnp.stack([edges[:-1], edges[1:]], axis=1)
     return Routes(choice, row.reshape(ids.shape), edges[-1]), bounds
 

@@ -71,7 +71,7 @@ def check_stage(
                 f"{names.weight} is a tuple (gate, up), so {name} must be such a tuple too, but "
                 f"was {type(part).__name__}"
             )
-    halves = zip(weight, bias or (None, None), prepared or (None, None), strict=True)
+    halves: Any = zip(weight, bias or (None, None), prepared or (None, None), strict=True)
     gate, up = (
         _check_branch(Names(*(f"{name}[{i}]" for name in names)), Branch(*half), width, formats)
         for i, half in enumerate(halves)

@@ -177,7 +177,7 @@ class Product(Operation):
             return x
         rows, columns = (label.rstrip("!") for label in labels[-2:])
         target, last = self._targets()[side], columns == self.mode.value
-        spec = QuantizeSpec(*((target, None) if last else (None, target)), define_dead=False)
+        spec = QuantizeSpec(target if last else None, None if last else target, define_dead=False)
         axes = (split.get(rows, ()), split.get(columns, ()))
         result = quantize_shard(backend, axes, x.data, None, None, bounds, spec)
         parts = result.last or result.first
@@ -232,12 +232,16 @@ class Product(Operation):
 
     def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
         (a, b, bounds, bias), (a_dot, b_dot, _, bias_dot) = args, tangents
+        # Callers let no tangent reach a quantized operand.
+        assert all(
+            operands.is_plain(x) for x, dot in ((a, a_dot), (b, b_dot)) if jax.tree.leaves(dot)
+        )
         result = self(a, b, bounds, bias)
         linear, terms = self._derivative(self.mode, result.dtype), []
         if jax.tree.leaves(a_dot):
-            terms.append(linear(operands.tangent_of(a, a_dot), b, bounds))
+            terms.append(linear(a_dot, b, bounds))
         if jax.tree.leaves(b_dot):
-            terms.append(linear(a, operands.tangent_of(b, b_dot), bounds))
+            terms.append(linear(a, b_dot, bounds))
         if bias_dot is not None:
             terms.append(self._spread_bias(bias_dot, bounds, result))
         return result, functools.reduce(operator.add, terms)

@@ -1,6 +1,7 @@
 """The primitive that applies an activation or its derivative, sums and quantizes, in one pass."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -115,7 +116,7 @@ class Quantize(Operation):
     def _without_elements(self, types: Any) -> QuantizeResult:
         """Zeros throughout, with the scales that a single zero would get."""
         zero = xla.quantize(
-            jnp.zeros((1, 1, 1)), None, None, None, self.spec._replace(activation=None)
+            jnp.zeros((1, 1, 1), F32), None, None, None, self.spec._replace(activation=None)
         )
         return jax.tree.map(
             lambda value, result: jnp.full(result.shape, value.reshape(()), result.dtype),
@@ -141,9 +142,8 @@ class Quantize(Operation):
     def _value_tangent(self, inputs: tuple[Any, ...], dots: tuple[Any, ...]) -> jax.Array:
         activation, half, (x, up, dy) = self.spec.activation, self.spec.half, inputs
         if activation is None or dy is not None:
-            return jax.jvp(lambda *a: activations.fused_value(activation, *a, half), inputs, dots)[
-                1
-            ]  # type: ignore[call-arg]
+            value = functools.partial(activations.fused_value, activation, half=half)
+            return jax.jvp(value, inputs, dots)[1]
         # The slopes are taken as defined, since JAX would halve them at a kink.
         if not activation.gated:
             return activations.input_gradient(activation, x, dots[0])
