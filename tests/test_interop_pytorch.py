@@ -133,8 +133,14 @@ def assert_result(form, actual, expected, sizes=SIZES):
 @pytest.mark.parametrize("pair", PAIRS)
 def test_every_form_and_scale_layout(platform, form, pair):
     arrays, options, expected = problem(form, PAIRS[pair])
-    actual = platform.run(functools.partial(call, options), arrays, launches=["product"])
-    assert_result(form, actual, expected)
+    # jax 0.10.2 refuses an FP4 argument to a program that was compiled ahead of time.
+    element = arrays["mat_a"].dtype
+    mat_a = arrays.pop("mat_a").astype(E4M3 if element == E2M1 else element)
+
+    def product(mat_a, arrays):
+        return call(options, arrays | {"mat_a": mat_a.astype(element)})
+
+    assert_result(form, platform.run(product, mat_a, arrays, launches=["product"]), expected)
 
 
 def test_bias_reaches_live_rows_only(backend):
