@@ -50,11 +50,11 @@ class Backend:
 
     def compile(self, function, *args):
         """A callable from arguments shaped like `args` to NumPy results."""
-        options = {} if self.on_gpu or self.optimized else {"xla_backend_optimization_level": 0}
-        compiled = jax.jit(function).lower(*jax.device_put(args, self.device)).compile(options)
+        compiled = self._executable(function, jax.device_put(args))
 
         def call(*args):
-            args = jax.device_put(args, self.device)
+            # No device is named, since jax 0.10 would then refuse FP4 arrays for their layout.
+            args = jax.device_put(args)
             if not self.on_gpu:
                 return to_host(compiled(*args))
             first, second = (self._run_dirty(compiled, args, b) for b in (NAN_BYTE, HUGE_BYTE))
@@ -62,6 +62,14 @@ class Backend:
             return first
 
         return call
+
+    def temporary_bytes(self, function, *args):
+        """The scratch memory of `function`, which is compiled but never run."""
+        return self._executable(function, args).memory_analysis().temp_size_in_bytes
+
+    def _executable(self, function, args):
+        options = {} if self.on_gpu or self.optimized else {"xla_backend_optimization_level": 0}
+        return jax.jit(function).lower(*args).compile(options)
 
     def _run_dirty(self, compiled, args, byte):
         """Fresh GPU memory reads as zero, which would hide an unwritten result."""

@@ -29,6 +29,7 @@ def test_three_products_and_the_bias(backend, rng, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", None])
+@pytest.mark.cpu_every(2)
 def test_activations(platform, rng, recipe):
     """The product is exact here, so only the activation and what follows it can differ."""
     arrays = {

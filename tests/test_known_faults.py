@@ -207,9 +207,9 @@ def test_no_temporary_grows_with_groups_times_rows(platform):
         jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, k), (groups, k, n), (rows, n)]
     )
     sizes = jax.ShapeDtypeStruct((groups,), np.int32)
-    compiled = jax.jit(ragged_dot_step()).lower({"x": x, "w": w}, dy, sizes).compile()
+    needed = platform.temporary_bytes(ragged_dot_step(), {"x": x, "w": w}, dy, sizes)
     in_float32 = 4 * (x.size + w.size + dy.size)
-    assert compiled.memory_analysis().temp_size_in_bytes < 4 * in_float32 < groups * rows * n
+    assert needed < 4 * in_float32 < groups * rows * n
 
 
 def test_4096_groups(backend, rng):

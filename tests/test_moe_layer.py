@@ -84,6 +84,7 @@ def test_narrow_ids_and_many_experts(platform, rng):
 
 
 @pytest.mark.parametrize(("tokens", "choices"), [(0, 2), (4, 0), (1, 1)])
+@pytest.mark.cpu_every(2)
 def test_dimensions_of_zero_and_one(platform, rng, tokens, choices):
     arrays, dy, ids = make_inputs(rng, tokens=tokens, choices=choices)
     actual = platform.run(layer_step(recipe=None), arrays, dy, ids)
@@ -100,5 +101,5 @@ def test_memory_does_not_grow_with_tokens_times_experts(platform):
     }
     arrays = {name: jax.ShapeDtypeStruct(shape, BF16) for name, shape in shapes.items()}
     ids = jax.ShapeDtypeStruct((tokens, choices), np.int32)
-    compiled = jax.jit(layer_step()).lower(arrays, arrays["x"], ids).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < tokens * experts * hidden
+    needed = platform.temporary_bytes(layer_step(), arrays, arrays["x"], ids)
+    assert needed < tokens * experts * hidden

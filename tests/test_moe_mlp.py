@@ -119,6 +119,7 @@ def join_halves(results):
 
 
 @pytest.mark.parametrize(("recipe", "inner"), [("blockwise", 128), (None, 43)])
+@pytest.mark.cpu_every(2)
 def test_gate_and_up_as_a_tuple(backend, rng, recipe, inner):
     arrays, dy = make_inputs(rng, 136, inner)
     actual = backend.run(mlp_step(recipe=recipe), split_halves(arrays), dy, SIZES)
@@ -142,6 +143,7 @@ def test_w_quantized_gives_the_same_results(backend, rng, as_tuple):
 
 
 @pytest.mark.parametrize(("stored_as", "recipe"), [("blockwise", "blockwise"), ("mxfp4", None)])
+@pytest.mark.cpu_every(2)
 def test_frozen_quantized_weights(backend, rng, stored_as, recipe):
     x, dy = (inputs.poisoned(inputs.normal(rng, (ROWS, 160), BF16), SPANS) for _ in range(2))
     w_in, in_value = inputs.stored_weights(rng, 5, 160, 192, stored_as)
@@ -186,3 +188,13 @@ def test_residuals_that_are_only_multiplied_are_fp8():
     assert [leaf.shape for leaf in large if leaf.dtype != E4M3] == [(rows, 2 * inner)]
     one_copy_of_each = rows * (hidden + inner) + 6 * hidden * inner
     assert sum(leaf.size for leaf in large if leaf.dtype == E4M3) < 1.1 * one_copy_of_each
+
+
+@pytest.mark.cpu
+def test_tokens_are_quantized_along_their_rows_only_for_a_gradient(rng):
+    arrays, dy = make_inputs(rng, hidden=200)
+    forward = jax.jit(lambda arrays: moe_mlp(group_sizes=SIZES, **arrays)).lower(arrays)
+    training_step = jax.jit(mlp_step()).lower(arrays, dy, SIZES)
+    tiled_tokens = f"<{ROWS // 128 + len(SIZES)}x200x128xf8E4M3FN>"
+    assert tiled_tokens in training_step.as_text()
+    assert tiled_tokens not in forward.as_text()

@@ -105,6 +105,7 @@ def test_sizes_may_split_a_contraction_that_was_quantized_whole(backend, rng):
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", "tensorwise", "nvfp4"])
+@pytest.mark.cpu_every(2)
 def test_group_offset_picks_the_groups(backend, rng, recipe):
     sizes = device_sizes(30, 70, 0, 140, 9)
     x, bias = inputs.varied(rng, (260, 160), BF16), inputs.normal(rng, (2, 72), BF16)

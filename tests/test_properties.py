@@ -148,7 +148,7 @@ def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):
 
 @pytest.mark.parametrize("recipe", ["blockwise", "nvfp4"])
 def test_mismatched_sizes_stay_inside_their_buffers(backend, rng, recipe, draws):
-    """The values are unspecified, but none may come from the NaN that surrounds the operands."""
+    """The values are unspecified, but none may come from the dirtied memory around them."""
     x, w = inputs.normal(rng, (300, 136), BF16), inputs.normal(rng, (4, 136, 72), BF16)
 
     def products(x, w, made_with, used_with):

@@ -39,6 +39,7 @@ MATRIX = [
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 @pytest.mark.parametrize(("layout", "width"), SHAPES)
+@pytest.mark.cpu_every(2)
 def test_every_combination_of_options(platform, rng, layout, width, batch):
     """The combinations are shuffled and dealt out among the shapes."""
     hand = SHAPES.index((layout, width)) * BATCHES + batch
@@ -216,6 +217,7 @@ def test_dbias_is_bitwise_repeatable(platform, rng):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.cpu_every(2)
 def test_dequantize_undoes_the_private_layout(platform, rng, recipe):
     sizes = device_sizes(37, 0, 130, 1)
     spans = oracle.group_rows(sizes, 180)
@@ -237,6 +239,7 @@ def test_dequantize_undoes_the_private_layout(platform, rng, recipe):
     ("shape", "sizes"),
     [((0, 32), (0, 0)), ((5, 0), (2, 3)), ((5, 32), ()), ((0, 4, 32), None), ((2, 0, 32), None)],
 )
+@pytest.mark.cpu_every(2)
 def test_empty_dimensions(platform, recipe, shape, sizes):
     def run(dy, sizes):
         results, dbias = quantize_grad(dy, recipe, sizes, axis=(-1, -2))
