@@ -44,6 +44,12 @@ def may_be_split(tree: Any) -> bool:
     return shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
 
 
+def sharding_model(array: jax.Array | None) -> jax.Array | None:
+    """`array` as a model for its gradient's sharding, on Auto axes, where types do not tell it."""
+    mesh = mesh_of(array)
+    return lax.stop_gradient(array) if shard_count(mesh, mesh.auto_axes) > 1 else None
+
+
 def reshard(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
     """`array` with `spec` on the Explicit axes of `mesh`, if it has any."""
     current = jax.typeof(array).sharding

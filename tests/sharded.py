@@ -48,9 +48,12 @@ def run_sharded(function, mesh, specs, args, out_specs=None, context=True):
     """The results of `function` on arguments sharded by `specs`, and its collectives."""
     args = jax.device_put(args, shardings(mesh, specs))
     options = {} if out_specs is None else {"out_shardings": shardings(mesh, out_specs)}
+    if mesh.devices.flat[0].platform == "cpu":
+        options["compiler_options"] = {"xla_backend_optimization_level": 0}
     with jax.set_mesh(mesh) if context else contextlib.nullcontext():
-        compiled = jax.jit(function, **options).lower(*args).compile()
-        return compiled(*args), collectives(compiled)
+        jitted = jax.jit(function, **options)
+        # Not a call of the executable, which in jax 0.10 refuses FP4 arrays for their layout.
+        return jitted(*args), collectives(jitted.lower(*args).compile())
 
 
 def with_gradients(function, count):

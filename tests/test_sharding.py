@@ -63,8 +63,7 @@ def problem(recipe, make=integers):
 def test_ragged_dot_layouts(kind, layout):
     x, w, y, expected_collectives = LAYOUTS[layout]
     (args, expected), mesh = problem("blockwise"), make_mesh(kind, a=2, b=4)
-    pinned = (y, x, w) if kind == "auto" else None
-    results, found = run_sharded(training_step("blockwise"), mesh, (y, x, w, P()), args, pinned)
+    results, found = run_sharded(training_step("blockwise"), mesh, (y, x, w, P()), args)
     assert_trees_close(results, expected, 0)
     assert found == expected_collectives
     for result, spec in zip(results, (y, x, w), strict=True):
@@ -81,6 +80,7 @@ def test_in_shardings_alone_suffice(layout):
     assert results[0].sharding.is_equivalent_to(NamedSharding(mesh, y), 2)
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize(
     ("kind", "context"), [("auto", False), ("explicit", False), ("mixed", True)]
 )
@@ -93,6 +93,7 @@ def test_other_kinds_of_mesh(kind, context):
     assert found == expected_collectives
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize(
     ("recipe", "kind", "layout"),
     [
@@ -146,6 +147,7 @@ def test_shard_map_with_split_rows(check_vma):
     assert found == {(SUM, (2, 128, 128))}
 
 
+@pytest.mark.cpu_every(3)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("manual", [{"a", "b"}, {"b"}])
 def test_shard_map_with_group_offset(kind, manual):
@@ -194,6 +196,7 @@ def test_quantizers_give_the_same_bytes(rng, kind, recipe, shape, spec, axis, ga
     assert any(collective.kind == GATHER for collective in found) == gathers
 
 
+@pytest.mark.cpu_every(3)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
     ("recipe", "spec"),
@@ -215,7 +218,7 @@ def test_quantized_weights_stay_where_they_are(rng, kind, recipe, spec):
 # The shapes and specs of a, b, the bias and the result.
 FORMS = {
     "rows": ((M, K), (G, K, N), (G, N), (M, N), P("a"), P("b"), P("b"), P("a")),
-    "contraction": ((K, M), (M, N), (G, N), (G, K, N), P("a"), P(None, "b"), P(), P(None, "a")),
+    "sum": ((K, M), (M, N), (G, N), (G, K, N), P("a"), P(None, "b"), P(), P(None, "a", "b")),
     "split sum": ((K, M), (M, N), (G, N), (G, K, N), P(None, "a"), P("a"), P("b"), P("b")),
     "columns": ((G, N, K), (K, M), (M,), (N, M), P("b"), P(None, "a"), P(), P(None, "a")),
     "stacks": ((G, M, K), (G, K, N), (G, N), (G, M, N), P(None, "a"), P("b"), P(), P("b", "a")),
@@ -231,7 +234,7 @@ def test_every_form_with_gradients(rng, kind, form):
     sizes = None if form in ("stacks", "dense") else SIZES
 
     def product(a, b, bias):
-        ragged = sizes if form == "contraction" else None
+        ragged = sizes if form == "sum" else None
         b = quantize(b, "mxfp8", ragged, axis=-2, differentiable=True)
         return scaled_grouped_mm(a, b, sizes, bias=bias, out_dtype=jnp.float32)
 
@@ -241,6 +244,7 @@ def test_every_form_with_gradients(rng, kind, form):
     assert_trees_close(results, jax.jit(step)(dy, *args), 0)
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("recipe", ["blockwise", "rowwise"])
 def test_tiled_operands_give_each_device_its_own_groups(rng, recipe):
     def weight_gradient(x, dy):

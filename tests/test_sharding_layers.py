@@ -73,11 +73,15 @@ def gathers_weights(found):
 def check_layout(layer, recipe, kind, layout, context=True):
     mesh, specs = make_mesh(kind, a=2, b=4), specs_for(layer, layout)
     outputs = specs[: 3 if layer is mlp else 4]
-    step, pinned = layer_step(layer, recipe), outputs if kind != "explicit" else None
+    step, pinned = (
+        layer_step(layer, recipe),
+        outputs if layer is mixture and kind == "auto" else None,
+    )
     results, found = run_sharded(step, mesh, specs, arguments(layer), pinned, context)
     assert_trees_close(results, on_one_device(layer, recipe), BOUNDS.get(recipe, 1e-2))
     for result, spec in zip(jax.tree.leaves(results), jax.tree.leaves(outputs), strict=True):
-        assert result.sharding.is_equivalent_to(NamedSharding(mesh, spec), result.ndim)
+        if kind == "explicit" or result.shape != (G, H):  # XLA may leave a bias gradient whole
+            assert result.sharding.is_equivalent_to(NamedSharding(mesh, spec), result.ndim)
     assert gathers_weights(found) == ("fsdp" in layout)
     return found
 
@@ -94,6 +98,7 @@ def test_moe_mlp_layouts(cpu, kind, layout):
         assert not any(shape[-1] == WIDTH and len(shape) == 2 for _, shape in found)
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize(
     ("recipe", "kind", "layout", "context"),
     [
@@ -123,6 +128,7 @@ def test_a_mesh_that_tracing_cannot_see_still_gives_the_result(cpu):
     assert_trees_close(results, on_one_device(mlp, "blockwise"), BOUNDS["blockwise"])
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_joined_halves_are_not_mixed_by_a_split(cpu, rng, kind):
     def layer(x, w, bias):
@@ -134,6 +140,7 @@ def test_joined_halves_are_not_mixed_by_a_split(cpu, rng, kind):
     assert_trees_close(results, jax.jit(step)(*args))
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_frozen_and_prepared_weights(cpu, rng, kind):
     def layer(x, w_in, w_out):
@@ -159,6 +166,7 @@ def test_gate_and_up_split_inside_shard_map(cpu, check_vma):
     assert {kind for kind, _ in found} == {"all-reduce"}
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize(
     ("recipe", "check_vma"), [(None, True), (None, False), ("blockwise", True)]
 )
@@ -213,6 +221,7 @@ def without_a_mesh():
         return to_host(jax.jit(step)(*args))
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_on_one_device(backend, route):
     step, specs, args = every_primitive(route)

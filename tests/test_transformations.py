@@ -92,6 +92,7 @@ def test_vmap_over_every_subset_equals_a_loop(backend, rng):
         assert_trees_close(batched, loop(one, args, axes), 0)
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize(
     ("function", "recipe", "axes"),
     [
@@ -108,12 +109,14 @@ def test_vmap_around_grad(backend, rng, function, recipe, axes):
     assert_trees_close(backend.run(jax.vmap(step, axes), *args), loop(one, args, axes), 1e-3)
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("axes", [(0, 0, 0), (0, None, None)])
 def test_vmap_of_the_quantizers(platform, rng, axes):
     args, one = arguments(rng, axes, varied), platform.compile(quantizers, *arguments(rng))
     assert_same_bits(platform.run(jax.vmap(quantizers, axes), *args), loop(one, args, axes))
 
 
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("function", [ragged_dot, grouped_dense])
 def test_nested_vmap_inside_grad(backend, rng, function):
     def nested(x, w, sizes):

@@ -68,12 +68,16 @@ class _Demand:
     dtype: np.dtype
     dx: Any
     stages: tuple[tuple[_Wanted, ...], ...]
-    frozen: tuple[tuple[bool, ...], ...]
+    tree: Any  # the structure of the weights, which their cotangents must have
 
     def before(self, stage: int) -> bool:
         """Whether the gradient must pass through `stage` to something earlier."""
         earlier = [kind for branches in self.stages[:stage] for one in branches for kind in one]
         return any(kind is not None for kind in (self.dx, *earlier))
+
+    def no_gradients(self) -> Any:
+        """The weights with None for every array."""
+        return self.tree.unflatten([None] * self.tree.num_leaves)
 
     def dw(self, stage: int) -> bool:
         return any(wanted.dw is not None for wanted in self.stages[stage])
@@ -93,6 +97,7 @@ class _Saved(NamedTuple):
     columns: Operand | None
     weights: tuple[Operand | None, ...]
     preactivations: tuple[jax.Array, ...] | None
+    models: tuple[jax.Array | None, ...]  # for the sharding of each dw
 
 
 def run_chain(
@@ -186,7 +191,8 @@ def _forward(
             inputs = checkpoint_name(inputs, f"{chain.name}_preactivation")
         columns = checkpoint_name(tokens.columns, f"{chain.name}_{'hidden' if index else 'input'}")
         kept = activation is not None and demand is not None and demand.before(index + 1)
-        saved.append(_Saved(columns, tuple(w for _, w in pairs), inputs if kept else None))
+        models = tuple(meshes.sharding_model(weights.master) for weights in stage)
+        saved.append(_Saved(columns, tuple(w for _, w in pairs), inputs if kept else None, models))
         spec = spec._replace(activation=activation)
     return _finish(chain, inputs, bounds), saved
 
@@ -201,35 +207,34 @@ def _finish(chain: Chain, inputs: tuple[jax.Array, ...], bounds: jax.Array) -> A
 
 def _backward_stage(
     chain: Chain, demand: _Demand, index: int, saved: _Saved, bounds: jax.Array, dy: jax.Array
-) -> tuple[Any, list[tuple[Any, Any]]]:
-    """The gradient of the stage's input if it is needed, and `(dw, dbias)` for each product."""
+) -> tuple[Any, tuple[_Weights, ...]]:
+    """The gradient of the stage's input if it is needed, and those of its weights."""
     formats, activation, for_dx = chain.formats, chain.activations[index], demand.before(index)
     halves = ("gate", "up") if len(saved.weights) == 2 else (None,)
     inputs, outer = (saved.preactivations, dy) if saved.preactivations else ((dy,), None)
     target = formats.dy if formats else None
     terms, gradients = [], []
-    for half, w, wanted, frozen in zip(
-        halves, saved.weights, demand.stages[index], demand.frozen[index], strict=True
-    ):
+    branches = (saved.weights, saved.models, demand.stages[index], demand.no_gradients()[index])
+    for half, w, model, wanted, blank in zip(halves, *branches, strict=True):
         spec = QuantizeSpec(target, target, activation, half, dbias=wanted.dbias is not None)
         tokens = _prepare(chain, inputs, outer, bounds, spec, for_dx, wanted.dw is not None)
-        gradients.append(_weight_gradients(chain, saved.columns, tokens, bounds, wanted))
+        dw, dbias = _weight_gradients(chain, saved.columns, tokens, bounds, wanted, model)
+        gradients.append(dataclasses.replace(blank, master=dw, bias=dbias))
         if w is not None and tokens.rows is not None:
             options = ProductSpec(demand.dtype, define_dead=index == 0 and chain.define_dead)
             like = demand.dx if index == 0 else None
-            terms.append(
-                Product(Mode.DX, options, formats, frozen)(tokens.rows, w, bounds, like=like)
-            )
-    return functools.reduce(operator.add, terms) if terms else None, gradients
+            product = Product(Mode.DX, options, formats, blank.frozen)
+            terms.append(product(tokens.rows, w, bounds, like=like))
+    return functools.reduce(operator.add, terms) if terms else None, tuple(gradients)
 
 
 def _weight_gradients(
-    chain: Chain, x: Operand | None, dy: _Tokens, bounds: jax.Array, wanted: _Wanted
+    chain: Chain, x: Operand | None, dy: _Tokens, bounds: jax.Array, wanted: _Wanted, model: Any
 ) -> tuple[Any, Any]:
     dw = dbias = None
     if x is not None and dy.columns is not None:
         product = Product(Mode.DW, ProductSpec(wanted.dw.dtype), chain.formats)
-        dw = product(x, dy.columns, bounds, like=wanted.dw)
+        dw = product(x, dy.columns, bounds, model=model, like=wanted.dw)
     if dy.dbias is not None:
         dbias = meshes.shard_like(dy.dbias.astype(wanted.dbias.dtype), wanted.dbias)
     return dw, dbias
@@ -248,33 +253,21 @@ def _chain_forward(chain: Chain, x: Any, stages: Any, bounds: Any) -> tuple[jax.
         x.value.dtype,
         owed(x),
         tuple(tuple(_Wanted(owed(w.master), owed(w.bias)) for w in stage) for stage in stages),
-        tuple(tuple(w.frozen for w in stage) for stage in stages),
+        jax.tree.structure(custom_vjp_primal_tree_values(stages)),
     )
     x, stages, bounds = custom_vjp_primal_tree_values((x, stages, bounds))
     result, saved = _forward(chain, x, stages, bounds, demand)
-    return result, (demand, saved, bounds, _Skeleton(jax.tree.structure(stages)))
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Skeleton:
-    """The structure of the stages, which their cotangents must have."""
-
-    tree: Any
+    return result, (demand, saved, bounds)
 
 
 def _chain_backward(chain: Chain, residuals: Any, dy: Any) -> tuple[Any, Any, None]:
-    demand, saved, bounds, skeleton = residuals
+    demand, saved, bounds = residuals
     if isinstance(dy, SymbolicZero):
         return None, None, None
-    stages = list(skeleton.tree.unflatten([None] * skeleton.tree.num_leaves))
+    stages = list(demand.no_gradients())
     for index in reversed(range(len(stages))):
         if demand.before(index + 1):
-            dy, gradients = _backward_stage(chain, demand, index, saved[index], bounds, dy)
-            stages[index] = tuple(
-                dataclasses.replace(weights, master=dw, bias=dbias)
-                for weights, (dw, dbias) in zip(stages[index], gradients, strict=True)
-            )
+            dy, stages[index] = _backward_stage(chain, demand, index, saved[index], bounds, dy)
     return None if demand.dx is None else dy, tuple(stages), None
 
 

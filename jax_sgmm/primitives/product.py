@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sgmm import operands
+from jax_sgmm import meshes, operands
 from jax_sgmm.backends.specs import (
     TILE,
     Backend,
@@ -75,10 +75,11 @@ def _features(operand: Operand) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Product(Operation):
-    """Arguments `(a, b, bounds, bias)`, with `a` and `b` as in the module's formulas.
+    """Arguments `(a, b, bounds, bias, model)`, with `a` and `b` as in the module's formulas.
 
     The layout of weights refers to `k` in every mode: `K_FIRST` is `[g, k, n]`, which if quantized
     has its scales along `n`. In mode DW an operand is tiled, plain `[m, _]` or quantized `[_, m]`.
+    `model`, if given, is never read: it is an array that `dw` should be sharded like.
     """
 
     mode: Mode
@@ -92,9 +93,10 @@ class Product(Operation):
         b: Operand,
         bounds: jax.Array,
         bias: jax.Array | None = None,
+        model: jax.Array | None = None,
         **options: Any,
     ) -> jax.Array:
-        return primitive.apply(_product_p, self, (a, b, bounds, bias), **options)
+        return primitive.apply(_product_p, self, (a, b, bounds, bias, model), **options)
 
     def __repr__(self) -> str:
         return f"{self.mode.name.lower()}({self.formats.name if self.formats else None})"
@@ -121,7 +123,7 @@ class Product(Operation):
             for x, f in ((a, "k"), (b, "n"))
         ]
 
-    def labels(self, a: Operand, b: Operand, bounds: Any, bias: Any) -> list[str]:
+    def labels(self, a: Operand, b: Operand, bounds: Any, bias: Any, model: Any) -> list[str]:
         of_a, of_b = self._data_labels(a, b)
         groups, one_tiled = (
             bounds.shape[0],
@@ -132,9 +134,10 @@ class Product(Operation):
             *_operand_labels(b, of_b, groups),
             "g! edge!" if one_tiled else "g edge!",
             *([] if bias is None else ["g n"]),
+            *([] if model is None else ["g k n" if self.mode is Mode.DW else " ".join(of_b)]),
         ]
 
-    def results(self, a: Operand, b: Operand, bounds: Any, bias: Any) -> Result:
+    def results(self, a: Operand, b: Operand, bounds: Any, *_: Any) -> Result:
         if self.mode is Mode.DW:
             shape = (bounds.shape[0], _features(a), _features(b))
             return Result(shape, self.spec.out_dtype, "g k n")
@@ -142,9 +145,8 @@ class Product(Operation):
         columns = b.data.shape[self._data_labels(a, b)[1].index(kept)]
         return Result((a.data.shape[0], columns), self.spec.out_dtype, f"m {kept}")
 
-    def run(
-        self, backend: Backend, split: Split, a: Operand, b: Operand, bounds: Any, bias: Any
-    ) -> jax.Array:
+    def run(self, backend: Backend, split: Split, *args: Any) -> jax.Array:
+        a, b, bounds, bias, _ = args
         spec, partial_sums = self.spec, split.get(self.mode.value, ())
         other_groups = () if self.mode is Mode.DW else split.get("g", ())
         if partial_sums:
@@ -153,7 +155,7 @@ class Product(Operation):
         if other_groups:
             spec = spec._replace(define_dead=True)
         if a.data.size == 0 or b.data.size == 0 or bounds.size == 0:
-            result = self._bias_alone(self.results(a, b, bounds, bias).shape, bounds, bias)
+            result = self._bias_alone(self.results(a, b, bounds).shape, bounds, bias)
         elif self.mode is Mode.DW:
             result = self._contract_rows(backend, split, a, b, bounds, bias, spec)
         else:
@@ -231,17 +233,18 @@ class Product(Operation):
         return Product(mode, spec, self.formats, self.frozen and mode is not Mode.DW)
 
     def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
-        (a, b, bounds, bias), (a_dot, b_dot, _, bias_dot) = args, tangents
+        (a, b, bounds, *_), (a_dot, b_dot, _, bias_dot, _) = args, tangents
         # Callers let no tangent reach a quantized operand.
         assert all(
             operands.is_plain(x) for x, dot in ((a, a_dot), (b, b_dot)) if jax.tree.leaves(dot)
         )
-        result = self(a, b, bounds, bias)
+        result = self(*args)
         linear, terms = self._derivative(self.mode, result.dtype), []
         if jax.tree.leaves(a_dot):
             terms.append(linear(a_dot, b, bounds))
         if jax.tree.leaves(b_dot):
-            terms.append(linear(a, b_dot, bounds))
+            model = None if self.mode is Mode.DW else meshes.sharding_model(b.data)
+            terms.append(linear(a, b_dot, bounds, model=model))
         if bias_dot is not None:
             terms.append(self._spread_bias(bias_dot, bounds, result))
         return result, functools.reduce(operator.add, terms)
@@ -257,7 +260,7 @@ class Product(Operation):
         )
 
     def transpose(self, args: Any, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        a, b, bounds, _ = args
+        a, b, bounds, _, model = args
         if self.mode is Mode.DW:
             mode, tokens = (Mode.DX, b) if a.data is None else (Mode.Y, a)
             weights = Operand(cotangent, layout=Layout.K_FIRST)
@@ -267,7 +270,7 @@ class Product(Operation):
             return self._derivative(mode, dtype)(Operand(cotangent), b, bounds)
         pair = [Operand(array, layout=Layout.K_FIRST) for array in (a.data, cotangent)]
         x, dy = pair if (self.mode is Mode.Y) == (b.layout is Layout.K_FIRST) else pair[::-1]
-        return self._derivative(Mode.DW, dtype)(x, dy, bounds)
+        return self._derivative(Mode.DW, dtype)(x, dy, bounds, model=model)
 
 
 def sum_groups(value: jax.Array, bounds: jax.Array | None, like: Any) -> jax.Array:

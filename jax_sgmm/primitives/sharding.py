@@ -19,6 +19,11 @@ from jax_sgmm.primitives.operation import Axes, Call, Dims, Signature, Split, po
 
 AnyMesh = Mesh | AbstractMesh
 NO_MESH = AbstractMesh((), ())
+_FEATURES = 3  # the rank of all labels but batches, groups and rows
+
+
+def _rank(name: str) -> int:
+    return {"batch": 0, "g": 1, "m": 2}.get(name.rstrip("0123456789"), _FEATURES)
 
 
 def _requests(signature: Signature, specs: Sequence[Any]) -> list[tuple[str, Axes]]:
@@ -34,8 +39,7 @@ def _requests(signature: Signature, specs: Sequence[Any]) -> list[tuple[str, Axe
         for dim, entry in zip(dims, spec, strict=False)
         if entry is not None
     ]
-    rank = {"batch": 0, "g": 1, "m": 2}
-    return sorted(requests, key=lambda request: rank.get(request[0].rstrip("0123456789"), 3))
+    return sorted(requests, key=lambda request: _rank(request[0]))
 
 
 def _can_split(signature: Signature, name: str, shards: int) -> bool:
@@ -102,7 +106,7 @@ def on_explicit_axes(call: Call, backend: Backend, *operands: jax.Array) -> list
     )(*operands)
 
 
-def _propagation_rule(signature: Signature) -> str:
+def _propagation_rule(signature: Signature) -> dict[str, Any]:
     """The labels in Shardy's notation, where a whole dimension is one that nothing else shares."""
     whole = {dim.name for dims in signature.dims for dim in dims if dim.whole}
     fresh: Iterator[str] = (f"whole{index}" for index in itertools.count())
@@ -111,7 +115,14 @@ def _propagation_rule(signature: Signature) -> str:
         factors = [[next(fresh) if d.name in whole else d.name for d in dims] for dims in arrays]
         return ", ".join(map(" ".join, factors))
 
-    return f"{side(signature.operand_dims)} -> {side(signature.result_dims)}"
+    names = dict.fromkeys(dim.name for dims in signature.dims for dim in dims)
+    features = tuple(name for name in names if _rank(name) == _FEATURES and name not in whole)
+    return {
+        "sharding_rule": f"{side(signature.operand_dims)} -> {side(signature.result_dims)}",
+        # Shardy propagates these last. Otherwise the largest array would win a mesh axis, and under
+        # FSDP a result would be split like the weights instead of by rows.
+        "permutation_factors": features,
+    }
 
 
 def on_auto_axes(call: Call, backend: Backend, *operands: jax.Array) -> Sequence[jax.Array]:
@@ -133,12 +144,12 @@ def on_auto_axes(call: Call, backend: Backend, *operands: jax.Array) -> Sequence
 
     # The jit keeps constants out of the outer jaxpr, where custom_partitioning refuses them.
     whole = jax.jit(lambda *arrays: tuple(batching.run(call, backend, {}, arrays)))
-    return _partitioned(whole, partition, _propagation_rule(signature))(*operands)
+    return _partitioned(whole, partition, **_propagation_rule(signature))(*operands)
 
 
-def _partitioned(function: Callable, partition: Callable | None, rule: str) -> Callable:
+def _partitioned(function: Callable, partition: Callable | None, **rule: Any) -> Callable:
     wrapped = custom_partitioning(lambda *arrays: function(*arrays))
-    wrapped.def_partition(partition, sharding_rule=rule)
+    wrapped.def_partition(partition, **rule)
     return wrapped
 
 
@@ -150,5 +161,5 @@ def device_request() -> Any:
     finds such a call somewhere in the program. Ours appear too late, during lowering itself.
     """
     with jax.sharding.use_abstract_mesh(NO_MESH):
-        identity = _partitioned(lambda x: x, None, "i -> i")
+        identity = _partitioned(lambda x: x, None, sharding_rule="i -> i")
         return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), jnp.int32))
