@@ -28,14 +28,12 @@ class Recipe(NamedTuple):
     gradient_element: np.dtype
 
 
-RECIPES = {
-    recipe.name: recipe
-    for recipe in (
-        Recipe("blockwise", "power_of_two", E4M3, F32, (1, 128), (128, 128), False, "blockwise", E4M3),
-        Recipe("rowwise", "amax", E4M3, F32, (1, None), (1, None), False, "rowwise", E4M3),
-        Recipe("tensorwise", "amax", E4M3, None, None, None, True, "tensorwise", E5M2),
-        Recipe("mxfp8", "power_of_two", E4M3, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
-        Recipe("mxfp4", "power_of_two", E2M1, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
-        Recipe("nvfp4", "two_level", E2M1, E4M3, (1, 16), (1, 16), True, "mxfp8", E4M3),
-    )
-}  # fmt: skip
+_TABLE = (
+    Recipe("blockwise", "power_of_two", E4M3, F32, (1, 128), (128, 128), False, "blockwise", E4M3),
+    Recipe("rowwise", "amax", E4M3, F32, (1, None), (1, None), False, "rowwise", E4M3),
+    Recipe("tensorwise", "amax", E4M3, None, None, None, True, "tensorwise", E5M2),
+    Recipe("mxfp8", "power_of_two", E4M3, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
+    Recipe("mxfp4", "power_of_two", E2M1, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
+    Recipe("nvfp4", "two_level", E2M1, E4M3, (1, 16), (1, 16), True, "mxfp8", E4M3),
+)
+RECIPES = {recipe.name: recipe for recipe in _TABLE}

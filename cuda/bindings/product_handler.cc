@@ -32,10 +32,10 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
   const int block_rows = call.attribute<int32_t>(side + "_block_rows");
   const int block_depth = call.attribute<int32_t>(side + "_block_depth");
   require(bits_of(operand.dtype) <= 8, "only FP8 and FP4 operands have block scales");
-  for (const int extent : {block_rows, block_depth / 8}) {
+  for (const int extent : {block_rows, block_depth / 16}) {
     require(extent > 0 && extent <= (1 << 16) && std::has_single_bit(unsigned(extent)) &&
-                block_depth % 8 == 0,
-            "a block's sides must be powers of two, and its depth at least 8");
+                block_depth % 16 == 0,
+            "a block's sides must be powers of two, and its depth at least 16");
   }
   const int rows = ceil_div(operand.rows, block_rows), cols = ceil_div(operand.depth, block_depth);
   buffer->expect({kF32, kE8M0, kE4M3}, {operand.members, rows, cols});
@@ -43,7 +43,8 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
 }
 
 Operand read_operand(const Call& call, const std::string& side) {
-  const Buffer& data = call.get(side).expect({kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1}, {-1, -1, -1});
+  const Buffer& data =
+      call.get(side).expect({kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1}, {-1, -1, -1});
   Operand operand{data.data,
                   data.dtype,
                   call.choice<Layout>(side + "_layout", {"K_LAST", "K_FIRST", "TILED"}),
@@ -72,10 +73,10 @@ Bounds check_ragged_rows(const Call& call, const Operand& a, const Operand& b) {
 // Tiles do not say how many rows they were made from, but they do limit it.
 Bounds check_ragged_contraction(const Call& call, const Operand& a, const Operand& b) {
   const int groups = call.bounds(0).groups;
-  const Bounds bounds = call.bounds(a.layout == Layout::kKFirst ? a.depth
-                                    : b.layout == Layout::kKFirst
-                                        ? b.depth
-                                        : (int64_t{a.members} - groups + 1) * kTile - 1);
+  const Bounds bounds =
+      call.bounds(a.layout == Layout::kKFirst   ? a.depth
+                  : b.layout == Layout::kKFirst ? b.depth
+                                                : (int64_t{a.members} - groups + 1) * kTile - 1);
   for (const Operand* operand : {&a, &b}) {
     require(operand->layout == Layout::kTiled
                 ? operand->members == bounds.tiles() && operand->depth == kTile

@@ -40,8 +40,9 @@ bool is_known(const Output& output) {
   switch (output.rule) {
     case Rule::kPowerOfTwo:
       return !output.outer && output.scales &&
-             (output.scale_dtype == kF32 ? fp8 && output.block == 128
-                                         : blocks && output.scale_dtype == kE8M0 && output.block == 32);
+             (output.scale_dtype == kF32
+                  ? fp8 && output.block == 128
+                  : blocks && output.scale_dtype == kE8M0 && output.block == 32);
     case Rule::kAmax:
       return fp8 && output.outer && !output.scales;
     default:

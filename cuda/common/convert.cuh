@@ -71,16 +71,6 @@ __device__ uint32_t narrow_pair(float first, float second) {
   }
 }
 
-// Stores pair number `index` of a float32, bfloat16 or float16 array.
-template <DType kType>
-__device__ void store_pair(void* array, int64_t index, float2 pair) {
-  if constexpr (kType == DType::kF32) {
-    static_cast<float2*>(array)[index] = pair;
-  } else {
-    static_cast<uint32_t*>(array)[index] = narrow_pair<kType>(pair.x, pair.y);
-  }
-}
-
 // The two E2M1 codes of a byte as bfloat16, times 2^-126: their bits land on the lowest exponents,
 // where E2M1's subnormal 0.5 is a subnormal too. Each product makes two shifted copies.
 __device__ inline uint32_t spread_e2m1_pair(uint32_t byte) {

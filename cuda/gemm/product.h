@@ -22,12 +22,6 @@ struct LineValues {
   }
 };
 
-#ifdef __CUDACC__
-__device__ inline float value_or(const LineValues& source, int group, int line, float absent) {
-  return source.values ? __ldg(source.at(group, line)) : absent;
-}
-#endif
-
 // [members, rows, cols], each entry covering block_rows x block_depth elements.
 struct BlockScales {
   const void* values;

@@ -1,5 +1,6 @@
 // Any two operands, on the bfloat16 tensor cores that every GPU has from Ampere on.
 #include "common/launch.h"
+#include "gemm/results.cuh"
 #include "gemm/sm80/planes.cuh"
 
 namespace sgmm {
@@ -17,12 +18,9 @@ struct Plan {
   int a_planes, b_planes;
 };
 
-// A thread moves two octets of each operand in a step.
-static_assert(kLines * kDepth == 2 * 8 * kThreads);
-
 struct Shared {
   Plane a[kMostPlanes], b[kMostPlanes];
-  Landing landings[4];
+  Landing a_landing, b_landing;
 };
 
 struct Tile {
@@ -59,8 +57,8 @@ __device__ uint4 load_piece(const Plane& plane, bool k_first, int line, int dept
   const int within = lane_index() % 8;
   line += lane_index() / 8 % 2 * 8;
   depth += lane_index() / 16 * 8;
-  const uint32_t address = shared_address(
-      &plane[k_first ? (depth + within) * kDepthPitch + line : (line + within) * kLinePitch + depth]);
+  const uint32_t address = shared_address(&plane[k_first ? (depth + within) * kDepthPitch + line
+                                                         : (line + within) * kLinePitch + depth]);
   uint4 piece;
   if (k_first) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -104,16 +102,14 @@ __device__ void multiply(Sums& sums, const Product& product, const Plane& a, con
   }
 }
 
+template <DType kOut>
 __device__ void store(const Sums& sums, const Product& product, const Tile& tile) {
 #pragma unroll
   for (int across = 0; across < kWarpCols / 8; ++across) {
     const int col = tile.b.lines.start + warp_col() + 8 * across + lane_index() % 4 * 2;
     if (col >= product.out_pitch) break;
-    const auto pair_of = [&](const LineValues& source, float absent) {
-      return float2{value_or(source, tile.group, min(col, product.b.rows - 1), absent),
-                    value_or(source, tile.group, min(col + 1, product.b.rows - 1), absent)};
-    };
-    const float2 factors = pair_of(product.b.factor, 1.f), biases = pair_of(product.bias, 0.f);
+    const float2 factors = pair_or(product.b.factor, tile.group, col, product.b.rows, 1.f);
+    const float2 biases = pair_or(product.bias, tile.group, col, product.b.rows, 0.f);
 #pragma unroll
     for (int eight = 0; eight < kWarpRows / 8; ++eight) {
       const int row = warp_row() + 8 * eight + lane_index() / 4;
@@ -123,13 +119,7 @@ __device__ void store(const Sums& sums, const Product& product, const Tile& tile
       const float2 pair{fmaf(own[0] * factor, factors.x, biases.x),
                         fmaf(own[1] * factor, factors.y, biases.y)};
       const int64_t index = (int64_t{tile.out_row + row} * product.out_pitch + col) >> 1;
-      if (product.out_dtype == DType::kBF16) {
-        store_pair<DType::kBF16>(product.out, index, pair);
-      } else if (product.out_dtype == DType::kF16) {
-        store_pair<DType::kF16>(product.out, index, pair);
-      } else {
-        store_pair<DType::kF32>(product.out, index, pair);
-      }
+      store_pair<kOut>(product.out, index, pair);
     }
   }
 }
@@ -146,28 +136,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   const Tile tile = locate(product, plan);
   if (uniform(tile.a.lines.size) == 0) return;
 
-  const int first = threadIdx.x, second = kThreads + threadIdx.x;
-  Octet octets[] = {{product.a, tile.a, shared.landings[0], first},
-                    {product.a, tile.a, shared.landings[1], second},
-                    {product.b, tile.b, shared.landings[2], first},
-                    {product.b, tile.b, shared.landings[3], second}};
-  const auto fetch = [&](int depth) {
-#pragma unroll
-    for (Octet& octet : octets) octet.fetch(depth);
-  };
+  Feed a(product.a, tile.a, shared.a_landing), b(product.b, tile.b, shared.b_landing);
   Sums sums = {};
-  fetch(0);
+  a.fetch(0);
+  b.fetch(0);
   for (int depth = 0; depth < tile.a.depths.size; depth += kDepth) {
     wait_for_copies();
-    bool inexact = false;
-#pragma unroll
-    for (int own = 0; own < 2; ++own) {
-      inexact |= octets[own].deposit(shared.a, plan.a_planes);
-      inexact |= octets[2 + own].deposit(shared.b, plan.b_planes);
-    }
+    bool inexact = a.deposit(shared.a, plan.a_planes);
+    a.fetch(depth + kDepth);
+    inexact |= b.deposit(shared.b, plan.b_planes);
+    b.fetch(depth + kDepth);
     // Power-of-two scales leave no remainder. Planes i and j add about 2^(-8 (i + j)) of the sum.
     const int orders = __syncthreads_or(inexact) ? (product.full_precision ? kMostPlanes : 2) : 1;
-    fetch(depth + kDepth);
 #pragma unroll 1
     for (int i = 0; i < min(plan.a_planes, orders); ++i) {
 #pragma unroll 1
@@ -177,19 +157,20 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
   }
-  store(sums, product, tile);
+  with_result_type(product.out_dtype, [&](auto type) { store<type.value>(sums, product, tile); });
+  wait_for_copies();
 }
 
 }  // namespace
 
 void launch_portable(const Product& product, cudaStream_t stream) {
-  const Plan plan{product.ragged == Ragged::kRows
-                      ? product.bounds.tiles()
-                      : product.bounds.groups * ceil_div(product.a.rows, kLines),
-                  ceil_div(product.b.rows, kLines), planes_needed(product.a, product.full_precision),
-                  planes_needed(product.b, product.full_precision)};
-  launch(portable, int64_t{plan.line_tiles} * plan.col_tiles, kThreads,
-         sizeof(Shared), stream, product, plan);
+  const Plan plan{
+      product.ragged == Ragged::kRows ? product.bounds.tiles()
+                                      : product.bounds.groups * ceil_div(product.a.rows, kLines),
+      ceil_div(product.b.rows, kLines), planes_needed(product.a, product.full_precision),
+      planes_needed(product.b, product.full_precision)};
+  launch(portable, int64_t{plan.line_tiles} * plan.col_tiles, kThreads, sizeof(Shared), stream,
+         product, plan);
 }
 
 }  // namespace sgmm

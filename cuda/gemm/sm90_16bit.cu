@@ -13,11 +13,10 @@ void launch_oriented(const Product& product, cudaStream_t stream) {
   constexpr auto kB = kBKFirst ? gmma::Major::MN : gmma::Major::K;
   using Bf16 = Instruction<gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>, 2, kAKFirst, kBKFirst>;
   using F16 = Instruction<gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>, 2, kAKFirst, kBKFirst>;
-  using Tall = Shape<2, 2, 128, 3>;
   if (product.a.dtype == DType::kF16) {
-    return MatmulBlock<DirectLoop<Tall, F16>>::launch(product, stream);
+    return MatmulBlock<DirectLoop<ThreeSlabs, F16>>::launch(product, stream);
   }
-  MatmulBlock<DirectLoop<Tall, Bf16>>::launch(product, stream);
+  MatmulBlock<DirectLoop<ThreeSlabs, Bf16>>::launch(product, stream);
 }
 
 }  // namespace

@@ -11,15 +11,14 @@ using namespace sm90;
 template <class Op>
 void launch_pair(const Product& product, cudaStream_t stream) {
   using Fp8 = Instruction<Op, 1>;
-  using Tall = Shape<2, 2, 128, 3>;
   if (!product.b.scales.values) {
-    if (product.fast_accum) return MatmulBlock<DirectLoop<Tall, Fp8>>::launch(product, stream);
-    return MatmulBlock<PromotingLoop<Tall, Fp8, Scaling::kNone>>::launch(product, stream);
+    if (product.fast_accum) return MatmulBlock<DirectLoop<FourSlabs, Fp8>>::launch(product, stream);
+    return MatmulBlock<PromotingLoop<FourSlabs, Fp8, Scaling::kNone>>::launch(product, stream);
   }
   if (product.b.scales.block_rows == 1) {
-    return MatmulBlock<PromotingLoop<Tall, Fp8, Scaling::kColumn>>::launch(product, stream);
+    return MatmulBlock<PromotingLoop<FourSlabs, Fp8, Scaling::kColumn>>::launch(product, stream);
   }
-  MatmulBlock<PromotingLoop<Tall, Fp8, Scaling::kTile>>::launch(product, stream);
+  MatmulBlock<PromotingLoop<ThreeSlabs, Fp8, Scaling::kWholeTile>>::launch(product, stream);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 // Only the left operand of an instruction can come from registers, where widening is cheap. So this
 // kernel computes the transposed tile, weights times tokens, which also lets a group with few
 // tokens take a narrow instruction.
+#include "gemm/results.cuh"
 #include "gemm/sm90/persistent.cuh"
 #include "gemm/sm90/tensor_map.h"
 #include "gemm/sm90/wgmma.cuh"
@@ -15,10 +16,10 @@ using namespace sm90;
 
 template <DType kElement, DType kScale>
 class WideningBlock {
-  using Row = WeightRow<kElement>;
+  using Row = WeightRow<kElement, kScale>;
   static constexpr int kDepth = Row::kDepth, kStages = kElement == DType::kE2M1 ? 4 : 3;
-  static constexpr int kWarps = 8, kBoxTokens = 32, kBoxDepth = kBoxWidthBytes / 2;
-  static constexpr int kScalesPerStage = kScale == DType::kE8M0 ? 4 : 8;
+  static constexpr int kWarps = 16, kBoxTokens = 32, kBoxDepth = kBoxWidthBytes / 2;
+  static constexpr int kScalesPerStage = kDepth / Row::kBlock;
   // A chunk is eight words of each row's scales, less the three bytes by which a row may be out of
   // line. A ninth word spreads the banks.
   static constexpr int kChunks = 3, kChunkWords = 8, kChunkPitch = 4 * (kChunkWords + 1);
@@ -96,7 +97,9 @@ class WideningBlock {
     Positions at;
     queue.for_each([&](const Tile& tile) {
       const int tokens = uniform(tile.rows);
-      if (tokens <= 32) {
+      if (tokens <= 16) {
+        run<gmma::MMA_64x16x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
+      } else if (tokens <= 32) {
         run<gmma::MMA_64x32x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
       } else if (tokens <= 64) {
         run<gmma::MMA_64x64x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
@@ -121,114 +124,107 @@ class WideningBlock {
     return (int64_t{tile.group} * product.b.scales.rows + tile.col + row) * product.b.scales.cols;
   }
 
-  // A lane has two weight rows in each of two instructions. They are four neighbours, so that its
-  // results make one store, in an order that differs between lanes to spread the banks.
-  __device__ static int first_weight_row(int warp) { return 32 * warp + lane_index() / 4 * 4; }
-  __device__ static int row_order() { return lane_index() / 8; }
+  // A lane's two weight rows are neighbours, so that its results make one store. Half the lanes
+  // take them in reverse, to spread the banks.
+  __device__ static int first_weight_row(int warp) { return 16 * warp + lane_index() / 4 * 2; }
+  __device__ static int reversed() { return lane_index() / 16; }
 
   template <class Op>
   __device__ void run(const Product& product, const Tile& tile, int warp, Positions& at) {
-    typename Op::CRegisters sums[2] = {};
-    Row rows[4];
-    int scale_offsets[4];
-#pragma unroll
-    for (int own = 0; own < 4; ++own) {
-      const int row = first_weight_row(warp) + (own ^ row_order());
-      rows[own] = Row(row);
-      scale_offsets[own] = kChunkPitch * row + (first_scale(product, tile, row) & 3);
-    }
-    pin(sums[0]);
-    pin(sums[1]);
+    typename Op::CRegisters sums = {};
+    const int rows[] = {first_weight_row(warp) + reversed(),
+                        first_weight_row(warp) + 1 - reversed()};
+    const Row weights[] = {Row(rows[0]), Row(rows[1])};
+    const int misalignments[] = {int(first_scale(product, tile, rows[0]) & 3),
+                                 int(first_scale(product, tile, rows[1]) & 3)};
+    pin(sums);
     for (int left = product.a.depth; left > 0; left -= kChunkDepth, at.chunk.advance()) {
-      const uint8_t* scales = scales_[at.chunk.slot];
+      const uint8_t* scales[] = {&scales_[at.chunk.slot][kChunkPitch * rows[0] + misalignments[0]],
+                                 &scales_[at.chunk.slot][kChunkPitch * rows[1] + misalignments[1]]};
       scale_ring_.wait_filled(at.chunk);
 #pragma unroll 1
       for (int depth = min(left, kChunkDepth); depth > 0; depth -= kDepth, at.stage.advance()) {
         stage_ring_.wait_filled(at.stage);
-#pragma unroll
-        for (int step = 0; step < kDepth / 32; ++step) {
-          start_step<Op>(sums, stages_[at.stage.slot], step, rows, scales, scale_offsets);
-          cute::warpgroup_wait<1>();
-        }
-        // ptxas serialises every instruction if one that reads registers stays in flight here.
-        cute::warpgroup_wait<0>();
+        multiply_stage<Op>(sums, stages_[at.stage.slot], weights, scales);
         stage_ring_.release(at.stage.slot);
-        scales += kScalesPerStage;
+        scales[0] += kScalesPerStage;
+        scales[1] += kScalesPerStage;
       }
       scale_ring_.release(at.chunk.slot);
     }
-    pin(sums[0]);
-    pin(sums[1]);
-    store(sums, product, tile, tile.col + first_weight_row(warp));
-  }
-
-  // Widens 32 elements of each row, while the previous step's products run, and starts theirs.
-  template <class Op>
-  __device__ static void start_step(typename Op::CRegisters (&sums)[2], const Stage& stage,
-                                    int step, const Row (&rows)[4], const uint8_t* scales,
-                                    const int (&scale_offsets)[4]) {
-    uint32_t pairs[4][4];
-#pragma unroll
-    for (int own = 0; own < 4; ++own) {
-      rows[own].widen(stage.weights, step, pairs[own]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint8_t scale = scales[scale_offsets[own] + (4 * step + i) * kScalesPerStage / 16];
-        pairs[own][i] = multiply_pairs(pairs[own][i], widen_scale<kScale>(scale));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 16; ++i) cute::warpgroup_fence_operand(pairs[i / 4][i % 4]);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const uint64_t tokens = describe<false>(stage.tokens[step / 2], step % 2 * 2 + i / 2);
-      mma<Op>(sums[0], true, pairs[0][i], pairs[1][i], pairs[0][i + 1], pairs[1][i + 1], tokens);
-      mma<Op>(sums[1], true, pairs[2][i], pairs[3][i], pairs[2][i + 1], pairs[3][i + 1], tokens);
-    }
-    cute::warpgroup_commit_batch();
-  }
-
-  template <int kCount>
-  __device__ static void store(const float (&sums)[2][kCount], const Product& product,
-                               const Tile& tile, int col) {
+    pin(sums);
+    const int col = tile.col + first_weight_row(warp);
     if (col >= product.out_pitch) return;
-    float factors[4], biases[4];
+    with_result_type(product.out_dtype,
+                     [&](auto type) { store<type.value>(sums, product, tile, col); });
+  }
+
+  template <class Op>
+  __device__ static void multiply_stage(typename Op::CRegisters& sums, const Stage& stage,
+                                        const Row (&weights)[2],
+                                        const uint8_t* const (&scales)[2]) {
+    uint32_t largest = 0;
 #pragma unroll
-    for (int own = 0; own < 4; ++own) {
-      const int line = min(col + (own ^ row_order()), product.b.rows - 1);
-      factors[own] = value_or(product.b.factor, tile.group, line, 1.f);
-      biases[own] = value_or(product.bias, tile.group, line, 0.f);
+    for (int i = 0; i < 2 * kScalesPerStage; ++i)
+      largest = max(largest, uint32_t{scales[i % 2][i / 2]});
+    if (Row::kMayFold && __all_sync(kWholeWarp, largest <= Row::kLargestFolding)) {
+      multiply_batches<Op, Row::kMayFold>(sums, stage, weights, scales);
+    } else {
+      multiply_batches<Op, false>(sums, stage, weights, scales);
     }
+  }
+
+  // Each batch of weights is widened while the previous batch's products run. None stays in flight
+  // at the end, since ptxas would then serialise them all.
+  template <class Op, bool kFolding>
+  __device__ static void multiply_batches(typename Op::CRegisters& sums, const Stage& stage,
+                                          const Row (&weights)[2],
+                                          const uint8_t* const (&scales)[2]) {
+    constexpr int kBatch = sizeof(sums) <= 128 ? 4 : 1;  // steps of 32, as registers allow
+#pragma unroll
+    for (int first = 0; first < kDepth / 32; first += kBatch) {
+      uint32_t pairs[kBatch][2][4];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        weights[i % 2].template widen<kFolding>(stage.weights, scales[i % 2], first + i / 2,
+                                                pairs[i / 2][i % 2]);
+      }
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        const auto& [upper, lower] = pairs[i / 2];
+        const int near = i % 2 * 2, far = near + 1, instruction = 2 * first + i;
+        mma<Op>(sums, true, upper[near], lower[near], upper[far], lower[far],
+                describe<false>(stage.tokens, instruction / kStepsPerBox * (kRows / kSlabRows),
+                                instruction % kStepsPerBox));
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+    }
+    cute::warpgroup_wait<0>();
+  }
+
+  template <DType kOut, int kCount>
+  __device__ static void store(const float (&sums)[kCount], const Product& product,
+                               const Tile& tile, int col) {
+    const float2 factors = pair_or(product.b.factor, tile.group, col, product.b.rows, 1.f);
+    const float2 biases = pair_or(product.bias, tile.group, col, product.b.rows, 0.f);
+    const int row = tile.row + lane_index() % 4 * 2, rows = tile.row + tile.rows - row;
+    const float* row_factors =
+        product.a.factor.values ? product.a.factor.at(tile.group, row) : nullptr;
+    const int64_t first = (int64_t{row} * product.out_pitch + col) / 2;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
-      const int token = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-      const float factor =
-          value_or(product.a.factor, tile.group, tile.row + min(token, tile.rows - 1), 1.f);
-      float four[4];
-#pragma unroll
-      for (int own = 0; own < 4; ++own) {
-        const float sum = sums[own / 2][i / 2 * 4 + own % 2 * 2 + i % 2];
-        four[own] = fmaf(sum * factor, factors[own], biases[own]);
-      }
-      if (token >= tile.rows) continue;
-      store_four(product, int64_t{tile.row + token} * product.out_pitch + col, four);
-    }
-  }
-
-  __device__ static void store_four(const Product& product, int64_t index, const float (&own)[4]) {
-    const bool swap_within = row_order() & 1, swap_pairs = row_order() & 2;
-    const float2 first = swap_within ? float2{own[1], own[0]} : float2{own[0], own[1]};
-    const float2 second = swap_within ? float2{own[3], own[2]} : float2{own[2], own[3]};
-    const float2 low = swap_pairs ? second : first, high = swap_pairs ? first : second;
-    if (product.out_dtype == DType::kF32) {
-      static_cast<float4*>(product.out)[index / 4] = {low.x, low.y, high.x, high.y};
-    } else {
-      const auto narrow = [&](float2 pair) {
-        return product.out_dtype == DType::kBF16 ? narrow_pair<DType::kBF16>(pair.x, pair.y)
-                                                 : narrow_pair<DType::kF16>(pair.x, pair.y);
-      };
-      static_cast<uint2*>(product.out)[index / 4] = {narrow(low), narrow(high)};
+      const int token = i / 2 * 8 + i % 2;
+      const float upper = sums[i / 2 * 4 + i % 2], lower = sums[i / 2 * 4 + i % 2 + 2];
+      const float2 pair = reversed() ? float2{lower, upper} : float2{upper, lower};
+      const float factor = row_factors && token < rows
+                               ? __ldg(row_factors + token * product.a.factor.line_stride)
+                               : 1.f;
+      if (token >= rows) continue;
+      store_pair<kOut>(
+          product.out, first + int64_t{token} * (product.out_pitch / 2),
+          {fmaf(pair.x * factor, factors.x, biases.x), fmaf(pair.y * factor, factors.y, biases.y)});
     }
   }
 

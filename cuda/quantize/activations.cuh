@@ -39,7 +39,9 @@ struct SigmoidUnit {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.f + power));
     const float value = x * sigmoid;
     const float steepness = fmaf(3.f * activation.cubic, square, activation.linear);
-    const float slope = fmaf(fmaf(-value, sigmoid, value), steepness, sigmoid);
+    // 1 - sigmoid, in whichever form neither cancels nor meets an infinite power.
+    const float rest = power < 1.f ? power * sigmoid : 1.f - sigmoid;
+    const float slope = fmaf(value * rest, steepness, sigmoid);
     return {value, input > activation.limit ? 0.f : slope};
   }
 };

@@ -6,17 +6,10 @@
 #include "quantize/dbias.cuh"
 #include "quantize/outputs.cuh"
 
-#ifndef SGMM_Q_BLOCKS
-#define SGMM_Q_BLOCKS 4
-#endif
-#ifndef SGMM_Q_CAP
-#define SGMM_Q_CAP 64
-#endif
-
 namespace sgmm {
 namespace {
 
-constexpr int kZeroingBlocks = 512;
+constexpr int kZeroingBlocks = 512, kBlocksPerMultiprocessor = 64;
 
 template <DType kType>
 struct Shared {
@@ -107,7 +100,7 @@ extern __shared__ uint4 shared_memory[];
 
 // With `measuring`, only gathers the largest magnitudes that outer scales need.
 template <DType kType>
-__global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : SGMM_Q_BLOCKS)
+__global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4)
     quantize(const __grid_constant__ Quantization job, const bool measuring) {
   auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
   const bool defining = job.define_dead && job.bounds.spans && !measuring;
@@ -150,8 +143,8 @@ void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) 
   const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
   require(items < (int64_t{1} << 31), "the input has more than 2^31 tiles");
   // Many blocks balance the load; a cap keeps a mostly dead buffer from launching idle ones.
-  const int64_t blocks =
-      std::min<int64_t>(items, SGMM_Q_CAP * device_attribute(cudaDevAttrMultiProcessorCount));
+  const int64_t blocks = std::min<int64_t>(
+      items, kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount));
   launch(quantize<kType>, blocks, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
 }
 

@@ -112,7 +112,9 @@ __device__ void write_scaled(const SharedTile<kType>& tile, Axis axis, const Out
 template <DType kElement, DType kType>
 __device__ void write_fp8(const SharedTile<kType>& tile, Axis axis, const Output& output,
                           const Placement& place, float square_amax) {
-  const auto write = [&](auto scaler) { write_scaled<kElement>(tile, axis, output, place, scaler); };
+  const auto write = [&](auto scaler) {
+    write_scaled<kElement>(tile, axis, output, place, scaler);
+  };
   if (output.scales && !output.square) {
     if (output.block == 32) return write(PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
     return write(PowerOfTwoBlocks<kElement, DType::kF32, 128>{});

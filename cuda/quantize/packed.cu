@@ -56,8 +56,11 @@ __device__ void write_axis(Shared<kType>& shared, const PackedQuantization& job,
                            Axis axis) {
   shared.tile.for_each_piece(axis, [&](int line, int piece, const Piece& values) {
     const Scale scale = power_of_two_scale(block_amax(values, kBlock), job.element, DType::kE8M0);
-    if (piece % 2 == 0) job.scales[axis][spot.scale(axis, job.swizzle, line, piece / 2)] = scale.bits;
-    const uint4 codes = job.element == DType::kE4M3 ? encode_as<DType::kE4M3>(values, scale.inverse) : encode_as<DType::kE5M2>(values, scale.inverse);
+    if (piece % 2 == 0)
+      job.scales[axis][spot.scale(axis, job.swizzle, line, piece / 2)] = scale.bits;
+    const uint4 codes = job.element == DType::kE4M3
+                            ? encode_as<DType::kE4M3>(values, scale.inverse)
+                            : encode_as<DType::kE5M2>(values, scale.inverse);
     if (axis == kLastAxis) {
       *reinterpret_cast<uint4*>(job.data[axis] + spot.element(line, piece * kPiece)) = codes;
       return;
@@ -65,7 +68,8 @@ __device__ void write_axis(Shared<kType>& shared, const PackedQuantization& job,
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
-      auto* bytes = reinterpret_cast<uint8_t*>(&shared.codes[piece * kPiece + i][line / 16 ^ piece]);
+      auto* bytes =
+          reinterpret_cast<uint8_t*>(&shared.codes[piece * kPiece + i][line / 16 ^ piece]);
       bytes[line % 16] = words[i / 4] >> 8 * (i % 4);
     }
   });
@@ -92,8 +96,9 @@ __global__ void __launch_bounds__(kQuantizeThreads, 3)
   if (source.dy) source.dy = static_cast<const uint8_t*>(source.dy) + offset;
   source.x_pitch = source.dy_pitch = spot.cols * kTile;
   float unused_sums[8];
-  fill<kType, false>(shared.tile, source, {spot.row * kTile, owned ? kTile : 0, spot.col * kTile, kTile},
-                     false, unused_sums);
+  fill<kType, false>(shared.tile, source,
+                     {spot.row * kTile, owned ? kTile : 0, spot.col * kTile, kTile}, false,
+                     unused_sums);
   __syncthreads();
 #pragma unroll 1
   for (int axis = kLastAxis; axis <= kFirstAxis; ++axis) {

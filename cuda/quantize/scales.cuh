@@ -36,7 +36,8 @@ __device__ inline float exact_scale(float amax, DType element) {
 // Rounds the exponent up by adding just under one to it. Only E8M0 goes down to 2^-127.
 __device__ inline Scale power_of_two_scale(float amax, DType element, DType stored) {
   const uint32_t bits = __float_as_uint(exact_scale(amax, element));
-  const uint32_t exponent = bits <= 0x00400000u ? stored == DType::kF32 : (bits + 0x007fffffu) >> 23;
+  const uint32_t exponent =
+      bits <= 0x00400000u ? stored == DType::kF32 : (bits + 0x007fffffu) >> 23;
   const uint32_t code = stored == DType::kF32 ? exponent << 23 : exponent;
   return {__uint_as_float((254 - exponent) << 23), amax <= FLT_MAX ? code : kNanBits};
 }

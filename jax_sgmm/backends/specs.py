@@ -36,7 +36,7 @@ class Operand:
     """One side of a product, with value `data * scale * group_scale`.
 
     `scale` is `[..., ceil(R/r), ceil(K/k)]` for `block=(r, k)`; a tiled operand has no `k=None`.
-    `group_scale` is float32 `[G or 1, R or 1]`. A plain array has neither.
+    `group_scale` is float32 `[G or 1, R or 1]`. A plain array has no `scale`.
     """
 
     data: jax.Array

@@ -24,62 +24,85 @@ struct Panel {
   Span depths;  // of the member; for a tiled operand, from the start of `member` on
 };
 
-// Each thread's raw bytes of one octet, as they arrive from memory.
+// In a step, each thread moves a run of this many neighbouring elements of each operand.
+constexpr int kRun = kLines * kDepth / kThreads;
+
+// Each thread's raw bytes, as they arrive from memory.
 struct Landing {
-  uint4 low[kThreads], high[kThreads];
+  uint4 chunks[kRun / 4][kThreads];
   uint32_t scale_words[kThreads];
 };
 
-// Eight elements that are neighbours in memory, on their way from there to the planes.
-class Octet {
+// One thread's way from an operand to its planes.
+class Feed {
  public:
-  __device__ Octet(const Operand& operand, const Panel& panel, Landing& landing, int index)
-      : operand_(operand), panel_(panel), landing_(landing), index_(index) {}
+  __device__ Feed(const Operand& operand, const Panel& panel, Landing& landing)
+      : operand_(operand), landing_(landing) {
+    const int64_t member = panel.member;
+    const int line = panel.lines.start + own_line(), depth = panel.depths.start;
+    lines_left_ = panel.lines.size - own_line();
+    depths_ = panel.depths.size;
+    first_element_ = k_first() ? (member * operand.depth + depth) * operand.rows + line
+                               : (member * operand.rows + line) * operand.depth;
+    const BlockScales& scales = operand.scales;
+    first_scale_ = (member * scales.rows + (line >> log2(scales.block_rows))) * scales.cols;
+  }
 
-  // Starts the copies. Octets outside the panel become zeros.
-  __device__ void fetch(int depth) {
+  // Starts the copies. What lies outside the panel arrives as zeros.
+  __device__ void fetch(unsigned depth) {
     depth += own_depth();
-    if (own_line() >= panel_.lines.size || depth >= panel_.depths.size) {
-      landing_.low[threadIdx.x] = landing_.high[threadIdx.x] = {};
-      landing_.scale_words[threadIdx.x] = 0;
-      return;
-    }
-    unsigned member = panel_.member, position = panel_.depths.start + depth;
-    if (operand_.layout == Layout::kTiled) {
-      member += position / kTile;
-      position %= kTile;
-    }
-    fetch_elements(member, panel_.lines.start + own_line(), position);
-    if (operand_.scales.values) fetch_scale(member, panel_.lines.start + own_line(), position);
+    const bool inside = lines_left_ > 0 && depth < depths_;
+    const int count = !inside ? 0 : k_first() ? lines_left_ : depths_ - depth;
+    const unsigned tile = operand_.layout == Layout::kTiled ? depth / kTile : 0;
+    const unsigned position = depth - tile * kTile, rows = operand_.rows;
+    fetch_elements(first_element_ + uint64_t{k_first() ? position : tile * kTile} * rows +
+                       (k_first() ? 0 : position),
+                   count);
+    const BlockScales& scales = operand_.scales;
+    if (!scales.values) return;
+    fetch_scale(first_scale_ + uint64_t{tile * scales.cols} * unsigned(scales.rows) +
+                    (position >> log2(scales.block_depth)),
+                inside);
   }
 
   // Returns whether any plane but the first got more than zeros.
   __device__ bool deposit(Plane* planes, int count) const {
-    const int at = k_first() ? own_depth() * kDepthPitch + own_line() : own_line() * kLinePitch + own_depth();
-    float2 values[4];
+    const int at =
+        k_first() ? own_depth() * kDepthPitch + own_line() : own_line() * kLinePitch + own_depth();
+    Values values;
     widen(values);
     uint32_t remainder_bits = 0;
-#pragma unroll 1
-    for (int plane = 0; plane < count; ++plane) {
-      uint32_t pairs[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        pairs[i] = plane == count - 1 ? narrow_pair<DType::kBF16>(values[i].x, values[i].y)
-                                      : take_leading_part(values[i]);
-        if (plane > 0) remainder_bits |= pairs[i] & 0x7fff7fffu;
+    for (int plane = 0; plane < kMostPlanes && plane < count; ++plane) {
+      uint32_t pairs[kRun / 2];
+      if (plane == count - 1) {
+#pragma unroll
+        for (int i = 0; i < kRun / 2; ++i) {
+          pairs[i] = narrow_pair<DType::kBF16>(values[i].x, values[i].y);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRun / 2; ++i) pairs[i] = take_leading_part(values[i]);
       }
-      *reinterpret_cast<uint4*>(&planes[plane][at]) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+#pragma unroll
+      for (const uint32_t pair : pairs) remainder_bits |= plane > 0 ? pair : 0;
+      auto* target = reinterpret_cast<uint4*>(&planes[plane][at]);
+      target[0] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      target[1] = {pairs[4], pairs[5], pairs[6], pairs[7]};
     }
-    return remainder_bits != 0;
+    return (remainder_bits & 0x7fff7fffu) != 0;
   }
 
  private:
+  using Values = float2[kRun / 2];
+
+  __device__ static int log2(int power_of_two) { return 31 - __clz(power_of_two | 1); }
   __device__ bool k_first() const { return operand_.layout == Layout::kKFirst; }
   __device__ int own_line() const {
-    return k_first() ? index_ % (kLines / 8) * 8 : index_ / (kDepth / 8);
+    return k_first() ? threadIdx.x % (kLines / kRun) * kRun : threadIdx.x / (kDepth / kRun);
   }
   __device__ int own_depth() const {
-    return k_first() ? index_ / (kLines / 8) : index_ % (kDepth / 8) * 8;
+    return k_first() ? threadIdx.x / (kLines / kRun) : threadIdx.x % (kDepth / kRun) * kRun;
   }
 
   // Saturates, so that a finite value stays finite and an infinity is left in the remainder.
@@ -91,38 +114,49 @@ class Octet {
     return pair;
   }
 
-  __device__ void fetch_elements(uint64_t member, unsigned line, unsigned depth) {
-    const unsigned rows = operand_.rows, depths = operand_.depth;
-    const uint64_t element =
-        k_first() ? (member * depths + depth) * rows + line : (member * rows + line) * depths + depth;
+  // An axis ends on a multiple of 16 bytes, so a chunk lies wholly inside or outside.
+  __device__ void fetch_elements(uint64_t element, int count) {
     const int bits = bits_of(operand_.dtype);
-    const uint8_t* source = static_cast<const uint8_t*>(operand_.data) + element / 8 * bits;
-    if (bits == 4) return copy_async<4>(&landing_.low[threadIdx.x], source);
-    if (bits == 8) return copy_async<8>(&landing_.low[threadIdx.x], source);
-    copy_async<16>(&landing_.low[threadIdx.x], source);
-    if (bits == 32) copy_async<16>(&landing_.high[threadIdx.x], source + 16);
+    const auto* source =
+        static_cast<const uint8_t*>(operand_.data) + (count ? element / 8 * bits : 0);
+    if (bits == 4) return copy_async<8>(&landing_.chunks[0][threadIdx.x], source, count ? 8 : 0);
+#pragma unroll
+    for (int chunk = 0; chunk < kRun / 4 && 8 * chunk < bits; ++chunk) {
+      const bool inside = 128 * chunk < min(count, kRun) * bits;
+      copy_async<16>(&landing_.chunks[chunk][threadIdx.x], source + 16 * chunk * inside,
+                     16 * inside);
+    }
   }
 
-  // A one-byte scale comes as the last byte read of its word.
-  __device__ void fetch_scale(uint64_t member, unsigned line, unsigned depth) {
-    const BlockScales& scales = operand_.scales;
-    const unsigned row = line >> __ffs(scales.block_rows) - 1;
-    const uint64_t entry = (member * unsigned(scales.rows) + row) * unsigned(scales.cols) +
-                           (depth >> __ffs(scales.block_depth) - 1);
-    const bool wide = scales.dtype == DType::kF32;
+  // A one-byte scale is the last byte read of its word.
+  __device__ void fetch_scale(uint64_t entry, bool inside) {
+    const bool wide = operand_.scales.dtype == DType::kF32;
+    const auto* words = static_cast<const uint32_t*>(operand_.scales.values);
     scale_byte_ = entry % 4;
     copy_async(&landing_.scale_words[threadIdx.x],
-               static_cast<const uint32_t*>(scales.values) + (wide ? entry : entry / 4),
-               wide ? 4 : scale_byte_ + 1);
+               words + (!inside ? 0
+                        : wide  ? entry
+                                : entry / 4),
+               !inside ? 0
+               : wide  ? 4
+                       : scale_byte_ + 1);
   }
 
   template <DType kType>
-  __device__ static void widen_as(uint4 raw, float2 (&values)[4]) {
-    const uint32_t words[] = {raw.x, raw.y, raw.z, raw.w};
+  __device__ void widen_as(Values& values) const {
+    uint4 chunks[ceil_div(bits_of(kType), 8)];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int bit = 2 * i * bits_of(kType);
-      values[i] = widen_pair<kType>(words[bit / 32] >> bit % 32);
+    for (int i = 0; 8 * i < bits_of(kType); ++i) chunks[i] = landing_.chunks[i][threadIdx.x];
+    if constexpr (kType == DType::kF32) {
+      memcpy(values, chunks, sizeof(chunks));
+    } else {
+      uint32_t words[sizeof(chunks) / 4];
+      memcpy(words, chunks, sizeof(chunks));
+#pragma unroll
+      for (int i = 0; i < kRun / 2; ++i) {
+        const int bit = 2 * i * bits_of(kType);
+        values[i] = widen_pair<kType>(words[bit / 32] >> bit % 32);
+      }
     }
   }
 
@@ -133,21 +167,16 @@ class Octet {
     return widen_pair<DType::kE4M3>(byte).x;
   }
 
-  __device__ void widen(float2 (&values)[4]) const {
-    const uint4 raw = landing_.low[threadIdx.x];
-    if (operand_.dtype == DType::kBF16) return widen_as<DType::kBF16>(raw, values);
-    if (operand_.dtype == DType::kF16) return widen_as<DType::kF16>(raw, values);
-    if (operand_.dtype == DType::kF32) {
-      const uint4 halves[] = {raw, landing_.high[threadIdx.x]};
-      memcpy(values, halves, sizeof(halves));
-      return;
-    }
+  __device__ void widen(Values& values) const {
+    if (operand_.dtype == DType::kBF16) return widen_as<DType::kBF16>(values);
+    if (operand_.dtype == DType::kF16) return widen_as<DType::kF16>(values);
+    if (operand_.dtype == DType::kF32) return widen_as<DType::kF32>(values);
     if (operand_.dtype == DType::kE4M3) {
-      widen_as<DType::kE4M3>(raw, values);
+      widen_as<DType::kE4M3>(values);
     } else if (operand_.dtype == DType::kE5M2) {
-      widen_as<DType::kE5M2>(raw, values);
+      widen_as<DType::kE5M2>(values);
     } else {
-      widen_as<DType::kE2M1>(raw, values);
+      widen_as<DType::kE2M1>(values);
     }
     if (!operand_.scales.values) return;
     const float factor = scale();
@@ -156,9 +185,10 @@ class Octet {
   }
 
   const Operand& operand_;
-  const Panel& panel_;
   Landing& landing_;
-  const unsigned index_;
+  int64_t first_element_, first_scale_;
+  int lines_left_;
+  unsigned depths_;
   int scale_byte_ = 0;
 };
 

@@ -32,7 +32,7 @@ class DirectLoop {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int own = 0; own < kLive; ++own) {
-          OperandStages::start(sums[own], true, buffers[at.slot], Shape::slab_of(warp, own));
+          OperandStages::start(sums[own], true, buffers, at.slot, Shape::slab_of(warp, own));
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();

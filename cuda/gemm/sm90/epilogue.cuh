@@ -1,7 +1,7 @@
 // Turns a tile's sums into results: outer scales, bias, rounding and the store.
 #pragma once
 
-#include "common/convert.cuh"
+#include "gemm/results.cuh"
 #include "gemm/sm90/stages.cuh"
 
 namespace sgmm::sm90 {
@@ -51,21 +51,24 @@ class Epilogue {
         apply_terms(sums[own], product, Shape::first_row(warp, own));
       }
       ring_.release(0);
-      at.advance();
     }
+    at.advance();
     drain();
 #pragma unroll
     for (int own = 0; own < Shape::kSlabsEach; ++own) {
       const int first_row = Shape::first_row(warp, own);
       const Span rows{tile.out_row + first_row, tile.rows - first_row};
       if (rows.size <= 0 || tile.col >= product.b.rows) break;
-      if (product.out_dtype == DType::kBF16) {
-        store<DType::kBF16>(sums[own], buffers.staged[warp][own], params, rows, tile.col);
-      } else if (product.out_dtype == DType::kF16) {
-        store<DType::kF16>(sums[own], buffers.staged[warp][own], params, rows, tile.col);
-      } else {
-        store_masked<DType::kF32>(sums[own], product, rows, tile.col);
-      }
+      with_result_type(product.out_dtype, [&](auto type) {
+        // A box cannot stop short at the end of a group, and float32 would need twice the staging.
+        if constexpr (type.value != DType::kF32) {
+          if (rows.size >= kWarpRows) {
+            return store_boxes<type.value>(sums[own], buffers.staged[warp][own], params.out,
+                                           rows.start, tile.col);
+          }
+        }
+        store_masked<type.value>(sums[own], product, rows, tile.col);
+      });
     }
   }
 
@@ -107,10 +110,8 @@ class Epilogue {
   }
 
   template <DType kOut>
-  __device__ static void store(const Sums& sums, Staged& staged, const Params& params, Span rows,
-                               int col) {
-    // A box cannot stop short at the end of a group.
-    if (rows.size < kWarpRows) return store_masked<kOut>(sums, params.product, rows, col);
+  __device__ static void store_boxes(const Sums& sums, Staged& staged, const CUtensorMap& out,
+                                     int row, int col) {
     const int line = lane_index() % 16;
 #pragma unroll
     for (int i = 0; i < Shape::kCols / 2; i += 8) {
@@ -123,7 +124,7 @@ class Epilogue {
     if (lane_index() == 0) {
 #pragma unroll
       for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
-        store_box(params.out, {col + box * kBoxCols, rows.start, 0}, staged[box]);
+        store_box(out, {col + box * kBoxCols, row, 0}, staged[box]);
       }
       commit_stores();
     }
@@ -136,13 +137,15 @@ class Epilogue {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane_index() / 4 + 8 * half;
-      const int64_t first = int64_t{rows.start + row} * product.out_pitch + col;
       if (row >= rows.size) break;
+      const int64_t first =
+          int64_t{rows.start + row} * product.out_pitch + col + lane_index() % 4 * 2;
+      void* pairs = static_cast<uint8_t*>(product.out) + first * (bits_of(kOut) / 8);
 #pragma unroll
       for (int eight = 0; eight < Shape::kCols / 8; ++eight) {
-        const float2 pair{sums[4 * eight + 2 * half], sums[4 * eight + 2 * half + 1]};
-        const int64_t index = first / 2 + lane_index() % 4 + 4 * eight;
-        if (8 * eight < cols) store_pair<kOut>(product.out, index, pair);
+        if (8 * eight >= cols) break;
+        store_pair<kOut>(pairs, 4 * eight,
+                         {sums[4 * eight + 2 * half], sums[4 * eight + 2 * half + 1]});
       }
     }
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/epilogue.cuh"
+#include "gemm/sm90/turns.cuh"
 
 namespace sgmm::sm90 {
 
@@ -45,6 +46,7 @@ class MatmulBlock {
     typename OperandStages::Position stage_at;
     typename Loop::Position scales_at;
     Cursor<1> terms_at;
+    Turns<kWarpgroups>::begin(warp);
     queue.for_each([&](const Tile& tile) {
       typename Shape::Sums sums[Shape::kSlabsEach] = {};
       const int steps = uniform(ceil_div(tile.depth, OperandStages::kDepth));
@@ -53,6 +55,7 @@ class MatmulBlock {
       });
       epilogue_.finish(sums, results_, params, tile, warp, terms_at);
     });
+    Turns<kWarpgroups>::end(warp);
     Epilogue<Shape>::drain();
   }
 

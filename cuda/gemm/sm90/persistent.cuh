@@ -46,11 +46,12 @@ __device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 template <class Block>
-__global__ void __launch_bounds__(kThreads<Block>, 1)
-    __cluster_dims__(Block::kClusterBlocks, 1, 1) persistent(const __grid_constant__ Params params) {
-  // A multiprocessor has 512 registers for each thread of a warpgroup.
+__global__ void __launch_bounds__(kThreads<Block>, 1) __cluster_dims__(Block::kClusterBlocks, 1, 1)
+    persistent(const __grid_constant__ Params params) {
+  // The warpgroups share out the registers that the block starts with, in eights.
+  constexpr int kPool = 65536 / kThreads<Block> / 8 * 8 * (Block::kWarpgroups + 1);
   constexpr int kAssistRegisters = Block::kWarpgroups == 2 ? 40 : 32;
-  constexpr int kMultiplyRegisters = (512 - kAssistRegisters) / Block::kWarpgroups / 8 * 8;
+  constexpr int kMultiplyRegisters = (kPool - kAssistRegisters) / Block::kWarpgroups / 8 * 8;
   auto& shared = *reinterpret_cast<Shared<Block>*>(shared_memory);
   if (threadIdx.x == 0) {
     shared.block.init();

@@ -60,11 +60,10 @@ class Barrier {
   }
 
   __device__ void arrive_expecting_in_block(int bytes, int rank) {
-    asm volatile(
-        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
-            cluster_address(this, rank)),
-        "r"(bytes)
-        : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                     cluster_address(this, rank)),
+                 "r"(bytes)
+                 : "memory");
   }
 
   // Arrives once this thread's `copy_async` calls have landed.
@@ -82,6 +81,18 @@ class Barrier {
     while (!try_wait(parity)) {
     }
 #endif
+  }
+
+  // Whether `wait` would return at once.
+  __device__ bool test(uint32_t parity) {
+    uint32_t done;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p;}"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
   }
 
   __device__ uint32_t address() const { return shared_address(this); }
@@ -139,9 +150,7 @@ __device__ inline void store_box(const CUtensorMap& map, int3 at, const void* sh
       : "memory");
 }
 
-__device__ inline void commit_stores() {
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
+__device__ inline void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Until at most `kPending` of this thread's committed stores still read shared memory.
 template <int kPending>
@@ -155,11 +164,10 @@ __device__ inline void fence_async_proxy() {
 }
 
 __device__ inline void store_matrices(void* shared, uint4 pairs) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-          shared_address(shared)),
-      "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
-      : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared)),
+               "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+               : "memory");
 }
 
 }  // namespace sgmm::sm90

@@ -39,14 +39,16 @@ struct Ring {
   // For a whole warp, which counts as one reader.
   __device__ void release(int slot) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) freed[slot].arrive();
+    if (elect_one()) freed[slot].arrive();
   }
 
   // The same, where the first `kBlocks` blocks of the cluster write the slot.
   template <int kBlocks>
   __device__ void release_to(int slot) {
     __syncwarp();
-    if (threadIdx.x % 32 < kBlocks) freed[slot].arrive_in_block(threadIdx.x % 32);
+    if (!elect_one()) return;
+#pragma unroll
+    for (int rank = 0; rank < kBlocks; ++rank) freed[slot].arrive_in_block(rank);
   }
 };
 

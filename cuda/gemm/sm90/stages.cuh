@@ -28,6 +28,11 @@ struct Shape {
   }
 };
 
+// Three warpgroups keep the tensor cores busiest. Two have registers for a second slab, which
+// shares the column scales that shared memory is too slow to deliver twice.
+using ThreeSlabs = Shape<3, 1, 128, 4>;
+using FourSlabs = Shape<2, 2, 128, 3>;
+
 // An instruction, with the size and orientation of its elements.
 template <class Op_, int kElementBytes, bool kAKFirst_ = false, bool kBKFirst_ = false>
 struct Instruction {
@@ -79,16 +84,19 @@ class Stages {
   }
 
   __device__ void wait(Position at) { ring_.wait_filled(at); }
+  __device__ bool ready(Position at) { return ring_.filled[at.slot].test(at.lap); }
   __device__ void release(int slot) { ring_.template release_to<Shape::kClusterBlocks>(slot); }
 
   // Starts the products of one slab over one stage.
-  __device__ static void start(typename Shape::Sums& sums, bool accumulate, const Buffers& stage,
-                               int slab) {
+  __device__ static void start(typename Shape::Sums& sums, bool accumulate, const Buffers* buffers,
+                               int slot, int slab) {
+    const int boxes = slot * int(sizeof(Buffers) / kBoxBytes);
 #pragma unroll
     for (int step = 0; step < kStepsPerBox; ++step) {
-      mma<typename Instruction::Op>(sums, accumulate || step > 0,
-                                    describe<Instruction::kAKFirst>(stage.a[slab], step),
-                                    describe<Instruction::kBKFirst>(stage.b, step));
+      mma<typename Instruction::Op>(
+          sums, accumulate || step > 0,
+          describe<Instruction::kAKFirst>(buffers, boxes + slab, step),
+          describe<Instruction::kBKFirst>(buffers, boxes + Shape::kSlabs, step));
     }
   }
 

@@ -19,14 +19,16 @@ constexpr int kBoxWidthBytes = 128;
 constexpr int kBoxBytes = kSlabRows * kBoxWidthBytes;
 constexpr int kStepsPerBox = 4;
 
-// Describes the 128-byte swizzled boxes at `shared`, from instruction `step` of their depth on.
+// Describes the 128-byte swizzled boxes `skipped` boxes past `shared`, from instruction `step` of
+// their depth on. With a fixed `shared`, only a multiply-add is left for the main loop.
 template <bool kKFirst>
-__device__ uint64_t describe(const void* shared, int step) {
+__device__ uint64_t describe(const void* shared, int skipped, int step) {
   constexpr uint32_t kSwizzle128 = 1u << 30, kEightLines = 8 * kBoxWidthBytes;
   constexpr uint32_t kStepBytes = kKFirst ? 2 * kEightLines : 32;
   constexpr uint32_t kNextBox = kKFirst ? kBoxBytes / 16 : 1;
   const uint32_t start = (shared_address(shared) & 0x3ffff) / 16 | kNextBox << 16;
-  return uint64_t{kSwizzle128 | kEightLines / 16} << 32 | (start + step * kStepBytes / 16);
+  return uint64_t{kSwizzle128 | kEightLines / 16} << 32 |
+         (start + skipped * (kBoxBytes / 16) + step * kStepBytes / 16);
 }
 
 template <class Op, size_t... kIndex, class... Inputs>

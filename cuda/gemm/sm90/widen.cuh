@@ -17,6 +17,8 @@ __device__ inline uint32_t truncate_pair(float2 values) {
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
 }
 
+__device__ inline uint32_t power_pair(uint32_t exponent) { return exponent * 0x00800080u; }
+
 // A scale byte, in both halves of a bfloat16 pair.
 template <DType kScale>
 __device__ uint32_t widen_scale(uint32_t byte) {
@@ -25,43 +27,60 @@ __device__ uint32_t widen_scale(uint32_t byte) {
     return truncate_pair({scale, scale});
   } else {
     // Byte 0 is the subnormal 2^-127. Byte 255 lands on infinity, and 0 * s + s makes that NaN.
-    uint32_t pair = max(byte * 0x00800080u, 0x00400040u);
+    uint32_t pair = max(power_pair(byte), 0x00400040u);
     asm("fma.rn.bf16x2 %0, %0, %1, %0;" : "+r"(pair) : "r"(0));
     return pair;
   }
 }
 
 // One row of a swizzled box of weights.
-template <DType kElement>
+template <DType kElement, DType kScale>
 class WeightRow {
  public:
   static constexpr int kDepth = 128, kBytes = bytes_of(kElement, kDepth);
+  static constexpr int kBlock = kScale == DType::kE8M0 ? 32 : 16;
 
-  WeightRow() = default;
   __device__ explicit WeightRow(int row)
       : offset_(row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) {}
 
+  // FP4 elements come out 2^126 too small. Up to this byte, an E8M0 scale can make up for that.
+  static constexpr bool kMayFold = kElement == DType::kE2M1 && kScale == DType::kE8M0;
+  static constexpr uint32_t kLargestFolding = 128;
+
   // What this lane supplies of elements 32 * step and on: the pair at 2 * (lane % 4) of each eight.
-  __device__ void widen(const uint8_t* box, int step, uint32_t (&pairs)[4]) const {
+  template <bool kFolding>
+  __device__ void widen(const uint8_t* box, const uint8_t* scales, int step,
+                        uint32_t (&pairs)[4]) const {
+    read(box, step, pairs);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t byte = scales[(32 * step + 8 * i) / kBlock];
+      if (kElement == DType::kE2M1 && !kFolding)
+        pairs[i] = multiply_pairs(pairs[i], power_pair(253));
+      pairs[i] =
+          multiply_pairs(pairs[i], kFolding ? power_pair(byte + 126) : widen_scale<kScale>(byte));
+    }
+  }
+
+ private:
+  __device__ void read(const uint8_t* box, int step, uint32_t (&pairs)[4]) const {
     if constexpr (kElement == DType::kE2M1) {
-      constexpr uint32_t kTwoTo126 = 0x7e807e80u;
       const uint4 chunk = *reinterpret_cast<const uint4*>(box + (offset_ ^ 16 * step));
       const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t byte = __byte_perm(words[i], 0, 0x4440 + lane_index() % 4);
-        pairs[i] = multiply_pairs(spread_e2m1_pair(byte), kTwoTo126);
+        pairs[i] = spread_e2m1_pair(__byte_perm(words[i], 0, 0x4440 + lane_index() % 4));
       }
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int at = ((offset_ + lane_index() % 4 * 2) ^ 16 * (2 * step + i / 2)) + i % 2 * 8;
-        pairs[i] = truncate_pair(widen_pair<kElement>(*reinterpret_cast<const uint16_t*>(box + at)));
+        pairs[i] =
+            truncate_pair(widen_pair<kElement>(*reinterpret_cast<const uint16_t*>(box + at)));
       }
     }
   }
 
- private:
   int offset_;  // of the row's first 16 bytes
 };
 

@@ -17,15 +17,12 @@ TARGETS = QUANTIZE, QUANTIZE_PACKED, PRODUCT = (
 )
 LEAST_CAPABILITY = 80
 
-kernels: ModuleType | None
+kernels: ModuleType | None = None
+_import_error = None
 try:
     kernels = importlib.import_module("jax_sgmm._kernels")
 except ImportError as error:
-    kernels = None
-    _import_failure = (
-        f"its CUDA extension did not load ({error}). Install it on Linux without JAX_SGMM_NO_CUDA; "
-        "in a source checkout, which hides an installed copy, use `pip install -e .`"
-    )
+    _import_error = error
 else:
     for _name, _handler in kernels.handlers().items():
         jax.ffi.register_ffi_target(_name, _handler, platform="CUDA")
@@ -47,7 +44,11 @@ def _local_gpus() -> list[Any]:
 def obstacle(dtypes: Iterable[np.dtype] = ()) -> str | None:
     """Why the kernels cannot serve a call on arrays of `dtypes`, or None if they can."""
     if kernels is None:
-        return _import_failure
+        return (
+            f"the CUDA extension did not load ({_import_error}). Install on Linux without "
+            "JAX_SGMM_NO_CUDA; a source folder hides an installed copy, so there use "
+            "`pip install -e .`"
+        )
     if any(dtype == np.float64 for dtype in dtypes):
         return "the CUDA kernels do not take float64"
     for gpu in _local_gpus():

@@ -116,11 +116,11 @@ def _widen(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
 
 
 def _with_simple_blocks(operand: Operand) -> Operand:
-    """The kernels index scales by shifting, and take eight elements at a time."""
+    """The kernels index scales by shifting, and take 16 elements at a time."""
     if operand.scale is None:
         return operand
     rows, depth = (math.gcd(side, LARGEST_BLOCK) for side in _block(operand))
-    if depth < 8:
+    if depth < 16:
         return _widen(operand, F32)
     if (rows, depth) == operand.block and operand.scale.dtype in (F32, E8M0, E4M3):
         return operand

@@ -1,0 +1,39 @@
+// What every kernel's epilogue needs: outer scales, bias, and stores in the result's type.
+#pragma once
+
+#include <type_traits>
+
+#include "common/convert.cuh"
+#include "gemm/product.h"
+
+namespace sgmm {
+
+__device__ inline float value_or(const LineValues& source, int group, int line, float absent) {
+  return source.values ? __ldg(source.at(group, line)) : absent;
+}
+
+// Of `line` and the next. The result's padding, past `lines`, repeats the last.
+__device__ inline float2 pair_or(const LineValues& source, int group, int line, int lines,
+                                 float absent) {
+  return {value_or(source, group, min(line, lines - 1), absent),
+          value_or(source, group, min(line + 1, lines - 1), absent)};
+}
+
+// Stores pair number `index` of a float32, bfloat16 or float16 array.
+template <DType kType>
+__device__ void store_pair(void* array, int64_t index, float2 pair) {
+  if constexpr (kType == DType::kF32) {
+    static_cast<float2*>(array)[index] = pair;
+  } else {
+    static_cast<uint32_t*>(array)[index] = narrow_pair<kType>(pair.x, pair.y);
+  }
+}
+
+template <class Use>
+__device__ void with_result_type(DType dtype, Use use) {
+  if (dtype == DType::kBF16) return use(std::integral_constant<DType, DType::kBF16>());
+  if (dtype == DType::kF16) return use(std::integral_constant<DType, DType::kF16>());
+  use(std::integral_constant<DType, DType::kF32>());
+}
+
+}  // namespace sgmm
