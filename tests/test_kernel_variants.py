@@ -1,0 +1,101 @@
+"""Every compiled kernel variant once, on small awkward shapes: what the sanitizers are run on."""
+
+import functools
+import itertools
+
+import inputs
+import numpy as np
+import oracle
+import pytest
+import quantize_cases
+from checks import assert_equal, check_each
+from inputs import device_sizes
+from oracle import BF16, E4M3, E5M2, F16, F32
+from product_cases import Output, Problem, Side, run_and_check
+from quantize_cases import Case
+
+from jax_sgmm.interop import quantize_packed
+
+# Every width of instruction and count of slabs, an empty group, two tiles in a group, dead rows.
+SIZES = device_sizes(5, 0, 21, 50, 100, 275)
+ROWS, DEEP, WIDE = 470, 1190, 267
+OUTPUTS = [Output(BF16), Output(F16, bias=True), Output(F32, bias=True)]
+
+
+def case(form, a, b, outputs=OUTPUTS):
+    return (
+        Problem(form, a, b, len(SIZES), ROWS, DEEP if form == "rows" else WIDE, WIDE),
+        outputs,
+        SIZES,
+    )
+
+
+@pytest.mark.parametrize(
+    ("left", "right"), list(itertools.product((E4M3, E5M2), repeat=2)), ids=str
+)
+def test_fp8_products(gpu_backend, rng, left, right):
+    blocks, lines = ((Side(name, left), Side(name, right)) for name in ("blockwise", "rowwise"))
+    cases = [
+        case("rows", *blocks),
+        case("contraction", *blocks),
+        case("rows", *lines, [Output(BF16), Output(BF16, fast_accum=True)]),
+    ]
+    run_and_check(gpu_backend, rng, cases, ["hopper_fp8"])
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+def test_16_bit_products(gpu_backend, rng, dtype):
+    plain = Side(None, dtype)
+    cases = [case(form, plain, plain) for form in ("rows", "contraction", "columns")]
+    cases.append(case("contraction", Side("mxfp8"), Side("mxfp8"), OUTPUTS[:1]))
+    run_and_check(gpu_backend, rng, cases, ["hopper_16bit"])
+
+
+@pytest.mark.parametrize(
+    "weights", [Side("mxfp8", E4M3), Side("mxfp8", E5M2), Side("mxfp4"), Side("nvfp4")], ids=repr
+)
+def test_widening_products(gpu_backend, rng, weights):
+    run_and_check(gpu_backend, rng, [case("rows", Side(None, BF16), weights)], ["hopper_widening"])
+
+
+def test_float32_products(gpu, rng):
+    plain = Side(None, F32)
+    cases = [case(form, plain, plain) for form in ("rows", "contraction")]
+    run_and_check(gpu, rng, cases, ["portable"])
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("stack", [False, True])
+def test_quantizers(gpu, rng, dtype, stack):
+    shape, sizes = ((2, 150, 144), None) if stack else ((ROWS, 144), SIZES)
+    cases = [
+        Case("blockwise", dtype=dtype),
+        Case("mxfp8", E5M2, fusion="gradient+dbias", activation="swiglu", dtype=dtype),
+        Case("rowwise", fusion="gradient+dbias", activation="srelu", dtype=dtype),
+        Case("tensorwise", activation="gelu", dtype=dtype),
+        Case("mxfp4", activation="reglu", dtype=dtype),
+        Case("nvfp4", dtype=dtype),
+    ]
+    data = [quantize_cases.make_inputs(rng, one, shape, sizes) for one in cases]
+
+    def run(data, sizes):
+        return [one.call(*arrays, sizes) for one, arrays in zip(cases, data, strict=True)]
+
+    results = gpu.run(run, data, sizes, launches=["quantize"])
+    outcomes = [(result, *arrays, sizes) for result, arrays in zip(results, data, strict=True)]
+    check_each(cases, outcomes, lambda one, outcome: quantize_cases.check(one, *outcome))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+def test_the_packed_quantizer(gpu, rng, dtype):
+    member = inputs.varied(rng, (256, 128), dtype)
+    flat = np.append(member, np.full(128 * 128, np.nan, dtype))
+    call = functools.partial(quantize_packed, axis=(1, 0))
+    results = gpu.run(
+        call, flat, device_sizes(0, 256), device_sizes(128, 128), launches=["quantize_packed"]
+    )
+    for (data, _), view in zip(results, (np.asarray, np.transpose), strict=True):
+        expected = oracle.quantize_group(
+            view(member.astype(F32)), oracle.value_format("mxfp8", None, stack=False)
+        )
+        assert_equal(view(data[: member.size].reshape(member.shape)), expected.data, "data")

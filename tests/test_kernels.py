@@ -1,0 +1,163 @@
+"""The choice of kernel, the handlers' own checks, the fallback and `python -m jax_sgmm`."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import ShapeDtypeStruct
+from oracle import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32
+from programs import run_python
+
+import jax_sgmm
+from jax_sgmm import __main__ as self_check
+from jax_sgmm import backends
+from jax_sgmm.backends import cuda
+from jax_sgmm.backends.cuda import extension
+from jax_sgmm.backends.specs import Layout, Operand
+
+needs_extension = pytest.mark.skipif(extension.kernels is None, reason="needs the CUDA extension")
+
+
+def stack(dtype, scale_dtype=None, block=None, layout=Layout.K_LAST):
+    scale = block and ShapeDtypeStruct(
+        (1, -(-256 // block[0]), 128 // (block[1] or 128)), scale_dtype
+    )
+    return Operand(ShapeDtypeStruct((1, 256, 128), dtype), scale, None, block, layout)
+
+
+TOKENS, WEIGHTS = stack(E4M3, F32, (1, 128)), stack(E4M3, F32, (128, 128))
+MXFP8, MXFP4, NVFP4 = (
+    stack(E4M3, E8M0, (1, 32)),
+    stack(E2M1, E8M0, (1, 32)),
+    stack(E2M1, E4M3, (1, 16)),
+)
+ON_HOPPER = [
+    (TOKENS, WEIGHTS, "hopper_fp8"),
+    (TOKENS, stack(E5M2, BF16, (1, 128)), "hopper_fp8"),
+    (stack(E5M2, F32, (1, None)), stack(E4M3), "hopper_fp8"),
+    (stack(E4M3), WEIGHTS, "hopper_fp8"),
+    (stack(BF16), stack(BF16), "hopper_16bit"),
+    (stack(F16), stack(F16), "hopper_16bit"),
+    (stack(BF16), stack(E4M3, F32, (1, None)), "hopper_16bit"),
+    (MXFP8, stack(BF16), "hopper_16bit"),
+    (MXFP8, MXFP8, "hopper_widening"),
+    (stack(BF16), MXFP4, "hopper_widening"),
+    (NVFP4, NVFP4, "hopper_widening"),
+    (stack(F32), stack(F32), "portable"),
+    (stack(BF16), stack(F16), "portable"),
+    (stack(BF16), WEIGHTS, "portable"),
+    (TOKENS, MXFP4, "portable"),
+]
+
+
+@needs_extension
+def test_hopper_code_is_chosen_on_9_0_only():
+    for a, b, on_hopper in ON_HOPPER:
+        for capability in (80, 86, 87, 89, 90, 91, 100, 103, 110, 120, 121, 130):
+            expected = on_hopper if capability == 90 else "portable"
+            assert cuda.kernel_for(capability, a, b) == expected
+    with pytest.raises(ValueError, match=r"8\.0 or later"):
+        cuda.kernel_for(75, TOKENS, WEIGHTS)
+
+
+@needs_extension
+def test_other_dtypes_are_refused_by_name():
+    with pytest.raises(ValueError, match="float8_e4m3fnuz"):
+        extension.kernels.kernel_for(90, True, ("float8_e4m3fnuz", 0, None), ("bfloat16", 0, None))
+
+
+class Gpu:
+    device_kind = "Some GPU"
+
+    def __init__(self, compute_capability):
+        self.compute_capability = compute_capability
+
+
+@needs_extension
+@pytest.mark.parametrize(
+    ("capability", "driver", "dtype", "reason"),
+    [
+        ("8.0", 13000, F32, None),
+        ("12.0", 14010, BF16, None),
+        ("7.5", 13000, F32, "compute capability 7.5"),
+        ("9.0", 12080, F32, "driver is too old"),
+        ("9.0", 13000, np.dtype(np.float64), "float64"),
+    ],
+)
+def test_a_fallback_gives_its_reason(monkeypatch, capability, driver, dtype, reason):
+    monkeypatch.setattr(extension, "_local_gpus", lambda: [Gpu(capability)])
+    monkeypatch.setattr(extension.kernels, "driver_version", lambda: driver)
+    warns = pytest.warns(jax_sgmm.FallbackWarning, match=reason)
+    with warns if reason else contextlib.nullcontext():
+        assert backends.select("cuda", [dtype]) is (backends.xla if reason else cuda)
+    assert backends.select("cpu", [dtype]) is backends.xla
+
+
+def test_a_gpu_without_the_extension_warns_and_is_right(gpu, monkeypatch):
+    monkeypatch.setattr(extension, "kernels", None)
+    x, w = np.ones((9, 130), F32), np.full((2, 130, 7), 3, F32)
+    with pytest.warns(jax_sgmm.FallbackWarning, match="extension"):
+        y = gpu.run(lambda x, w: jax_sgmm.ragged_dot(x, w, [2, 5]), x, w)
+    np.testing.assert_array_equal(y[:, 0], [390] * 7 + [0] * 2)
+
+
+def product_call(**changes):
+    parts = {
+        "a": np.ones((1, 8, 16), BF16),
+        "b": np.ones((2, 8, 16), BF16),
+        "bounds": np.array([[0, 3], [3, 8]], np.int32),
+        "out": ShapeDtypeStruct((8, 8), F32),
+        "tile_counter": ShapeDtypeStruct((1,), np.int32),
+        "ragged": "rows",
+        "a_layout": "K_LAST",
+        "b_layout": "K_LAST",
+    } | dict.fromkeys(("fast_accum", "full_precision", "define_dead", "portable"), False)
+    parts |= changes
+
+    def of_kind(*kinds):
+        return {name: part for name, part in parts.items() if isinstance(part, kinds)}
+
+    results = extension.call(
+        extension.PRODUCT, of_kind(np.ndarray), of_kind(ShapeDtypeStruct), **of_kind(str, bool)
+    )
+    return np.asarray(results["out"])
+
+
+def test_a_handler_answers_a_bad_call_with_an_error(gpu):
+    bad_calls = [
+        ({"b": np.ones((3, 8, 16), BF16)}, "one matrix for each group"),
+        ({"b": np.ones((2, 8, 32), BF16)}, "equally long"),
+        ({"a": np.ones((1, 8, 12), BF16)}, "multiple of 8"),
+        ({"a": np.ones((1, 8, 16), np.int8)}, "'a' has the unsupported dtype S8"),
+        ({"out": ShapeDtypeStruct((7, 8), F32)}, "buffer 'out'"),
+        ({"bias": np.ones((2, 5), F32)}, "buffer 'bias'"),
+        ({"bounds": None}, "'bounds' is missing"),
+        ({"ragged": "columns"}, "'ragged' has an unknown value"),
+    ]
+    for changes, message in bad_calls:
+        with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+            product_call(**changes)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="'activation' is missing"):
+        x, result = jnp.ones((1, 8, 16)), ShapeDtypeStruct((1, 8, 16), F32)
+        jax.block_until_ready(extension.call(extension.QUANTIZE, {"x": x}, {"plain": result}))
+    np.testing.assert_array_equal(product_call(), 16)
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_kernels_clamp_the_bounds_that_they_are_given(gpu, portable):
+    bounds = np.array([[-(2**31), 3], [3, 2**31 - 1]], np.int32)
+    np.testing.assert_array_equal(product_call(bounds=bounds, portable=portable), 16)
+
+
+def test_the_self_check_passes():
+    run_python("-m", "jax_sgmm", JAX_NUM_CPU_DEVICES="1")
+
+
+def test_the_self_check_exits_with_an_error_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(self_check, "RECIPES", {})
+    monkeypatch.setattr(self_check, "ragged_dot", lambda x, w, *_, **__: x @ w[0])
+    with pytest.raises(SystemExit, match="FAILED"):
+        self_check.main()
+    assert f"jax {jax.__version__}" in capsys.readouterr().out
