@@ -109,7 +109,7 @@ def product_call(**changes):
         "b": np.ones((2, 8, 16), BF16),
         "bounds": np.array([[0, 3], [3, 8]], np.int32),
         "out": ShapeDtypeStruct((8, 8), F32),
-        "tile_counter": ShapeDtypeStruct((1,), np.int32),
+        "scratch": ShapeDtypeStruct((1,), np.int32),
         "ragged": "rows",
         "a_layout": "K_LAST",
         "b_layout": "K_LAST",

@@ -106,7 +106,9 @@ std::string_view run_product(const Call& call, cudaStream_t stream) {
       call.get("out").expect({kF32, kBF16, kF16}, {product.out_rows(), product.out_pitch});
   product.out = out.data;
   product.out_dtype = out.dtype;
-  product.tile_counter = call.get("tile_counter").expect({kS32}, {1}).as<int>();
+  const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
+  product.scratch = scratch.as<int>();
+  product.scratch_words = scratch.shape[0];
   product.fast_accum = call.attribute<bool>("fast_accum");
   product.full_precision = call.attribute<bool>("full_precision");
   product.define_dead = call.attribute<bool>("define_dead");

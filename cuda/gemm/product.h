@@ -49,7 +49,8 @@ struct Product {
   DType out_dtype;
   int out_pitch;
   bool fast_accum, full_precision, define_dead;
-  int* tile_counter;  // scratch
+  int* scratch;  // a counter of tiles; from word 4 on, room to rearrange scales
+  int scratch_words;
 
   __host__ __device__ int out_rows() const {
     return ragged == Ragged::kRows ? a.rows : bounds.groups * a.rows;

@@ -13,7 +13,7 @@ void launch_pair(const Product& product, cudaStream_t stream) {
   using Fp8 = Instruction<Op, 1>;
   if (!product.b.scales.values) {
     if (product.fast_accum) return MatmulBlock<DirectLoop<FourSlabs, Fp8>>::launch(product, stream);
-    return MatmulBlock<PromotingLoop<FourSlabs, Fp8, Scaling::kNone>>::launch(product, stream);
+    return MatmulBlock<PromotingLoop<ThreeSlabs, Fp8, Scaling::kNone>>::launch(product, stream);
   }
   if (product.b.scales.block_rows == 1) {
     return MatmulBlock<PromotingLoop<FourSlabs, Fp8, Scaling::kColumn>>::launch(product, stream);

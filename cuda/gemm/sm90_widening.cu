@@ -31,6 +31,7 @@ class WideningBlock {
   using Queue = TileQueue<kRows, kCols, kClusterBlocks>;
 
   static void launch(const Product& product, cudaStream_t stream) {
+    zero_tile_counter(product, stream);
     launch_persistent<WideningBlock>({map_operand(product.a, kBoxWidthBytes, kBoxTokens),
                                       map_operand(product.b, Row::kBytes, kCols),
                                       {},
@@ -66,7 +67,7 @@ class WideningBlock {
   }
 
   // Bytes past a row's end arrive as zeros: they meet zero elements, and must not be NaN.
-  __device__ void load_scales(const Product& product, Queue& queue) {
+  __device__ void load_words(const Product& product, Queue& queue) {
     const BlockScales& scales = product.b.scales;
     constexpr int kRowsAtOnce = 32 / kChunkWords;
     const int own_row = lane_index() / kChunkWords, own_byte = lane_index() % kChunkWords * 4;

@@ -17,24 +17,25 @@ constexpr int kFillRows = kQuantizeThreads / (kTile / 8);
 __device__ inline int fill_row() { return threadIdx.x / (kTile / 8); }
 __device__ inline int fill_col() { return threadIdx.x % (kTile / 8) * 8; }
 
-template <bool kGated, bool kGradient, class Function>
-__device__ float fuse(Function function, const Activation& activation, bool for_up, float x,
-                      float up, float dy) {
+template <bool kGated, bool kGradient, bool kForUp, class Function>
+__device__ float fuse(Function function, const Activation& activation, float x, float up,
+                      float dy) {
   const Point gate = function(x);
   if constexpr (!kGated) return kGradient ? gate.slope * dy : gate.value;
   const Point other = clip_up(activation, up);
   if constexpr (!kGradient) return gate.value * other.value;
-  return (for_up ? gate.value * other.slope : gate.slope * other.value) * dy;
+  return (kForUp ? gate.value * other.slope : gate.slope * other.value) * dy;
 }
 
-template <DType kType, bool kActivated, bool kGated, bool kGradient>
+template <DType kType, bool kActivated, bool kGated, bool kGradient, bool kForUp = false>
 __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const Window& window,
                            bool summing, float (&sums)[8]) {
   // As many rows in flight as 32 registers hold.
   constexpr int kInputs = 1 + kGated + kGradient;
   constexpr int kBatch = 8 / Eight<kType>::kChunks / (kInputs == 3 ? 4 : kInputs);
-  const bool for_up = kGated && kGradient && window.col + fill_col() >= source.up_from;
-  const int col = window.col + fill_col() - (for_up ? source.up_from : 0);
+  const int col = window.col + fill_col() - (kForUp ? source.up_from : 0);
+  // Its own gradient depends on `up` only through the clamp.
+  const bool reads_up = kGated && (!kForUp || source.activation.limit < INFINITY);
   const int rows = fill_col() < window.cols ? window.rows : 0;
 #pragma unroll 1
   for (int first = fill_row(); first < kTile; first += kBatch * kFillRows) {
@@ -44,7 +45,7 @@ __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const 
       const int64_t row = window.row + first + i * kFillRows;
       if (first + i * kFillRows >= rows) continue;
       x[i] = Eight<kType>::load(source.x, row * source.x_pitch + col);
-      if (kGated) up[i] = Eight<kType>::load(source.up, row * source.x_pitch + col);
+      if (reads_up) up[i] = Eight<kType>::load(source.up, row * source.x_pitch + col);
       if (kGradient) dy[i] = Eight<kType>::load(source.dy, row * source.dy_pitch + col);
     }
 #pragma unroll
@@ -57,8 +58,8 @@ __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const 
         with_function(source.activation, [&](auto function) {
 #pragma unroll
           for (int j = 0; j < 8; ++j) {
-            values[j] = fuse<kGated, kGradient>(function, source.activation, for_up, values[j],
-                                                up[i][j], dy[i][j]);
+            values[j] = fuse<kGated, kGradient, kForUp>(function, source.activation, values[j],
+                                                        up[i][j], dy[i][j]);
           }
         });
         x[i] = Eight<kType>::round(values);
@@ -79,8 +80,12 @@ __device__ void fill(SharedTile<kType>& tile, const Source& source, const Window
     return fill_fused<kType, false, false, false>(tile, source, window, summing, sums);
   }
   if (kMayBeGated && source.activation.gated) {
-    if (source.dy) return fill_fused<kType, true, true, true>(tile, source, window, summing, sums);
-    return fill_fused<kType, true, true, false>(tile, source, window, summing, sums);
+    if (!source.dy)
+      return fill_fused<kType, true, true, false>(tile, source, window, summing, sums);
+    if (window.col + fill_col() >= source.up_from) {
+      return fill_fused<kType, true, true, true, true>(tile, source, window, summing, sums);
+    }
+    return fill_fused<kType, true, true, true>(tile, source, window, summing, sums);
   }
   if (source.dy) return fill_fused<kType, true, false, true>(tile, source, window, summing, sums);
   fill_fused<kType, true, false, false>(tile, source, window, summing, sums);

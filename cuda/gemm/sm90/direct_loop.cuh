@@ -5,23 +5,17 @@
 
 namespace sgmm::sm90 {
 
-template <class Shape_, class Instruction_>
-class DirectLoop {
- public:
+template <class Shape_, class Instruction>
+struct DirectLoop {
   using Shape = Shape_;
-  using Instruction = Instruction_;
-  using OperandStages = Stages<Shape, Instruction>;
-
-  // It has no scales.
-  struct Position {};
-  __device__ void init() {}
-  __device__ void load_scales(const Product&, const Tile&, Position&) {}
+  using OperandStages = Stages<Shape, Instruction, Scaling::kNone>;
 
   // One stage's products stay in flight while the next stage's start.
   template <int kLive>
-  __device__ void run(typename Shape::Sums (&sums)[Shape::kSlabsEach], OperandStages& stages,
-                      const typename OperandStages::Buffers* buffers, int steps, int warp,
-                      typename OperandStages::Position& at, Position&) {
+  __device__ static void run(typename Shape::Sums (&sums)[Shape::kSlabsEach], OperandStages& stages,
+                             const typename OperandStages::Buffers* buffers, const Tile& tile,
+                             int warp, typename OperandStages::Position& at) {
+    const int steps = OperandStages::steps_of(tile);
     int previous_slot = 0;
 #pragma unroll
     for (int own = 0; own < kLive; ++own) pin(sums[own]);

@@ -28,7 +28,7 @@ class Epilogue {
 
   __device__ void init() { ring_.init(32, Shape::kWarps); }
 
-  // For the warp that loads scales.
+  // For one warp.
   __device__ void load_terms(const Product& product, const Tile& tile, Cursor<1>& at) {
     if (!has_terms(product)) return;
     const int cols = min(product.b.rows - tile.col, Shape::kCols);

@@ -9,7 +9,7 @@ namespace sgmm::sm90 {
 template <class Loop>
 class MatmulBlock {
   using Shape = typename Loop::Shape;
-  using OperandStages = Stages<Shape, typename Loop::Instruction>;
+  using OperandStages = typename Loop::OperandStages;
 
  public:
   static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterBlocks = Shape::kClusterBlocks;
@@ -17,14 +17,18 @@ class MatmulBlock {
   using Queue = TileQueue<kRows, kCols, kClusterBlocks>;
 
   static void launch(const Product& product, cudaStream_t stream) {
-    launch_persistent<MatmulBlock>({OperandStages::map_a(product), OperandStages::map_b(product),
-                                    Epilogue<Shape>::map_out(product), product},
-                                   stream);
+    Params params{OperandStages::map_a(product), OperandStages::map_b(product),
+                  Epilogue<Shape>::map_out(product), product};
+    if constexpr (OperandStages::Scales::kPresent) {
+      params.scales = arrange_scales(product, stream);
+    } else {
+      zero_tile_counter(product, stream);
+    }
+    launch_persistent<MatmulBlock>(params, stream);
   }
 
   __device__ void init() {
     stages_.init();
-    loop_.init();
     epilogue_.init();
   }
 
@@ -33,25 +37,19 @@ class MatmulBlock {
     queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, at); });
   }
 
-  __device__ void load_scales(const Product& product, Queue& queue) {
-    typename Loop::Position scales_at;
-    Cursor<1> terms_at;
-    queue.for_each([&](const Tile& tile) {
-      loop_.load_scales(product, tile, scales_at);
-      epilogue_.load_terms(product, tile, terms_at);
-    });
+  __device__ void load_words(const Product& product, Queue& queue) {
+    Cursor<1> at;
+    queue.for_each([&](const Tile& tile) { epilogue_.load_terms(product, tile, at); });
   }
 
   __device__ void multiply(const Params& params, Queue& queue, int warp) {
     typename OperandStages::Position stage_at;
-    typename Loop::Position scales_at;
     Cursor<1> terms_at;
     Turns<kWarpgroups>::begin(warp);
     queue.for_each([&](const Tile& tile) {
       typename Shape::Sums sums[Shape::kSlabsEach] = {};
-      const int steps = uniform(ceil_div(tile.depth, OperandStages::kDepth));
       with_constant<Shape::kSlabsEach>(uniform(Shape::live_slabs(warp, tile.rows)), [&](auto live) {
-        loop_.template run<live.value>(sums, stages_, operands_, steps, warp, stage_at, scales_at);
+        Loop::template run<live.value>(sums, stages_, operands_, tile, warp, stage_at);
       });
       epilogue_.finish(sums, results_, params, tile, warp, terms_at);
     });
@@ -73,7 +71,6 @@ class MatmulBlock {
   typename OperandStages::Buffers operands_[Shape::kStages];
   typename Epilogue<Shape>::Buffers results_;
   OperandStages stages_;
-  Loop loop_;
   Epilogue<Shape> epilogue_;
 };
 

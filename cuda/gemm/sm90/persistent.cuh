@@ -2,7 +2,7 @@
 //
 // A `Block` type is the kernel's shared memory. It gives the tile's shape and three roles:
 //   load_operands   one warp feeds the stages by bulk tensor copies
-//   load_scales     one warp feeds what those cannot, for lack of 16-byte alignment
+//   load_words      one warp feeds what those cannot, for lack of 16-byte alignment
 //   multiply        kWarpgroups warpgroups multiply and store
 // Two more warps claim tiles and zero the dead rows.
 #pragma once
@@ -11,12 +11,14 @@
 
 #include "common/launch.h"
 #include "gemm/sm90/scheduler.cuh"
+#include "gemm/sm90/step_scales.h"
 
 namespace sgmm::sm90 {
 
 struct Params {
   CUtensorMap a, b, out;
   Product product;
+  BothStepScales scales;
 };
 
 template <class Block>
@@ -34,7 +36,7 @@ __device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
   if (warp == 0) {
     shared.block.load_operands(params, shared.queue);
   } else if (warp == 1) {
-    shared.block.load_scales(product, shared.queue);
+    shared.block.load_words(product, shared.queue);
   } else if (warp == 2) {
     if (blockIdx.x % Block::kClusterBlocks == 0) shared.queue.schedule(product);
   } else if (product.ragged == Ragged::kRows && product.define_dead) {
@@ -71,6 +73,11 @@ __global__ void __launch_bounds__(kThreads<Block>, 1) __cluster_dims__(Block::kC
   sync_cluster();
 }
 
+inline void zero_tile_counter(const Product& product, cudaStream_t stream) {
+  check_cuda(cudaMemsetAsync(product.scratch, 0, sizeof(int), stream), "cudaMemsetAsync");
+}
+
+// The tile counter must have been zeroed.
 template <class Block>
 void launch_persistent(const Params& params, cudaStream_t stream) {
   constexpr int kBlocks = Block::kClusterBlocks;
@@ -81,7 +88,6 @@ void launch_persistent(const Params& params, cudaStream_t stream) {
   require(most_tiles < (1 << 30), "the product has more than 2^30 tiles");
   const int64_t clusters =
       std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kBlocks);
-  check_cuda(cudaMemsetAsync(product.tile_counter, 0, sizeof(int), stream), "cudaMemsetAsync");
   launch(persistent<Block>, clusters * kBlocks, kThreads<Block>, sizeof(Shared<Block>), stream,
          params);
 }

@@ -2,72 +2,64 @@
 // added into float32 registers, by one warpgroup while the tensor cores serve another.
 #pragma once
 
-#include "gemm/sm90/scale_ring.cuh"
 #include "gemm/sm90/stages.cuh"
 #include "gemm/sm90/turns.cuh"
 
 namespace sgmm::sm90 {
 
-template <class Shape_, class Instruction_, Scaling kScaling>
+template <class Shape_, class Instruction, Scaling kScaling>
 class PromotingLoop {
-  using Scales = ScaleRing<Shape_, kScaling>;
-  using Step = typename Scales::Step;
-  // Both pay only with three warpgroups, which have a slab each and registers to spare.
-  static constexpr bool kTakingTurns = Shape_::kSlabsEach == 1, kProbing = kTakingTurns;
-
  public:
   using Shape = Shape_;
-  using Instruction = Instruction_;
-  using OperandStages = Stages<Shape, Instruction>;
-  using Sums = typename Shape::Sums;
-  using Position = typename Scales::Position;
-
-  __device__ void init() { scales_.init(); }
-
-  __device__ void load_scales(const Product& product, const Tile& tile, Position& at) {
-    if constexpr (kScaling != Scaling::kNone) scales_.load(product, tile, at);
-  }
+  using OperandStages = Stages<Shape, Instruction, kScaling>;
 
   template <int kLive>
-  __device__ void run(Sums (&sums)[Shape::kSlabsEach], OperandStages& stages,
-                      const typename OperandStages::Buffers* buffers, int steps, int warp,
-                      typename OperandStages::Position& at, Position& scales_at) {
+  __device__ static void run(typename Shape::Sums (&sums)[Shape::kSlabsEach], OperandStages& stages,
+                             const typename OperandStages::Buffers* buffers, const Tile& tile,
+                             int warp, typename OperandStages::Position& at) {
+    const typename Scales::Skew skew = Scales::skew_of(tile);
     bool ready = false;
-    for (int left = steps; left > 0; left -= Scales::kChunk) {
-      const Step* step = scales_.wait(scales_at);
 #pragma unroll 1
-      for (int count = min(left, Scales::kChunk); count > 0; --count, ++step) {
-        if (!ready) stages.wait(at);
-        const int slot = at.slot;
-        at.advance();
-        if constexpr (kLive == 0) {
-          stages.release(slot);
-          in_turn(warp, [] {});
-        }
-        typename Scales::Columns columns;
-#pragma unroll
-        for (int own = 0; own < kLive; ++own) {
-          Sums partial;
-          in_turn(warp, [&] {
-            cute::warpgroup_arrive();
-            OperandStages::start(partial, false, buffers, slot, Shape::slab_of(warp, own));
-            cute::warpgroup_commit_batch();
-          });
-          // All that can be is done while the products run.
-          const float2 rows = step->rows(Shape::first_row(warp, own));
-          if (own == 0) columns = step->columns();
-          if (kProbing) ready = stages.ready(at);
-          cute::warpgroup_wait<0>();
-          pin(partial);
-          if (own == kLive - 1) stages.release(slot);
-          promote(sums[own], partial, rows, columns);
-        }
+    for (int steps = OperandStages::steps_of(tile); steps > 0; --steps) {
+      if (!ready) stages.wait(at);
+      const int slot = at.slot;
+      at.advance();
+      if constexpr (kLive == 0) {
+        stages.release(slot);
+        in_turn(warp, [] {});
       }
-      scales_.release(scales_at);
+      typename Scales::Columns columns;
+#pragma unroll
+      for (int own = 0; own < kLive; ++own) {
+        float2 rows;
+        const auto read_scales = [&] {
+          rows = stages.scales(slot).rows(Shape::first_row(warp, own), skew);
+          if (own == 0) columns = stages.scales(slot).columns(skew);
+        };
+        // Reads queue behind the products, and many would then delay the promotion.
+        if (kEarly) read_scales();
+        typename Shape::Sums partial;
+        in_turn(warp, [&] {
+          cute::warpgroup_arrive();
+          OperandStages::start(partial, false, buffers, slot, Shape::slab_of(warp, own));
+          cute::warpgroup_commit_batch();
+        });
+        if (!kEarly) read_scales();
+        if (kProbing) ready = stages.ready(at);
+        cute::warpgroup_wait<0>();
+        pin(partial);
+        if (own == kLive - 1) stages.release(slot);
+        promote(sums[own], partial, rows, columns);
+      }
     }
   }
 
  private:
+  using Scales = typename OperandStages::Scales;
+  static constexpr bool kEarly = kScaling == Scaling::kColumn;
+  // Both pay only with three warpgroups, which have a slab each and registers to spare.
+  static constexpr bool kTakingTurns = Shape::kSlabsEach == 1, kProbing = kTakingTurns;
+
   template <class Work>
   __device__ static void in_turn(int warp, Work work) {
     if constexpr (kTakingTurns) Turns<Shape::kWarpgroups>::take(warp);
@@ -75,8 +67,8 @@ class PromotingLoop {
     if constexpr (kTakingTurns) Turns<Shape::kWarpgroups>::pass(warp);
   }
 
-  __device__ static void promote(Sums& sums, const Sums& partial, float2 rows,
-                                 const typename Scales::Columns& columns) {
+  __device__ static void promote(typename Shape::Sums& sums, const typename Shape::Sums& partial,
+                                 float2 rows, const typename Scales::Columns& columns) {
 #pragma unroll
     for (int i = 0; i < Shape::kCols / 2; ++i) {
       const float scale = (i / 2 % 2 ? rows.y : rows.x) * columns[i / 4 * 2 + i % 2];
@@ -84,8 +76,6 @@ class PromotingLoop {
     }
     pin(sums);
   }
-
-  Scales scales_;
 };
 
 }  // namespace sgmm::sm90

@@ -124,6 +124,15 @@ __device__ inline void send_to_block(void* shared, int4 words, Barrier& landed, 
       : "memory");
 }
 
+// Both addresses and `bytes` are multiples of 16.
+__device__ inline void load_bytes(void* shared, const void* global, int bytes, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
 __device__ inline void load_box(void* shared, const CUtensorMap& map, int3 at, Barrier& landed) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "

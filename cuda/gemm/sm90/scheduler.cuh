@@ -114,7 +114,7 @@ class TileQueue {
       ring_.wait_freed(at);
       // The queue's first filling is dealt out, or one cluster could race to take a small job.
       const int index = round < kSlots ? round * clusters + blockIdx.x / kBlocks
-                                       : kSlots * clusters + claim(product.tile_counter);
+                                       : kSlots * clusters + claim(product.scratch);
       const Tile tile = order.locate(index);
       if (lane_index() < kBlocks) post(tile, at.slot, lane_index());
       if (tile.rows == 0) return;

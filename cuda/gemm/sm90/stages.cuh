@@ -1,7 +1,7 @@
 // The ring of operand stages, for kernels that multiply both operands from shared memory.
 #pragma once
 
-#include "gemm/sm90/persistent.cuh"
+#include "gemm/sm90/stage_scales.cuh"
 #include "gemm/sm90/tensor_map.h"
 #include "gemm/sm90/wgmma.cuh"
 
@@ -41,10 +41,11 @@ struct Instruction {
   static constexpr int kStageDepth = kBoxWidthBytes / kElementBytes;
 };
 
-template <class Shape, class Instruction>
+template <class Shape, class Instruction, Scaling kScaling>
 class Stages {
  public:
   using Position = Cursor<Shape::kStages>;
+  using Scales = StageScales<Shape, kScaling>;
   static constexpr int kDepth = Instruction::kStageDepth;
 
   static CUtensorMap map_a(const Product& product) { return map(product, product.a, kSlabRows); }
@@ -62,6 +63,7 @@ class Stages {
   // For one warp. The blocks of a cluster take turns to fetch the slabs of `a` for all.
   __device__ void load(Buffers* buffers, const Params& params, const Tile& tile, Position& at) {
     const int slabs = ceil_div(tile.rows, kSlabRows);
+    const typename Scales::Source scales(params, tile);
     for (int depth = 0; depth < tile.depth; depth += kDepth, at.advance()) {
       Buffers& stage = buffers[at.slot];
       Barrier& filled = ring_.filled[at.slot];
@@ -69,7 +71,8 @@ class Stages {
       int3 b_at = locate<Instruction::kBKFirst>(params.product, tile, depth, tile.col, tile.group);
       ring_.wait_freed(at);
       if (!elect_one()) continue;
-      filled.arrive_expecting(slabs * kBoxBytes + sizeof(stage.b));
+      filled.arrive_expecting(slabs * kBoxBytes + sizeof(stage.b) + scales.bytes());
+      scales.load(scales_[at.slot], depth / kDepth, params, filled);
 #pragma unroll
       for (int box = 0; box < (Instruction::kBKFirst ? Shape::kCols / kSlabRows : 1); ++box) {
         load_box(stage.b[box], params.b, shift<Instruction::kBKFirst>(b_at, box), filled);
@@ -83,6 +86,9 @@ class Stages {
     }
   }
 
+  __device__ static int steps_of(const Tile& tile) { return uniform(ceil_div(tile.depth, kDepth)); }
+
+  __device__ const Scales& scales(int slot) const { return scales_[slot]; }
   __device__ void wait(Position at) { ring_.wait_filled(at); }
   __device__ bool ready(Position at) { return ring_.filled[at.slot].test(at.lap); }
   __device__ void release(int slot) { ring_.template release_to<Shape::kClusterBlocks>(slot); }
@@ -128,6 +134,7 @@ class Stages {
     return at;
   }
 
+  Scales scales_[Shape::kStages];
   Ring<Shape::kStages> ring_;
 };
 

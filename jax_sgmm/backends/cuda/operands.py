@@ -13,6 +13,8 @@ from jax_sgmm.recipes import E2M1, E4M3, E5M2, E8M0, F32
 
 PROMOTION_DEPTH = 128
 LARGEST_BLOCK = 1 << 16
+# The kernel widens a weight anew for every 128 rows. From this many a group, one pass is cheaper.
+ROWS_THAT_REPAY_WIDENING = 1536
 
 
 def prepare(a: Operand, b: Operand, ragged_rows: bool) -> tuple[Operand, Operand]:
@@ -22,8 +24,8 @@ def prepare(a: Operand, b: Operand, ragged_rows: bool) -> tuple[Operand, Operand
         if a.scale is not None or b.scale is not None:
             a, b = _reblock(a, 1), _reblock(b, _shared_rows(b))
     elif _fits_bfloat16(a) and _fits_bfloat16(b):
+        b = b if ragged_rows and _widens_in_kernel(a, b) else _widen(b, jnp.bfloat16)
         a = _widen(a, jnp.bfloat16)
-        b = b if ragged_rows and _widens_in_kernel(b) else _widen(b, jnp.bfloat16)
     a, b = _with_simple_blocks(a), _with_simple_blocks(b)
     if ragged_rows:
         multiple = max(_alignment(each) for each in (a, b) if each.layout is Layout.K_LAST)
@@ -101,8 +103,10 @@ def _fits_bfloat16(operand: Operand) -> bool:
     return operand.data.dtype in (jnp.bfloat16, E4M3, E5M2, E2M1)
 
 
-def _widens_in_kernel(b: Operand) -> bool:
-    if b.scale is None:
+def _widens_in_kernel(a: Operand, b: Operand) -> bool:
+    """Plain tokens mean serving, where a widened copy of the weights might not even fit."""
+    many_rows = lines_of(a) >= ROWS_THAT_REPAY_WIDENING * len(b.data)
+    if b.scale is None or (many_rows and a.scale is not None):
         return False
     is_nvfp4 = (b.data.dtype, b.scale.dtype, b.block) == (E2M1, E4M3, (1, 16))
     return is_nvfp4 or (b.scale.dtype, b.block) == (E8M0, (1, 32))

@@ -74,7 +74,7 @@ def _product(
         },
         {
             "out": jax.ShapeDtypeStruct((members * lines_of(a), pitch), spec.out_dtype),
-            "tile_counter": jax.ShapeDtypeStruct((1,), jnp.int32),
+            "scratch": jax.ShapeDtypeStruct((4 + _scale_room(a) + _scale_room(b),), jnp.int32),
         },
         **_attributes("a", a),
         **_attributes("b", b),
@@ -85,6 +85,15 @@ def _product(
         portable=_portable_only,
     )["out"]
     return out.reshape(members, -1, pitch)[:, :rows, :cols]
+
+
+def _scale_room(operand: Operand) -> int:
+    """The words in which Hopper's FP8 kernel transposes float32 scales and aligns their rows."""
+    if operand.scale is None or operand.scale.dtype != jnp.float32:
+        return 0
+    members, lines, steps = operand.scale.shape
+    in_order = steps == 1 and lines % 4 == 0
+    return 0 if in_order else members * steps * extension.round_up(lines, 4)
 
 
 def _buffers(side: str, operand: Operand) -> dict[str, jax.Array | None]:
