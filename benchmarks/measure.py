@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import multiprocessing
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
@@ -12,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from benchmarks.clock import jax_stream, median_seconds
 from benchmarks.contenders import CONTENDERS, Program, TorchPeer
 from benchmarks.problems import Problem, worst_error
 
-ROUNDS, CALLS, PAUSE_SECONDS = 5, 10, 0.05
 SEED = np.uint32(1)
 DEEPGEMM_COMPILERS = 7  # each holds a workload's operands on the device
 
@@ -148,7 +146,7 @@ def _time_program(
     error = _checked(entry, _on_host(compiled.sample(run())), expected)
     use = compiled.step.memory_analysis()
     memory = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
-    seconds = _median_seconds(run, jax.block_until_ready)
+    seconds = median_seconds(run, jax_stream)
     return Timing(seconds, error, compiled.residual_bytes, memory)
 
 
@@ -163,7 +161,7 @@ def _time_torch(entry: Entry, inputs: list[jax.Array], expected: list[np.ndarray
     call = peers.build(peer.module, peer.function, tensors, problem.routing())
     samples = [part.float().cpu().numpy() for part in problem.sample(call.unpad(call.run()))]
     error = _checked(entry, samples, expected)
-    return Timing(_median_seconds(call.run, lambda _: peers.wait()), error, call.residual_bytes)
+    return Timing(median_seconds(call.run, peers.stream), error, call.residual_bytes)
 
 
 def _checked(entry: Entry, samples: list[np.ndarray], expected: list[np.ndarray]) -> float:
@@ -171,16 +169,3 @@ def _checked(entry: Entry, samples: list[np.ndarray], expected: list[np.ndarray]
     if not error <= tolerance:
         raise ArithmeticError(f"wrong result: a row is off by {error:.3g}, past {tolerance}")
     return error
-
-
-def _median_seconds(run: Callable[[], Any], finish: Callable[[Any], Any]) -> float:
-    finish([run(), run()])
-    rounds = []
-    for _ in range(ROUNDS):
-        time.sleep(PAUSE_SECONDS)
-        start = time.perf_counter()
-        for _ in range(CALLS - 1):
-            run()
-        finish(run())
-        rounds.append((time.perf_counter() - start) / CALLS)
-    return statistics.median(rounds)

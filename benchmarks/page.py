@@ -7,12 +7,15 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks import results
-from benchmarks.measure import CALLS, PAUSE_SECONDS, ROUNDS
+from benchmarks.clock import CALLS, PAUSE_SECONDS, ROUNDS
 from benchmarks.sections import SPEEDUP
 
 METHOD = f"""\
 - A time is the median of {ROUNDS} rounds of {CALLS} back-to-back calls, \
 {PAUSE_SECONDS * 1000:.0f} ms apart, after compiling and warming up.
+  CUDA events on each framework's stream time the round. It is queued behind 3 ms of untimed fills,
+  so that dispatch overlaps as it does in a training run: on the host's clock, JAX's first dispatch
+  after a pause adds 60 to 100 us to each of the ten calls, even of a plain copy.
   Cards differ and slow down as they heat, so compare figures only within a run.
 - Inputs are normal random values. Groups are uneven and unaligned; `benchmarks/workloads.py` has
   the shapes. Only useful FLOPs count. Means are geometric.

@@ -30,15 +30,15 @@ def dry_run(module: str, function: str, shapes: list[tuple[int, ...]], sizes: np
     release()
 
 
-def wait() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
+def stream() -> int:
+    return torch.cuda.current_stream().cuda_stream
 
 
 def release() -> None:
     """Hand cached memory back, since JAX and the other processes share the device."""
-    wait()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
 
 def round_up(value: Any, multiple: int) -> Any:
