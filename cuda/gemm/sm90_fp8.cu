@@ -12,7 +12,8 @@ template <class Op>
 void launch_pair(const Product& product, cudaStream_t stream) {
   using Fp8 = Instruction<Op, 1>;
   if (!product.b.scales.values) {
-    if (product.fast_accum) return MatmulBlock<DirectLoop<FourSlabs, Fp8>>::launch(product, stream);
+    if (product.fast_accum)
+      return MatmulBlock<DirectLoop<ThreeSlabs, Fp8>>::launch(product, stream);
     return MatmulBlock<PromotingLoop<ThreeSlabs, Fp8, Scaling::kNone>>::launch(product, stream);
   }
   if (product.b.scales.block_rows == 1) {
