@@ -36,15 +36,14 @@ class PromotingLoop {
           rows = stages.scales(slot).rows(Shape::first_row(warp, own), skew);
           if (own == 0) columns = stages.scales(slot).columns(skew);
         };
-        // Reads queue behind the products, and many would then delay the promotion.
-        if (kEarly) read_scales();
+        if (kReadingFirst) read_scales();
         typename Shape::Sums partial;
         in_turn(warp, [&] {
           cute::warpgroup_arrive();
           OperandStages::start(partial, false, buffers, slot, Shape::slab_of(warp, own));
           cute::warpgroup_commit_batch();
         });
-        if (!kEarly) read_scales();
+        if (!kReadingFirst) read_scales();
         if (kProbing) ready = stages.ready(at);
         cute::warpgroup_wait<0>();
         pin(partial);
@@ -56,7 +55,8 @@ class PromotingLoop {
 
  private:
   using Scales = typename OperandStages::Scales;
-  static constexpr bool kEarly = kScaling == Scaling::kColumn;
+  // Reads queue behind a warp's products, where many would delay its promotion.
+  static constexpr bool kReadingFirst = kScaling == Scaling::kColumn;
   // Both pay only with three warpgroups, which have a slab each and registers to spare.
   static constexpr bool kTakingTurns = Shape::kSlabsEach == 1, kProbing = kTakingTurns;
 
