@@ -54,12 +54,35 @@ def as_dtype(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
 def typed_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
     """`as_array`, for an array that must have one of the `allowed` dtypes."""
     array = as_array(name, value)
-    if array.dtype not in allowed:
-        raise TypeError(
-            f"{name} must have dtype {one_of(allowed)}, but has {array.dtype}; "
-            "convert it with .astype()"
-        )
-    return array
+    if array.dtype in allowed:
+        return array
+    if np.float32 in allowed and _is_python_numbers(value):
+        return array.astype(np.float32)
+    remedy = "convert it with .astype()"
+    if array.dtype == np.uint8 and any(dtype.itemsize == 1 for dtype in allowed):
+        remedy = "use .view() on the bytes of 8-bit floats, or jax_sgmm.interop on a checkpoint's"
+    raise TypeError(f"{name} must have dtype {one_of(allowed)}, but has {array.dtype}; {remedy}")
+
+
+def _is_python_numbers(value: Any) -> bool:
+    """Whether it has no dtype of its own to respect."""
+    return all(type(leaf) in (int, float) for leaf in jax.tree.leaves(value))
+
+
+def scale_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
+    """`typed_array` for scales, which may be any wide numbers. Bytes could be codes or values."""
+    array = as_array(name, value)
+    if array.dtype.kind in "iuf" and array.dtype.itemsize > 1 and array.dtype not in allowed:
+        array = array.astype(np.float32)
+    return typed_array(name, array, allowed)
+
+
+def is_halves(weight: Any) -> bool:
+    """Whether `weight` is a sequence of stacks, as opposed to one stack in nested sequences."""
+    if not isinstance(weight, tuple | list) or not weight:
+        return False
+    first = weight[0]
+    return (first.ndim if hasattr(first, "ndim") else np.ndim(first)) == 3
 
 
 def check_rank(name: str, shape: tuple[int, ...], *layouts: str) -> None:

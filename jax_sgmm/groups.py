@@ -1,5 +1,6 @@
 """Group sizes: checking them on the host, and turning them into bounds on the device."""
 
+import numbers
 from typing import Any
 
 import jax
@@ -13,8 +14,15 @@ from jax_sgmm import checks, meshes
 _PAIRWISE_GROUPS = 512
 
 
+def _within_int64(number: Any) -> Any:
+    """NumPy would make floats or objects of huge integers, or of a mix of signed and unsigned."""
+    return number if isinstance(number, bool) else min(max(int(number), -(2**63)), 2**63 - 1)
+
+
 def integers(name: str, value: Any) -> Any:
     """An integer array. Host data keeps its width, so that no value wraps before it is checked."""
+    if all(isinstance(leaf, numbers.Integral) for leaf in jax.tree.leaves(value)):
+        value = jax.tree.map(_within_int64, value)
     array = checks.as_array(name, value)
     if not isinstance(array, jax.Array):
         array = np.asarray(value, np.int32 if array.size == 0 else None)
@@ -79,8 +87,8 @@ def bounds_of(
     if offset is not None:
         before += clip_to_int32(meshes.replicate(offset).reshape(()), -count, total)
     if total == 0 or (total <= _PAIRWISE_GROUPS and total * rows < 2**32):
-        counted = jnp.arange(total, dtype=jnp.int32) < jnp.expand_dims(before, -1)
-        edges = jnp.where(counted, sizes, 0).sum(axis=-1, dtype=jnp.uint32)
+        counted = lax.broadcasted_iota(jnp.int32, (1, 1, total), 2) < before[:, :, None]
+        edges = jnp.where(counted, sizes[None, None], 0).sum(axis=-1, dtype=jnp.uint32)
         return jnp.minimum(edges, rows).astype(jnp.int32)
     ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes)
     return jnp.pad(ends, (1, 0))[jnp.clip(before, 0, total)].astype(jnp.int32)

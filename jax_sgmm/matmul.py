@@ -165,7 +165,7 @@ def _multiply(spec: ProductSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -
         return result
     live = operands.per_row(jnp.ones(len(bounds), bool), bounds, len(bias))
     bias = jnp.where(live, meshes.replicate(bias), 0)
-    return (result + bias.astype(F32)).astype(spec.out_dtype)
+    return (result + bias[None].astype(F32)).astype(spec.out_dtype)
 
 
 def _multiply_whole(spec: ProductSpec, a: Matrix, b: Matrix, bias: Any) -> jax.Array:

@@ -38,12 +38,14 @@ def from_stack(parts: Parts, block: Block | None, layout: Layout = Layout.K_LAST
 
 
 def from_rows(parts: Parts, block: Block | None, bounds: jax.Array | None) -> Operand:
-    """A matrix with a scalar `group_scale`, or one for each group of rows in `bounds`."""
+    """A matrix with a scalar `group_scale`, or one for each group of rows in `bounds`.
+
+    Without `bounds` there may be one for each row, as in a member that `vmap` took from a stack.
+    """
     factor = parts.group_scale
-    if factor is not None and factor.size == 1:
-        factor = factor.reshape(1, 1)
-    elif factor is not None:
-        assert bounds is not None
+    if factor is not None and (factor.size == 1 or bounds is None):
+        factor = factor.reshape(1, factor.size)
+    elif factor is not None and bounds is not None:
         factor = per_row(factor, bounds, len(parts.data))[None]
     return Operand(parts.data, parts.scale, factor, block)
 

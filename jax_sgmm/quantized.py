@@ -155,13 +155,6 @@ def _check_sizes(group_sizes: Any, shape: tuple[int, ...]) -> Any:
     return groups.check_sizes(group_sizes, shape[0])
 
 
-def _scale_array(name: str, value: Any) -> Any:
-    array = checks.as_array(name, value)
-    if isinstance(array, np.ndarray) and (array.dtype == np.float64 or isinstance(value, int)):
-        array = array.astype(F32)
-    return checks.typed_array(name, array, SCALES)
-
-
 def _check_scale(scale: Any, block: Block | None, shape: tuple[int, ...]) -> Any:
     if scale is None and block is None:
         return None
@@ -172,7 +165,7 @@ def _check_scale(scale: Any, block: Block | None, shape: tuple[int, ...]) -> Any
             "scale needs block=(r, k), the extent of one of its entries; pass a scale for whole "
             "matrices as group_scale"
         )
-    scale, (r, k) = _scale_array("scale", scale), block
+    scale, (r, k) = checks.scale_array("scale", scale, SCALES), block
     expected = (*shape[:-2], -(-shape[-2] // r), -(-shape[-1] // k) if k else 1)
     checks.check_shape("scale", scale.shape, expected, f"for data {shape} and block={block}")
     return scale
@@ -181,7 +174,7 @@ def _check_scale(scale: Any, block: Block | None, shape: tuple[int, ...]) -> Any
 def _check_group_scale(group_scale: Any, sizes: Any, shape: tuple[int, ...]) -> Any:
     if group_scale is None:
         return None
-    factor = _scale_array("group_scale", group_scale).astype(F32)
+    factor = checks.scale_array("group_scale", group_scale, SCALES).astype(F32)
     if len(shape) == 3:
         allowed = [(), shape[:1], shape[:2]]
     else:

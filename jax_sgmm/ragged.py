@@ -68,7 +68,7 @@ def _keeps_all_bits(precision: Any) -> bool:
         return True
     try:
         return lax.Precision(precision) == lax.Precision.HIGHEST
-    except ValueError:
+    except (TypeError, ValueError):
         raise ValueError(
             f"precision must be None, a jax.lax.Precision or its name, but was {precision!r}"
         ) from None

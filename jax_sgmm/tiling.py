@@ -44,6 +44,6 @@ def _tile_scales(scale: jax.Array, width: int, bounds: jax.Array, count: int) ->
     facts = jnp.stack([ends - blocks, ends, tile_bounds[:, 0]], axis=1)
     start, end, first_tile = tiles.spread(facts, tile_bounds, count).T[:, :, None]
     tile = jnp.arange(count, dtype=jnp.int32)[:, None] - first_tile
-    column = start + tile * (TILE // width) + jnp.arange(TILE // width, dtype=jnp.int32)
+    column = start + tile * (TILE // width) + jnp.arange(TILE // width, dtype=jnp.int32)[None]
     column = jnp.where(column < end, column, scale.shape[1])
     return jnp.take(scale.T, column, axis=0, mode="fill", fill_value=1).mT

@@ -46,6 +46,7 @@ WRONG_VALUES = [
     (lambda: quantize(X, "blockwise", [3, -1]), "group_sizes", "-1"),
     (lambda: quantize(X, "blockwise", np.array([3, 6])), "group_sizes", "9", "8"),
     (lambda: quantize(X, "blockwise", np.array([2**63, 2**63], np.uint64)), "group_sizes"),
+    (lambda: quantize(X, "blockwise", [2**70, 1]), "group_sizes", "at most 8"),
     (lambda: quantize(X, "blockwise", [[3, 5]]), "group_sizes", "1, 2"),
     (lambda: quantize_grad(X, activation="gelu"), "x", "activation"),
     (lambda: quantize_grad(X, x=X), "x", "activation"),
@@ -82,7 +83,7 @@ WRONG_VALUES = [
 WRONG_TYPES = [
     (lambda: Quantized(X), "data", "float32", "float8_e4m3fn"),
     (lambda: Quantized(DATA.astype(jnp.float8_e4m3fnuz)), "data", "fnuz"),
-    (lambda: Quantized(DATA, SCALE.astype(np.uint8), block=(128, 128)), "scale", "uint8"),
+    (lambda: Quantized(DATA, SCALE.astype(np.uint8), block=(128, 128)), "scale", "uint8", "view"),
     (lambda: quantize(IDS), "x", "int32", "bfloat16"),
     (lambda: quantize(X, dtype=BF16), "dtype", "bfloat16", "float8_e5m2"),
     (lambda: quantize(X, dtype=E2M1), "dtype", "float4_e2m1fn"),

@@ -8,7 +8,7 @@ from checks import assert_equal
 from inputs import device_sizes
 from oracle import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32
 
-from jax_sgmm import Quantized, quantize
+from jax_sgmm import Quantized, quantize, scaled_grouped_mm
 
 
 @pytest.mark.parametrize(
@@ -84,3 +84,21 @@ def test_unflattening_accepts_placeholders(rng):
     placeholder = object()
     assert jax.tree.map(lambda _: placeholder, stored.mT).scale is placeholder
     assert jax.tree.map(lambda leaf: np.zeros((5, *leaf.shape)), stored).data.shape == (5, 2, 7, 32)
+
+
+@pytest.mark.parametrize("factors", [[2, 3], np.array([2, 3]), np.array([2.0, 3.0])], ids=repr)
+def test_scales_may_be_integers_or_float64(cpu, factors):
+    data, scale = np.ones((2, 1, 1), E4M3), np.reshape(factors, (2, 1, 1)).tolist()
+    with jax.enable_x64(True):
+        value = Quantized(data, scale, block=(1, 1), group_scale=factors).dequantize()
+    assert_equal(value.ravel(), [4, 9])
+
+
+def test_a_member_of_a_stack_keeps_a_group_scale_for_each_row(cpu, rng):
+    def use(member):
+        return member.dequantize(), scaled_grouped_mm(np.eye(32), member.mT, out_dtype=F32)
+
+    stored, value = inputs.stored(rng, (2, 7, 32), E2M1, (1, 16), E4M3, (2, 7))
+    dequantized, product = jax.jit(jax.vmap(use))(stored)
+    np.testing.assert_allclose(dequantized, value, rtol=1e-6)
+    np.testing.assert_allclose(product.mT, value, rtol=1e-6)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_sgmm import checks
-from jax_sgmm.recipes import E2M1, E8M0, F32
+from jax_sgmm.recipes import E2M1, E8M0
 
 BYTE = np.dtype(np.uint8)
 
@@ -20,10 +20,7 @@ def narrow_floats(name: str, value: Any, dtype: np.dtype) -> Any:
 
 def real_scales(name: str, value: Any) -> Any:
     """Scales that are given by their values, in any floating dtype or as Python numbers."""
-    array = checks.as_array(name, value)
-    if array.dtype == np.float64 or not hasattr(value, "dtype"):
-        array = array.astype(F32)
-    return checks.typed_array(name, array, (*checks.FLOATS, E8M0))
+    return checks.scale_array(name, value, (*checks.FLOATS, E8M0))
 
 
 @jax.jit

@@ -59,7 +59,7 @@ def unswizzle_stack(flat: jax.Array, count: int, rows: int, cols: int) -> jax.Ar
 def unswizzle_row_groups(flat: jax.Array, heights: jax.Array, rows: int, cols: int) -> jax.Array:
     """`[rows, cols]`, from one run for each group of `heights[g]` rows."""
     start, row, _ = _locate(heights, swizzled_size(heights, cols), rows)
-    column = jnp.arange(cols, dtype=jnp.int32)
+    column = jnp.arange(cols, dtype=jnp.int32)[None]
     return _gather(flat, start[:, None] + _position(row[:, None], column, cols))
 
 
@@ -67,7 +67,7 @@ def unswizzle_column_groups(flat: jax.Array, widths: jax.Array, rows: int, cols:
     """`[rows, cols]`, from one run for each group of `widths[g]` columns."""
     start, column, width = _locate(widths, swizzled_size(rows, widths), cols)
     row = jnp.arange(rows, dtype=jnp.int32)[:, None]
-    return _gather(flat, start + _position(row, column, width))
+    return _gather(flat, start[None] + _position(row, column[None], width[None]))
 
 
 def _locate(extents: jax.Array, run_sizes: jax.Array, count: int) -> tuple[jax.Array, ...]:

@@ -33,7 +33,7 @@ def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
 
 
 def _take(array: jax.Array, index: jax.Array) -> jax.Array:
-    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _to_rows(tokens: jax.Array, routes: Routes) -> jax.Array:

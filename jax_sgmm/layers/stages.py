@@ -41,13 +41,6 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
-def _is_halves(weight: Any) -> bool:
-    """Whether `weight` is a sequence of stacks, as opposed to one stack in nested lists."""
-    if not isinstance(weight, tuple | list) or not weight:
-        return False
-    return isinstance(weight, tuple) or getattr(weight[0], "ndim", 0) == 3
-
-
 def check_stage(
     names: Names,
     given: Branch,
@@ -57,7 +50,7 @@ def check_stage(
 ) -> tuple[Stage, int]:
     """The stage that takes rows of `width`, and the width that its activation gives."""
     weight, bias, prepared = given
-    if not _is_halves(weight):
+    if not checks.is_halves(weight):
         branch = _check_branch(names, given, width, formats)
         return (branch,), output_width(activation, names.weight, branch.weight.shape)
     if len(weight) != 2 or activation is None or not activation.gated:

@@ -27,7 +27,7 @@ def edges_passed(edges: jax.Array, count: int) -> jax.Array:
     """For each position below `count`, how many of the sorted `edges` lie at or before it."""
     positions = jnp.arange(count, dtype=jnp.int32)
     if len(edges) <= _FEW_EDGES:
-        return (edges <= positions[:, None]).sum(axis=1, dtype=jnp.int32)
+        return (edges[None] <= positions[:, None]).sum(axis=1, dtype=jnp.int32)
     return jnp.searchsorted(edges, positions, side="right")
 
 
@@ -59,7 +59,7 @@ def to_tiles(matrix: jax.Array, bounds: jax.Array) -> jax.Array:
     tiles = tile_bounds(bounds)
     start, end, first = spread(jnp.column_stack([bounds, tiles[:, 0]]), tiles, count).T
     first_row = start + (jnp.arange(count, dtype=jnp.int32) - first) * TILE
-    row = first_row[:, None] + jnp.arange(TILE, dtype=jnp.int32)
+    row = first_row[:, None] + jnp.arange(TILE, dtype=jnp.int32)[None]
     return take_or_zero(matrix, jnp.where(row < end[:, None], row, len(matrix))).mT
 
 
