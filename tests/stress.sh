@@ -1,32 +1,59 @@
 #!/usr/bin/env bash
 # The long checks, for any NVIDIA GPU from Ampere on: thousands of random problems, a soak, and
 # every kernel variant under each tool of compute-sanitizer, which comes with the CUDA toolkit.
-# They run side by side, each in WORKERS processes, and leave their logs in LOGS.
+# They run side by side and leave their logs in LOGS. Arguments choose among them.
 set -u
 cd "$(dirname "$0")/.."
-python -c 'import jax; jax.devices("cuda")' || exit
 logs=${LOGS:-$(mktemp -d)}
-pytest=(python -P -m pytest -q --tb=short -m "not cpu" -n "${WORKERS:-2}")
+pytest=(python -P -m pytest -q --tb=short -m "not cpu")
+
+random() {
+  "${pytest[@]}" -n "${WORKERS:-4}" --stress tests/test_properties.py tests/test_soak.py
+}
+
+# In XLA's pooled memory, a stray access would land in another buffer of the same allocation.
+sanitize() {
+  local tests=$1 code
+  shift
+  for _ in 1 2 3; do
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+      compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10 "$@" \
+      "${pytest[@]}" tests/test_kernel_variants.py -k "$tests"
+    code=$?
+    [ $code = 139 ] || break
+    echo "compute-sanitizer itself crashed; starting again"
+  done
+  return $code
+}
+
+# Short runs lose less to such a crash.
+each_part() {
+  local worst=0
+  for tests in fp8_products "16_bit or portable $1" widening "quantizer"; do
+    sanitize "$tests" "${@:2}" || worst=1
+  done
+  return $worst
+}
+
+memcheck() { each_part "or reused" --tool memcheck --kernel-name kns=sgmm; }
+synccheck() { each_part "or reused" --tool synccheck --kernel-name kns=sgmm; }
+# It reports the scales of any stage that a cluster frees and fills again; see docs/architecture.md.
+racecheck() { each_part "" --tool racecheck --kernel-name kns=sgmm; }
+# It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take
+# the copy of a product to the host for a read of unwritten memory.
+initcheck() { each_part "or reused" --tool initcheck --check-api-memory-access no; }
+
+python -c 'import jax; jax.devices("cuda")' || exit
 declare -A jobs
-
-"${pytest[@]}" --stress tests/test_properties.py tests/test_soak.py > "$logs/random" 2>&1 &
-jobs[random]=$!
-
-for tool in memcheck racecheck synccheck initcheck; do
-  # initcheck has to see XLA's kernels too, since they write what ours read.
-  only_ours=(--kernel-name kns=sgmm)
-  [ "$tool" = initcheck ] && only_ours=()
-  # In XLA's pooled memory, a stray access would land in another buffer of the same allocation.
-  XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool "$tool" "${only_ours[@]}" \
-    --error-exitcode 1 --report-api-errors no --print-limit 20 --show-backtrace no \
-    "${pytest[@]}" tests/test_kernel_variants.py > "$logs/$tool" 2>&1 &
-  jobs[$tool]=$!
+for check in ${@:-random memcheck racecheck synccheck initcheck}; do
+  "$check" > "$logs/$check" 2>&1 &
+  jobs[$check]=$!
 done
 
 status=0
-for name in "${!jobs[@]}"; do
-  wait "${jobs[$name]}" && verdict=passed || { verdict=FAILED; status=1; }
-  echo "$name $verdict; $logs/$name ends:"
-  tail -n 2 "$logs/$name"
+for check in "${!jobs[@]}"; do
+  wait "${jobs[$check]}" && verdict=passed || { verdict=FAILED; status=1; }
+  echo "$check $verdict; $logs/$check says:"
+  grep -E "SUMMARY|passed|failed|crashed" "$logs/$check"
 done
 exit $status

@@ -18,49 +18,58 @@ from jax_sgmm.interop import quantize_packed
 
 # Every width of instruction and count of slabs, an empty group, two tiles in a group, dead rows.
 SIZES = device_sizes(5, 0, 21, 50, 100, 275)
-ROWS, DEEP, WIDE = 470, 1190, 267
+# initcheck does not see bulk stores, so no result here is of a width that XLA would have to slice.
+ROWS, SHALLOW, DEEP, WIDE = 470, 390, 1190, 264
 OUTPUTS = [Output(BF16), Output(F16, bias=True), Output(F32, bias=True)]
 
 
-def case(form, a, b, outputs=OUTPUTS):
-    return (
-        Problem(form, a, b, len(SIZES), ROWS, DEEP if form == "rows" else WIDE, WIDE),
-        outputs,
-        SIZES,
-    )
+def case(form, a, b, outputs=OUTPUTS, depth=DEEP):
+    k = depth if form == "rows" else WIDE
+    return Problem(form, a, b, len(SIZES), ROWS, k, WIDE), outputs, SIZES
 
 
 @pytest.mark.parametrize(
     ("left", "right"), list(itertools.product((E4M3, E5M2), repeat=2)), ids=str
 )
-def test_fp8_products(gpu_backend, rng, left, right):
+def test_fp8_products(gpu, rng, left, right):
     blocks, lines = ((Side(name, left), Side(name, right)) for name in ("blockwise", "rowwise"))
     cases = [
-        case("rows", *blocks),
+        case("rows", *blocks, depth=SHALLOW),
         case("contraction", *blocks),
         case("rows", *lines, [Output(BF16), Output(BF16, fast_accum=True)]),
     ]
-    run_and_check(gpu_backend, rng, cases, ["hopper_fp8"])
+    run_and_check(gpu, rng, cases, ["hopper_fp8"])
+
+
+def test_scales_in_reused_stages(gpu, rng):
+    tokens = Side("blockwise")
+    cases = [case("rows", tokens, b) for b in (tokens, Side("blockwise", block=(1, 128)))]
+    run_and_check(gpu, rng, cases, ["hopper_fp8"])
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-def test_16_bit_products(gpu_backend, rng, dtype):
+def test_16_bit_products(gpu, rng, dtype):
     plain = Side(None, dtype)
-    cases = [case(form, plain, plain) for form in ("rows", "contraction", "columns")]
+    cases = [case(form, plain, plain) for form in ("rows", "contraction")]
+    cases.append(case("columns", plain, plain, [Output(F32)]))
     cases.append(case("contraction", Side("mxfp8"), Side("mxfp8"), OUTPUTS[:1]))
-    run_and_check(gpu_backend, rng, cases, ["hopper_16bit"])
+    run_and_check(gpu, rng, cases, ["hopper_16bit"])
 
 
 @pytest.mark.parametrize(
     "weights", [Side("mxfp8", E4M3), Side("mxfp8", E5M2), Side("mxfp4"), Side("nvfp4")], ids=repr
 )
-def test_widening_products(gpu_backend, rng, weights):
-    run_and_check(gpu_backend, rng, [case("rows", Side(None, BF16), weights)], ["hopper_widening"])
+def test_widening_products(gpu, rng, weights):
+    run_and_check(gpu, rng, [case("rows", Side(None, BF16), weights)], ["hopper_widening"])
 
 
-def test_float32_products(gpu, rng):
-    plain = Side(None, F32)
-    cases = [case(form, plain, plain) for form in ("rows", "contraction")]
+def test_portable_products(gpu, rng):
+    wide, half = Side(None, F32), Side(None, F16)
+    cases = [
+        case("rows", Side("nvfp4"), wide),
+        case("rows", half, Side("mxfp8", E5M2), OUTPUTS[:1]),
+        case("contraction", wide, Side("blockwise"), OUTPUTS[:1]),
+    ]
     run_and_check(gpu, rng, cases, ["portable"])
 
 

@@ -42,13 +42,18 @@ struct Ring {
     if (elect_one()) freed[slot].arrive();
   }
 
-  // The same, where the first `kBlocks` blocks of the cluster write the slot.
-  template <int kBlocks>
-  __device__ void release_to(int slot) {
+  // The same, where both blocks of a cluster write the slot.
+  __device__ void release_to_pair(int slot) {
     __syncwarp();
     if (!elect_one()) return;
-#pragma unroll
-    for (int rank = 0; rank < kBlocks; ++rank) freed[slot].arrive_in_block(rank);
+    freed[slot].arrive();
+    freed[slot].arrive_in_block(~blockIdx.x & 1);
+  }
+
+  // The same, where the first block of a cluster writes the slot.
+  __device__ void release_to_first(int slot) {
+    __syncwarp();
+    if (elect_one()) freed[slot].arrive_in_block(0);
   }
 };
 

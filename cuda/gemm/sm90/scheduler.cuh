@@ -128,7 +128,7 @@ class TileQueue {
       ring_.wait_filled(at);
       if (tiles_[at.slot].rows == 0) return;
       work(tiles_[at.slot]);
-      ring_.template release_to<1>(at.slot);
+      kBlocks == 1 ? ring_.release(at.slot) : ring_.release_to_first(at.slot);
     }
   }
 
@@ -139,6 +139,10 @@ class TileQueue {
 
   __device__ void post(const Tile& tile, int slot, int rank) {
     Barrier& filled = ring_.filled[slot];
+    if constexpr (kBlocks == 1) {  // asynchronous stores need a cluster of two or more
+      tiles_[slot] = tile;
+      return filled.arrive();
+    }
     filled.arrive_expecting_in_block(sizeof(Tile), rank);
     send_to_block(&tiles_[slot].group, {tile.group, tile.row, tile.rows, tile.col + rank * kCols},
                   filled, rank);

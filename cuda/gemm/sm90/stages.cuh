@@ -91,7 +91,7 @@ class Stages {
   __device__ const Scales& scales(int slot) const { return scales_[slot]; }
   __device__ void wait(Position at) { ring_.wait_filled(at); }
   __device__ bool ready(Position at) { return ring_.filled[at.slot].test(at.lap); }
-  __device__ void release(int slot) { ring_.template release_to<Shape::kClusterBlocks>(slot); }
+  __device__ void release(int slot) { ring_.release_to_pair(slot); }
 
   // Starts the products of one slab over one stage.
   __device__ static void start(typename Shape::Sums& sums, bool accumulate, const Buffers* buffers,

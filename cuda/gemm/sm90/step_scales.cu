@@ -32,10 +32,13 @@ __device__ void transpose(const Transposition& job, int index, Span live) {
     patch[i % steps][i / steps] = __ldg(from + int64_t{i / steps} * source.cols + i % steps);
   }
   __syncthreads();
-  float* to = job.target + (member * source.cols + step) * job.pitch + line;
+  // Runs of four are read whole, so they are written whole.
+  float* to = job.target + (member * source.cols + step) * job.pitch;
   for (int i = threadIdx.x; i < steps * kLines; i += kThreads) {
-    if (i % kLines < lines)
-      to[int64_t{i / kLines} * job.pitch + i % kLines] = patch[i / kLines][i % kLines];
+    const int own = top + i % kLines, place = own - line;
+    if (own < (live.start & ~3) || (own & ~3) >= live.end()) continue;
+    to[int64_t{i / kLines} * job.pitch + own] =
+        place >= 0 && place < lines ? patch[i / kLines][place] : 0.f;
   }
 }
 
