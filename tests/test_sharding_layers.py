@@ -182,6 +182,16 @@ def test_expert_parallel_layer(cpu, recipe, check_vma):
     assert not gathers_weights(found)
 
 
+def test_expert_parallel_layer_beside_an_explicit_axis(cpu):
+    rows = P(("b", "a"))
+    specs = (rows, rows, specs_for(mixture, "experts and tensor")[2], rows, rows)
+    local = functools.partial(mixture, None, axis_name="b")
+    mapped = jax.shard_map(local, in_specs=P("b"), out_specs=P("b"), axis_names={"b"})
+    mesh = make_mesh("explicit", a=2, b=4)
+    results, _ = run_sharded(with_gradients(mapped, 3), mesh, specs, arguments(mixture))
+    assert_trees_close(results, on_one_device(mixture, None))
+
+
 def test_axis_name_outside_shard_map_is_refused():
     with pytest.raises(ValueError, match=r"axis_name='b'.*shard_map"):
         mixture(None, *arguments(mixture)[1:], axis_name="b")

@@ -76,17 +76,35 @@ def _moe_layer(
     chain: Chain, axis_name: Any, x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
 ) -> jax.Array:
     ids = groups.clip_to_int32(ids, -1, _LARGEST_ID)
-    if axis_name is not None:
-        x, ids, gates = lax.all_gather((x, ids, gates), axis_name, tiled=True)
-        share = _mixture(chain, meshes.axes_of(axis_name), x, ids, gates, stages)
-        return lax.psum_scatter(share, axis_name, tiled=True).astype(x.dtype)
+    mesh = meshes.mesh_of((x, stages))
+    rows = NamedSharding(mesh, PartitionSpec(meshes.spec_of(x)[0], None))
+    if axis_name is not None or mesh.manual_axes:
+        # Routing needs all of this shard's tokens, which any remaining Explicit axes may split.
+        x, ids, gates = map(meshes.replicate, (x, ids, gates))
+        result = _across_devices(chain, meshes.axes_of(axis_name), x, ids, gates, stages)
+        return meshes.reshard(result, mesh, rows.spec)
     found = layout.find_layout(x, stages, chain.formats)
     if found is not None:
         on_shard = functools.partial(_mixture, chain, found.experts)
         return layout.run_on_shards(found, on_shard, (x, ids, gates), stages)
-    rows = NamedSharding(meshes.mesh_of((x, stages)), PartitionSpec(meshes.spec_of(x)[0], None))
     whole = meshes.left_to_partitioner(functools.partial(_mixture, chain, ()), rows)
     return whole(x, ids, gates, stages)
+
+
+def _across_devices(
+    chain: Chain, axes: tuple[str, ...], x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
+) -> jax.Array:
+    """The layer for this device's tokens, through the experts of all devices along `axes`."""
+    if not axes:
+        return _mixture(chain, axes, x, ids, gates, stages)
+    # JAX cannot lower a reduce-scatter beside Explicit axes, and each transposes to the other.
+    whole = NamedSharding(meshes.mesh_of((x, stages)), PartitionSpec(None, None))
+    gather, scatter = (
+        meshes.left_to_partitioner(functools.partial(collective, axis_name=axes, tiled=True), whole)
+        for collective in (lax.all_gather, lax.psum_scatter)
+    )
+    share = _mixture(chain, axes, gather(x), gather(ids), gather(gates), stages)
+    return scatter(share).astype(x.dtype)
 
 
 def _mixture(
@@ -103,4 +121,4 @@ def _mixture(
         return jnp.zeros_like(x, dtype, shape=(len(x), stages[-1][0].weight.shape[2]))
     routes, bounds = routing.sort_by_expert(ids, experts)
     rows = run_chain(chain, routing.dispatch(x, routes), stages, bounds)
-    return routing.combine(dtype, rows, gates, routes)
+    return routing.combine(dtype, meshes.replicate(rows), gates, routes)
