@@ -7,6 +7,7 @@ import pytest
 from checks import assert_equal, assert_groups_close
 from foreign import FP4_VALUES, random_bytes, swizzled, unpacked
 from oracle import BF16, E4M3, E8M0, F16, F32, F64
+from sharded import make_mesh
 
 import jax_sgmm
 from jax_sgmm import interop
@@ -133,6 +134,14 @@ def test_loaded_weights_are_on_the_device_with_their_contracted_axis_last(cpu):
     weights = interop.from_mxfp4(random_bytes((2, 6, 3, 16)), random_bytes((2, 6, 3)))
     assert (weights.shape, weights.data.shape) == ((2, 96, 6), (2, 6, 96))
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(weights))
+
+
+def test_interleaved_halves_stay_sharded(cpu):
+    stored = random_bytes((2, 8, 1, 16)), np.full((2, 8, 1), 127, np.uint8)
+    with jax.set_mesh(make_mesh("explicit", n=2)):
+        _, up = interop.from_mxfp4(*jax.device_put(stored, jax.P(None, "n")), interleaved=True)
+        assert jax.typeof(up.data).sharding.spec[1] == "n"
+        assert_equal(np.asarray(up.dequantize()).mT, unpacked(stored[0])[:, 1::2, 0])
 
 
 def test_a_bias_that_is_still_interleaved_is_refused(cpu):

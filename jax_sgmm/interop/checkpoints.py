@@ -50,16 +50,18 @@ def from_mxfp4(blocks: ArrayLike, scales: ArrayLike, *, interleaved: bool = Fals
         raise ValueError(f"blocks must be [G, N, K/32, 16], but has shape {packed.shape}")
     checks.check_shape("scales", scale.shape, packed.shape[:3], f"for blocks {packed.shape}")
     count, n, width = scale.shape
-    packed = packed.reshape(count, n, width * 16)
 
-    def weights(rows: slice) -> Quantized:
-        return Quantized(unpack_fp4(packed[:, rows]), scale[:, rows], block=(1, 32)).mT
+    def weights(packed: Any, scale: Any) -> Quantized:
+        data = unpack_fp4(packed.reshape(*scale.shape[:2], width * 16))
+        return Quantized(data, scale, block=(1, 32)).mT
 
     if not interleaved:
-        return weights(slice(None))
+        return weights(packed, scale)
     if n % 2:
         raise ValueError(f"interleaved=True needs an even N, but blocks has N = {n}")
-    return weights(slice(0, None, 2)), weights(slice(1, None, 2))
+    # Unlike a strided index, this works where N is sharded.
+    pairs = [array.reshape(count, n // 2, 2, *array.shape[2:]) for array in (packed, scale)]
+    return tuple(weights(*(array[:, :, half] for array in pairs)) for half in (0, 1))
 
 
 def from_nvfp4(weight: ArrayLike, weight_scale: ArrayLike, weight_scale_2: ArrayLike) -> Quantized:
