@@ -87,7 +87,7 @@ def bounds_of(
     if offset is not None:
         before += clip_to_int32(meshes.replicate(offset).reshape(()), -count, total)
     if total == 0 or (total <= _PAIRWISE_GROUPS and total * rows < 2**32):
-        counted = lax.broadcasted_iota(jnp.int32, (1, 1, total), 2) < before[:, :, None]
+        counted = lax.broadcasted_iota(jnp.int32, (1, 1, total), 2) < jnp.expand_dims(before, -1)
         edges = jnp.where(counted, sizes[None, None], 0).sum(axis=-1, dtype=jnp.uint32)
         return jnp.minimum(edges, rows).astype(jnp.int32)
     ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes)
