@@ -78,11 +78,10 @@ def scale_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
 
 
 def is_halves(weight: Any) -> bool:
-    """Whether `weight` is a sequence of stacks, as opposed to one stack in nested sequences."""
+    """Whether `weight` is a sequence of stacks, as opposed to one stack in nested lists."""
     if not isinstance(weight, tuple | list) or not weight:
         return False
-    first = weight[0]
-    return (first.ndim if hasattr(first, "ndim") else np.ndim(first)) == 3
+    return isinstance(weight, tuple) or getattr(weight[0], "ndim", 0) == 3
 
 
 def check_rank(name: str, shape: tuple[int, ...], *layouts: str) -> None:

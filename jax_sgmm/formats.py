@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jax_sgmm import checks
 from jax_sgmm.backends.specs import Target
 from jax_sgmm.recipes import RECIPES, Recipe
@@ -21,6 +23,11 @@ class Formats(NamedTuple):
     def has_local_scales(self) -> bool:
         """Whether no scale covers a whole group, row or column."""
         return not self.x.recipe.has_group_scale and None not in (self.x.block or ())
+
+
+def float_dtypes(formats: Formats | None) -> tuple[np.dtype, ...]:
+    """The dtypes that a training function takes."""
+    return checks.FLOATS if formats else checks.FLOATS_AND_DOUBLE
 
 
 def find_recipe(name: Any) -> Recipe:

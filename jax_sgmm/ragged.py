@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_sgmm import checks, groups
 from jax_sgmm.backends.specs import Layout, Operand, ProductSpec
 from jax_sgmm.dequantization import as_operand, exact_dtype
-from jax_sgmm.formats import training_formats
+from jax_sgmm.formats import float_dtypes, training_formats
 from jax_sgmm.matmul import check_operand
 from jax_sgmm.primitives import Mode, Product
 from jax_sgmm.quantized import Quantized
@@ -42,7 +42,7 @@ def ragged_dot(
         recipe: How to quantize the operands, or None not to.
     """
     formats = None if recipe is None else training_formats(recipe)
-    dtypes = checks.FLOATS if formats else checks.FLOATS_AND_DOUBLE
+    dtypes = float_dtypes(formats)
     x = checks.typed_array("lhs", lhs, dtypes)
     checks.check_rank("lhs", x.shape, "[M, K]")
     w = check_operand("rhs", rhs, "[G, K, N]", dtypes=dtypes)

@@ -72,6 +72,7 @@ WRONG_VALUES = [
     (lambda: grouped_dense(X, W[..., :15], SIZES, activation="geglu"), "15"),
     (lambda: grouped_dense(X, W, SIZES, w_quantized=quantize_weights(HALF)), "w_quantized"),
     (lambda: grouped_dense(X, W, SIZES, w_quantized=quantize_weights(W, "nvfp4")), "w_quantized"),
+    (lambda: grouped_dense(X, tuple(W), SIZES, activation="geglu"), "w[0]", "32, 16"),
     (lambda: moe_mlp(X, W, W.mT, SIZES), "w_out", "16", "8"),
     (lambda: moe_mlp(X, (HALF, W), W_OUT, SIZES), "w_in"),
     (lambda: moe_mlp(X, (HALF, HALF), W_OUT, SIZES, activation="gelu"), "w_in", "gated"),

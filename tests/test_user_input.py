@@ -21,9 +21,9 @@ IDS, GATES = np.array([[0], [1], [1], [2]]), np.ones((4, 1), F32)
         ({"group_sizes": [np.int64(1), np.uint64(2)]}, [2, 2, 2, 0]),
         ({"group_offset": 2**70}, [0, 0, 0, 0]),
         ({"bias": [[1, 1], [2, 2]]}, [3, 4, 4, 0]),
-        ({"w": tuple(W)}, [2, 2, 2, 0]),
+        ({"w": list(W)}, [2, 2, 2, 0]),
     ],
-    ids=["mixed integers", "huge offset", "whole numbers", "tuple of matrices"],
+    ids=["mixed integers", "huge offset", "whole numbers", "list of matrices"],
 )
 def test_python_numbers_and_sequences(options, column):
     assert_equal(grouped_dense(**{"x": X, "w": W, "group_sizes": [1, 2], **options})[:, 0], column)

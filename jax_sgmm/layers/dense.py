@@ -9,10 +9,10 @@ from jax.typing import ArrayLike
 
 from jax_sgmm import checks, groups
 from jax_sgmm.activations import ClampedSwiGLU, find_activation
-from jax_sgmm.formats import Formats, training_formats
+from jax_sgmm.formats import Formats, float_dtypes, training_formats
 from jax_sgmm.layers import layout
 from jax_sgmm.layers.chain import Chain, run_chain
-from jax_sgmm.layers.stages import Branch, Names, Stage, check_stage, float_dtypes
+from jax_sgmm.layers.stages import Branch, Names, Stage, check_stage
 
 
 def grouped_dense(

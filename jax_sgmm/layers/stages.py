@@ -8,7 +8,7 @@ import numpy as np
 from jax_sgmm import checks
 from jax_sgmm.activations import output_width
 from jax_sgmm.backends.specs import Activation, Target
-from jax_sgmm.formats import Formats
+from jax_sgmm.formats import Formats, float_dtypes
 from jax_sgmm.matmul import check_operand
 from jax_sgmm.quantized import Quantized, structure_of
 
@@ -30,11 +30,6 @@ class Names(NamedTuple):
     weight: str
     bias: str
     prepared: str
-
-
-def float_dtypes(formats: Formats | None) -> tuple[np.dtype, ...]:
-    """The dtypes that a layer takes."""
-    return checks.FLOATS if formats else checks.FLOATS_AND_DOUBLE
 
 
 def _is_pair(value: Any) -> bool:
