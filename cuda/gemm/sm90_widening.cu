@@ -160,36 +160,38 @@ class WideningBlock {
                      [&](auto type) { store<type.value>(sums, product, tile, col); });
   }
 
-  template <class Op>
-  __device__ static void multiply_stage(typename Op::CRegisters& sums, const Stage& stage,
-                                        const Row (&weights)[2],
-                                        const uint8_t* const (&scales)[2]) {
-    uint32_t largest = 0;
+  // Warps may take different branches here, so no product may be started in one.
+  template <int kBatch>
+  __device__ static void widen_batch(uint32_t (&pairs)[kBatch][2][4], const Stage& stage, int first,
+                                     const Row (&weights)[2], const uint8_t* const (&scales)[2]) {
+    const auto widen = [&](auto folding) {
 #pragma unroll
-    for (int i = 0; i < 2 * kScalesPerStage; ++i)
-      largest = max(largest, uint32_t{scales[i % 2][i / 2]});
-    if (Row::kMayFold && __all_sync(kWholeWarp, largest <= Row::kLargestFolding)) {
-      multiply_batches<Op, Row::kMayFold>(sums, stage, weights, scales);
-    } else {
-      multiply_batches<Op, false>(sums, stage, weights, scales);
+      for (int i = 0; i < 2 * kBatch; ++i) {
+        weights[i % 2].template widen<folding.value>(stage.weights, scales[i % 2], first + i / 2,
+                                                     pairs[i / 2][i % 2]);
+      }
+    };
+    // The test pays only where one batch is the whole stage.
+    if constexpr (Row::kMayFold && kBatch == kScalesPerStage) {
+      uint32_t largest = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) largest = max(largest, uint32_t{scales[i % 2][i / 2]});
+      if (__all_sync(kWholeWarp, largest <= Row::kLargestFolding)) return widen(std::true_type());
     }
+    widen(std::false_type());
   }
 
   // Each batch of weights is widened while the previous batch's products run. None stays in flight
   // at the end, since ptxas would then serialise them all.
-  template <class Op, bool kFolding>
-  __device__ static void multiply_batches(typename Op::CRegisters& sums, const Stage& stage,
-                                          const Row (&weights)[2],
-                                          const uint8_t* const (&scales)[2]) {
+  template <class Op>
+  __device__ static void multiply_stage(typename Op::CRegisters& sums, const Stage& stage,
+                                        const Row (&weights)[2],
+                                        const uint8_t* const (&scales)[2]) {
     constexpr int kBatch = sizeof(sums) <= 128 ? 4 : 1;  // steps of 32, as registers allow
 #pragma unroll
     for (int first = 0; first < kDepth / 32; first += kBatch) {
       uint32_t pairs[kBatch][2][4];
-#pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) {
-        weights[i % 2].template widen<kFolding>(stage.weights, scales[i % 2], first + i / 2,
-                                                pairs[i / 2][i % 2]);
-      }
+      widen_batch(pairs, stage, first, weights, scales);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
