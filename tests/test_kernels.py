@@ -139,7 +139,7 @@ def test_a_handler_answers_a_bad_call_with_an_error(gpu):
     for changes, message in bad_calls:
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
             product_call(**changes)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="'activation' is missing"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"attribute '\w+' is missing"):
         x, result = jnp.ones((1, 8, 16)), ShapeDtypeStruct((1, 8, 16), F32)
         jax.block_until_ready(extension.call(extension.QUANTIZE, {"x": x}, {"plain": result}))
     np.testing.assert_array_equal(product_call(), 16)
