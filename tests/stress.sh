@@ -37,7 +37,7 @@ each_part() {
 
 memcheck() { each_part "or reused" --tool memcheck --kernel-name kns=sgmm; }
 synccheck() { each_part "or reused" --tool synccheck --kernel-name kns=sgmm; }
-# It reports the scales of any stage that a cluster frees and fills again; see docs/architecture.md.
+# It reports the scales in any slot that is freed and filled again; see docs/architecture.md.
 racecheck() { each_part "" --tool racecheck --kernel-name kns=sgmm; }
 # It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take
 # the copy of a product to the host for a read of unwritten memory.
