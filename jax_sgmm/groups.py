@@ -81,17 +81,20 @@ def bounds_of(
     """Int32 `[count, 2]`: where groups `offset` onwards start and end among `rows` rows."""
     sizes, total = meshes.replicate(jnp.asarray(sizes)), len(sizes)
     count = total if count is None else count
-    sizes = clip_to_int32(sizes, 0, rows).astype(jnp.uint32)
+    sizes = clip_to_int32(sizes, 0, rows)
     # An edge is the sum of the sizes of this many groups.
     before = sum(lax.broadcasted_iota(jnp.int32, (count, 2), axis) for axis in (0, 1))
     if offset is not None:
         before += clip_to_int32(meshes.replicate(offset).reshape(()), -count, total)
-    if total == 0 or (total <= _PAIRWISE_GROUPS and total * rows < 2**32):
+
+    def add(a: jax.Array, b: jax.Array) -> jax.Array:
+        """Stops at `rows`, and so never overflows."""
+        return a + jnp.minimum(b, rows - a)
+
+    if total <= _PAIRWISE_GROUPS:
         counted = lax.broadcasted_iota(jnp.int32, (1, 1, total), 2) < jnp.expand_dims(before, -1)
-        edges = jnp.where(counted, sizes[None, None], 0).sum(axis=-1, dtype=jnp.uint32)
-        return jnp.minimum(edges, rows).astype(jnp.int32)
-    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes)
-    return jnp.pad(ends, (1, 0))[jnp.clip(before, 0, total)].astype(jnp.int32)
+        return lax.reduce(jnp.where(counted, sizes[None, None], 0), np.int32(0), add, (2,))
+    return jnp.pad(lax.associative_scan(add, sizes), (1, 0))[jnp.clip(before, 0, total)]
 
 
 def one_group(rows: int) -> jax.Array:
