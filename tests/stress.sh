@@ -12,36 +12,32 @@ random() {
 }
 
 # In XLA's pooled memory, a stray access would land in another buffer of the same allocation.
+# The tool often crashes if it follows XLA's child processes.
 sanitize() {
-  local tests=$1 code
-  shift
-  for _ in 1 2 3; do
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
-      compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10 "$@" \
-      "${pytest[@]}" tests/test_kernel_variants.py -k "$tests"
-    code=$?
-    [ $code = 139 ] || break
-    echo "compute-sanitizer itself crashed; starting again"
-  done
-  return $code
+  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+    compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10 \
+    --target-processes application-only "${@:2}" \
+    "${pytest[@]}" tests/test_kernel_variants.py -k "$1"
 }
 
-# Short runs lose less to such a crash.
-each_part() {
-  local worst=0
-  for tests in fp8_products "16_bit or portable $1" widening "quantizer"; do
-    sanitize "$tests" "${@:2}" || worst=1
-  done
-  return $worst
-}
+memcheck() { sanitize "" --tool memcheck --kernel-name kns=sgmm; }
+synccheck() { sanitize "" --tool synccheck --kernel-name kns=sgmm; }
 
-memcheck() { each_part "or reused" --tool memcheck --kernel-name kns=sgmm; }
-synccheck() { each_part "or reused" --tool synccheck --kernel-name kns=sgmm; }
-# It reports the scales in any slot that is freed and filled again; see docs/architecture.md.
-racecheck() { each_part "" --tool racecheck --kernel-name kns=sgmm; }
 # It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take
 # the copy of a product to the host for a read of unwritten memory.
-initcheck() { each_part "or reused" --tool initcheck --check-api-memory-access no; }
+initcheck() { sanitize "" --tool initcheck --check-api-memory-access no; }
+
+# By far the slowest, so it runs in parts.
+racecheck() {
+  local parts=(fp8 widening portable wraps "not (fp8 or widening or portable or wraps)")
+  local part jobs=() job status=0
+  for part in "${parts[@]}"; do
+    sanitize "$part" --tool racecheck --kernel-name kns=sgmm &
+    jobs+=($!)
+  done
+  for job in "${jobs[@]}"; do wait "$job" || status=1; done
+  return $status
+}
 
 python -c 'import jax; jax.devices("cuda")' || exit
 declare -A jobs
@@ -54,6 +50,6 @@ status=0
 for check in "${!jobs[@]}"; do
   wait "${jobs[$check]}" && verdict=passed || { verdict=FAILED; status=1; }
   echo "$check $verdict; $logs/$check says:"
-  grep -E "SUMMARY|passed|failed|crashed" "$logs/$check"
+  grep -E "SUMMARY|passed|failed" "$logs/$check"
 done
 exit $status

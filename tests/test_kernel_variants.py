@@ -19,13 +19,15 @@ from jax_sgmm.interop import quantize_packed
 # Every width of instruction and count of slabs, an empty group, two tiles in a group, dead rows.
 SIZES = device_sizes(5, 0, 21, 50, 100, 275)
 # initcheck does not see bulk stores, so no result here is of a width that XLA would have to slice.
-ROWS, SHALLOW, DEEP, WIDE = 470, 390, 1190, 264
+ROWS, DEEP, WIDE = 470, 1190, 264
+# The same rows among so many groups take the kernels for decoding.
+DECODING = device_sizes(*SIZES, 9, 0, 1, *[0] * 6)
 OUTPUTS = [Output(BF16), Output(F16, bias=True), Output(F32, bias=True)]
 
 
-def case(form, a, b, outputs=OUTPUTS, depth=DEEP):
-    k = depth if form == "rows" else WIDE
-    return Problem(form, a, b, len(SIZES), ROWS, k, WIDE), outputs, SIZES
+def case(form, a, b, outputs=OUTPUTS, sizes=SIZES):
+    k = DEEP if form == "rows" else WIDE
+    return Problem(form, a, b, len(sizes), ROWS, k, WIDE), outputs, sizes
 
 
 @pytest.mark.parametrize(
@@ -34,17 +36,27 @@ def case(form, a, b, outputs=OUTPUTS, depth=DEEP):
 def test_fp8_products(gpu, rng, left, right):
     blocks, lines = ((Side(name, left), Side(name, right)) for name in ("blockwise", "rowwise"))
     cases = [
-        case("rows", *blocks, depth=SHALLOW),
+        case("rows", *blocks),
+        case("rows", *blocks, sizes=DECODING),
         case("contraction", *blocks),
         case("rows", *lines, [Output(BF16), Output(BF16, fast_accum=True)]),
     ]
     run_and_check(gpu, rng, cases, ["hopper_fp8"])
 
 
-def test_scales_in_reused_stages(gpu, rng):
-    tokens = Side("blockwise")
-    cases = [case("rows", tokens, b) for b in (tokens, Side("blockwise", block=(1, 128)))]
+def test_column_scales_along_a_whole_axis(gpu, rng):
+    cases = [case("rows", Side("blockwise"), Side("blockwise", block=(1, 128)))]
     run_and_check(gpu, rng, cases, ["hopper_fp8"])
+
+
+@pytest.mark.parametrize("rows", [480, 4800], ids=["decoding", "training"])
+@pytest.mark.parametrize(
+    ("a", "b"), [(Side("blockwise"),) * 2, (Side(None, BF16), Side("mxfp4"))], ids=repr
+)
+def test_a_queue_of_tiles_that_wraps(gpu, rng, a, b, rows):
+    sizes = device_sizes(*[3] * 139, 40)
+    problem = Problem("rows", a, b, len(sizes), rows, 32, 776)
+    run_and_check(gpu, rng, [(problem, [Output(BF16, bias=True)], sizes)])
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
@@ -60,7 +72,8 @@ def test_16_bit_products(gpu, rng, dtype):
     "weights", [Side("mxfp8", E4M3), Side("mxfp8", E5M2), Side("mxfp4"), Side("nvfp4")], ids=repr
 )
 def test_widening_products(gpu, rng, weights):
-    run_and_check(gpu, rng, [case("rows", Side(None, BF16), weights)], ["hopper_widening"])
+    cases = [case("rows", Side(None, BF16), weights, sizes=sizes) for sizes in (SIZES, DECODING)]
+    run_and_check(gpu, rng, cases, ["hopper_widening"])
 
 
 def test_portable_products(gpu, rng):

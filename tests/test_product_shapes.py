@@ -1,14 +1,15 @@
 """Shapes that reach each tile configuration, pipeline depth and schedule of the product kernels."""
 
 import inputs
+import numpy as np
 import oracle
 import pytest
 from checks import assert_groups_close
 from inputs import device_sizes
-from oracle import BF16, F32
+from oracle import BF16, E2M1, E8M0, F32, F64
 from product_cases import Output, Problem, Side, run_and_check
 
-from jax_sgmm import scaled_grouped_mm
+from jax_sgmm import Quantized, scaled_grouped_mm
 
 # A pair of formats for each main loop, and the Hopper kernel that has to serve it.
 VARIANTS = {
@@ -18,6 +19,7 @@ VARIANTS = {
     "bfloat16": (Side(None, BF16), Side(None, BF16), "hopper_16bit"),
     "mxfp8": (Side("mxfp8"), Side("mxfp8"), "product"),
     "bfloat16_mxfp4": (Side(None, BF16), Side("mxfp4"), "product"),
+    "bfloat16_nvfp4": (Side(None, BF16), Side("nvfp4"), "product"),
 }
 OUTPUTS = [Output(BF16, bias=True), Output(F32)]
 MODEL_WIDTHS = [(192, 2880), (704, 1408), (768, 768), (1408, 192), (2880, 704)]
@@ -63,6 +65,33 @@ def test_more_tiles_than_multiprocessors(gpu_backend, rng, variant):
         ("contraction", inputs.random_sizes(rng, 70, 5000), 5100, 264, 520),
     ]
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
+
+
+@pytest.mark.parametrize("variant", ["blockwise", "bfloat16_mxfp4", "bfloat16_nvfp4"])
+def test_decoding(gpu_backend, rng, variant):
+    """At most 32 rows a group on average: every edge, a hot expert, and several tiles a block."""
+    edges = device_sizes(1, 7, 8, 9, 0, 15, 16, 17, 24, 25, 31, 32, 33, 63, 64, 65, 200, *[0] * 4)
+    problems = [("rows", edges, 620, k, 392) for k in (32, 128, 1056, 2880)]
+    problems.append(("rows", inputs.random_sizes(rng, 150, 900), 1000, 160, 1280))
+    assert_variant(gpu_backend, rng, variant, problems)
+
+
+@pytest.mark.parametrize("rows", [24, 240], ids=["decoding", "many"])
+def test_mxfp4_scales_of_any_size(backend, rng, rows):
+    """Small scales take a shortcut, which a warp must leave if any of its scales is large."""
+    codes = rng.integers(16, size=(1, 256, 384), dtype=np.uint8)
+    exponents = rng.integers(126, 129, (1, 256, 12))
+    exponents[0, 3::40, 5::3] += 3
+    exponents[0, 70], exponents[0, 170] = 30, 200
+    scale = exponents.astype(np.uint8)
+    scale[0, 99, 7] = 255  # NaN
+    w = Quantized(codes.view(E2M1), scale.view(E8M0), block=(1, 32))
+    x = inputs.normal(rng, (rows, 384), BF16)
+    actual = backend.run(lambda x, w: scaled_grouped_mm(x, w.mT, [rows], out_dtype=F32), x, w)
+    value = codes.view(E2M1).astype(F64) * np.exp2(exponents - 127.0).repeat(32, -1)
+    assert np.isnan(actual[:, 99]).all()
+    columns = [np.delete(y, 99, 1).T[:, None] for y in (actual, x.astype(F64) @ value[0].T)]
+    assert_groups_close(*columns)
 
 
 @pytest.mark.parametrize("variant", ["blockwise", "blockwise_1x128", "mxfp8"])

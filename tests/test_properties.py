@@ -90,11 +90,21 @@ def test_products(backend, rng, program, draws):
     a = draw_side(rng)
     form, b = pick(rng, product_cases.FORMS[:3]), pick(rng, (a, a, draw_side(rng)))
     length, k, n = draw_length(rng) + draw_length(rng), draw_length(rng, 8), draw_length(rng, 16)
-    problem = Problem(form, a, b, int(rng.integers(1, 7)), length, k, n)
+    assert_draws(backend, rng, draws, Problem(form, a, b, int(rng.integers(1, 7)), length, k, n))
+
+
+def test_decoding_products(backend, rng, program, draws):
+    formats = [(Side("blockwise"),) * 2, *((Side(None, BF16), Side(r)) for r in oracle.FP4_RECIPES)]
+    length, k, n = draw_length(rng), 5 * draw_length(rng, 8), draw_length(rng, 16)
+    groups = length // 32 + int(rng.integers(1, 4))
+    assert_draws(backend, rng, draws, Problem("rows", *formats[program % 3], groups, length, k, n))
+
+
+def assert_draws(backend, rng, draws, problem):
     outputs = [Output(pick(rng, DTYPES), bias=rng.random() < 0.5)]
 
     def draw():
-        sizes = draw_sizes(rng, problem.groups, length)
+        sizes = draw_sizes(rng, problem.groups, problem.length)
         return *problem.make_inputs(rng, sizes), sizes
 
     run = backend.compile(lambda *args: product_cases.call(problem, outputs, *args), *draw())

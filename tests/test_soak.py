@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
+import pytest
 import training
 from harness import assert_same_bits, to_host
 from inputs import device_sizes
@@ -15,17 +16,17 @@ from oracle import BF16
 from jax_sgmm import moe_mlp
 from jax_sgmm.backends import cuda
 
-ROWS, GROUPS, HIDDEN, INNER = 320, 4, 128, 64
+ROWS, HIDDEN, INNER = 320, 128, 64
 ROUTINGS = 16
 GRAPHS = {"xla_gpu_graph_min_graph_size": 1}  # XLA would not bother with a short program
 
 mlp_step = training.with_gradients(lambda sizes, **arrays: moe_mlp(group_sizes=sizes, **arrays))
 
 
-def make_inputs(rng):
+def make_inputs(rng, groups=4):
     x, dy = (inputs.normal(rng, (ROWS, HIDDEN), BF16) for _ in range(2))
-    arrays = {"x": x, **training.mlp_weights(rng, GROUPS, HIDDEN, INNER, BF16)}
-    routings = [inputs.random_sizes(rng, GROUPS, rng.integers(ROWS + 1)) for _ in range(ROUTINGS)]
+    arrays = {"x": x, **training.mlp_weights(rng, groups, HIDDEN, INNER, BF16)}
+    routings = [inputs.random_sizes(rng, groups, rng.integers(ROWS + 1)) for _ in range(ROUTINGS)]
     return arrays, dy, routings
 
 
@@ -33,8 +34,9 @@ def memory_in_use(device):
     return (device.memory_stats() or {}).get("bytes_in_use", 0), len(jax.live_arrays())
 
 
-def test_a_long_run_repeats_its_bits_in_flat_memory(backend, rng, stress):
-    arrays, dy, routings = make_inputs(rng)
+@pytest.mark.parametrize("groups", [4, 10], ids=["training", "decoding"])
+def test_a_long_run_repeats_its_bits_in_flat_memory(backend, rng, stress, groups):
+    arrays, dy, routings = make_inputs(rng, groups)
     spans = oracle.group_rows(routings[0], ROWS)
     reference = oracle.mlp(spans=spans, **arrays)
     arrays, device_dy, routings = jax.device_put((arrays, dy, routings))

@@ -25,7 +25,11 @@ inline int capability_of(int device) {
          device_attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
-template <class... Params, class... Args>
+// From compute capability 9.0 on, a kernel can start before the previous one has ended. It must
+// then call `wait_for_previous_kernel` itself.
+enum class Start { kInOrder, kEarly };
+
+template <Start kStart = Start::kInOrder, class... Params, class... Args>
 void launch(void (*kernel)(Params...), int64_t blocks, int threads, int shared_bytes,
             cudaStream_t stream, const Args&... args) {
   require(blocks < (int64_t{1} << 31), "the call needs more than 2^31 thread blocks");
@@ -34,7 +38,10 @@ void launch(void (*kernel)(Params...), int64_t blocks, int threads, int shared_b
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "reserving shared memory");
   }
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes), stream};
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
+                                  stream,       &early,        kStart == Start::kEarly};
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "a kernel launch");
 }
 

@@ -19,6 +19,9 @@ void launch_pair(const Product& product, cudaStream_t stream) {
   if (product.b.scales.block_rows == 1) {
     return MatmulBlock<PromotingLoop<FourSlabs, Fp8, Scaling::kColumn>>::launch(product, stream);
   }
+  if (is_decoding(product)) {
+    return MatmulBlock<PromotingLoop<OneSlab, Fp8, Scaling::kWholeTile>>::launch(product, stream);
+  }
   MatmulBlock<PromotingLoop<ThreeSlabs, Fp8, Scaling::kWholeTile>>::launch(product, stream);
 }
 

@@ -6,6 +6,7 @@
 #include "gemm/results.cuh"
 #include "gemm/sm90/persistent.cuh"
 #include "gemm/sm90/tensor_map.h"
+#include "gemm/sm90/token_order.cuh"
 #include "gemm/sm90/wgmma.cuh"
 #include "gemm/sm90/widen.cuh"
 
@@ -14,10 +15,14 @@ namespace {
 
 using namespace sm90;
 
-template <DType kElement, DType kScale>
+template <DType kElement, DType kScale, bool kDecoding_ = false>
 class WideningBlock {
-  using Row = WeightRow<kElement, kScale>;
-  static constexpr int kDepth = Row::kDepth, kStages = kElement == DType::kE2M1 ? 4 : 3;
+  // Reordering the tokens pays only while they are few.
+  static constexpr bool kReordered = kDecoding_;
+  static constexpr int kTokens = kDecoding_ ? 32 : 128;
+  using Row = WeightRow<kElement, kScale, kReordered>;
+  static constexpr int kDepth = Row::kDepth,
+                       kStages = (192 << 10) / (2 * kTokens * kDepth + 256 * Row::kBytes);
   static constexpr int kWarps = 16, kBoxTokens = 32, kBoxDepth = kBoxWidthBytes / 2;
   static constexpr int kScalesPerStage = kDepth / Row::kBlock;
   // A chunk is eight words of each row's scales, less the three bytes by which a row may be out of
@@ -27,11 +32,12 @@ class WideningBlock {
   static constexpr int kChunkDepth = kChunkStages * kDepth;
 
  public:
-  static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1, kRows = 128, kCols = 256;
-  using Queue = TileQueue<kRows, kCols, kClusterBlocks>;
+  static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1, kRows = kTokens, kCols = 256;
+  static constexpr int kAssistRegisters = kReordered ? 64 : 32;
+  static constexpr bool kDecoding = kDecoding_, kStepScales = false;
+  using Queue = TileQueue<kRows, kCols, kClusterBlocks, !kDecoding>;
 
   static void launch(const Product& product, cudaStream_t stream) {
-    zero_tile_counter(product, stream);
     launch_persistent<WideningBlock>({map_operand(product.a, kBoxWidthBytes, kBoxTokens),
                                       map_operand(product.b, Row::kBytes, kCols),
                                       {},
@@ -42,12 +48,13 @@ class WideningBlock {
   __device__ void init() {
     stage_ring_.init(1, kWarps);
     scale_ring_.init(32, kWarps);
+    for (Barrier& reordered : reordered_) reordered.init(32);
   }
 
   __device__ void load_operands(const Params& params, Queue& queue) {
     Cursor<kStages> at;
-    queue.for_each([&](const Tile& tile) {
-      const int boxes = 2 * ceil_div(tile.rows, kBoxTokens);
+    queue.for_each([&](const Tile tile) {
+      const int boxes = kRows == kBoxTokens ? 2 : 2 * ceil_div(tile.rows, kBoxTokens);
       for (int depth = 0; depth < tile.depth; depth += kDepth, at.advance()) {
         Stage& stage = stages_[at.slot];
         Barrier& filled = stage_ring_.filled[at.slot];
@@ -67,7 +74,8 @@ class WideningBlock {
   }
 
   // Bytes past a row's end arrive as zeros: they meet zero elements, and must not be NaN.
-  __device__ void load_words(const Product& product, Queue& queue) {
+  __device__ void load_words(const Params& params, Queue& queue) {
+    const Product& product = params.product;
     const BlockScales& scales = product.b.scales;
     constexpr int kRowsAtOnce = 32 / kChunkWords;
     const int own_row = lane_index() / kChunkWords, own_byte = lane_index() % kChunkWords * 4;
@@ -93,6 +101,20 @@ class WideningBlock {
     });
   }
 
+  __device__ void reorder(Queue& queue)
+    requires kReordered
+  {
+    Cursor<kStages> at;
+    queue.for_each([&](const Tile tile) {
+      for (int depth = 0; depth < tile.depth; depth += kDepth, at.advance()) {
+        stage_ring_.wait_filled(at);
+        reorder_tokens(stages_[at.slot].tokens, tile.rows);
+        fence_async_proxy();
+        reordered_[at.slot].arrive();
+      }
+    });
+  }
+
   __device__ void multiply(const Params& params, Queue& queue, int warp) {
     constexpr auto kMajor = gmma::Major::K;
     Positions at;
@@ -100,7 +122,7 @@ class WideningBlock {
       const int tokens = uniform(tile.rows);
       if (tokens <= 16) {
         run<gmma::MMA_64x16x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
-      } else if (tokens <= 32) {
+      } else if (kRows == 32 || tokens <= 32) {
         run<gmma::MMA_64x32x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
       } else if (tokens <= 64) {
         run<gmma::MMA_64x64x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
@@ -128,7 +150,7 @@ class WideningBlock {
   // A lane's two weight rows are neighbours, so that its results make one store. Half the lanes
   // take them in reverse, to spread the banks.
   __device__ static int first_weight_row(int warp) { return 16 * warp + lane_index() / 4 * 2; }
-  __device__ static int reversed() { return lane_index() / 16; }
+  __device__ static int reversed() { return (lane_index() / 16 ^ lane_index() / 4) & 1; }
 
   template <class Op>
   __device__ void run(const Product& product, const Tile& tile, int warp, Positions& at) {
@@ -145,7 +167,7 @@ class WideningBlock {
       scale_ring_.wait_filled(at.chunk);
 #pragma unroll 1
       for (int depth = min(left, kChunkDepth); depth > 0; depth -= kDepth, at.stage.advance()) {
-        stage_ring_.wait_filled(at.stage);
+        (kReordered ? reordered_ : stage_ring_.filled)[at.stage.slot].wait(at.stage.lap);
         multiply_stage<Op>(sums, stages_[at.stage.slot], weights, scales);
         stage_ring_.release(at.stage.slot);
         scales[0] += kScalesPerStage;
@@ -175,7 +197,8 @@ class WideningBlock {
     if constexpr (Row::kMayFold && kBatch == kScalesPerStage) {
       uint32_t largest = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i) largest = max(largest, uint32_t{scales[i % 2][i / 2]});
+      for (int i = 0; i < 2 * kBatch; ++i)
+        largest = max(largest, Row::scale_of(scales[i % 2], i / 2, 0));
       if (__all_sync(kWholeWarp, largest <= Row::kLargestFolding)) return widen(std::true_type());
     }
     widen(std::false_type());
@@ -198,7 +221,7 @@ class WideningBlock {
         const auto& [upper, lower] = pairs[i / 2];
         const int near = i % 2 * 2, far = near + 1, instruction = 2 * first + i;
         mma<Op>(sums, true, upper[near], lower[near], upper[far], lower[far],
-                describe<false>(stage.tokens, instruction / kStepsPerBox * (kRows / kSlabRows),
+                describe<false>(stage.tokens[instruction / kStepsPerBox], 0,
                                 instruction % kStepsPerBox));
       }
       cute::warpgroup_commit_batch();
@@ -234,16 +257,24 @@ class WideningBlock {
   Stage stages_[kStages];
   uint8_t scales_[kChunks][kCols * kChunkPitch];
   Ring<kStages> stage_ring_;
+  Barrier reordered_[kStages];
   Ring<kChunks> scale_ring_;
 };
+
+template <DType kScale>
+void launch_fp4(const Product& product, cudaStream_t stream) {
+  if (is_decoding(product))
+    return WideningBlock<DType::kE2M1, kScale, true>::launch(product, stream);
+  WideningBlock<DType::kE2M1, kScale>::launch(product, stream);
+}
 
 }  // namespace
 
 void launch_hopper_widening(const Product& product, cudaStream_t stream) {
   if (product.b.scales.dtype == DType::kE4M3) {
-    WideningBlock<DType::kE2M1, DType::kE4M3>::launch(product, stream);
+    launch_fp4<DType::kE4M3>(product, stream);
   } else if (product.b.dtype == DType::kE2M1) {
-    WideningBlock<DType::kE2M1, DType::kE8M0>::launch(product, stream);
+    launch_fp4<DType::kE8M0>(product, stream);
   } else if (product.b.dtype == DType::kE4M3) {
     WideningBlock<DType::kE4M3, DType::kE8M0>::launch(product, stream);
   } else {

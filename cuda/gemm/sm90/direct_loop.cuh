@@ -10,11 +10,11 @@ struct DirectLoop {
   using Shape = Shape_;
   using OperandStages = Stages<Shape, Instruction, Scaling::kNone>;
 
-  // One stage's products stay in flight while the next stage's start.
-  template <int kLive>
+  // One stage's products stay in flight while the next stage's start. Calls `meanwhile` once.
+  template <int kLive, class Work>
   __device__ static void run(typename Shape::Sums (&sums)[Shape::kSlabsEach], OperandStages& stages,
                              const typename OperandStages::Buffers* buffers, const Tile& tile,
-                             int warp, typename OperandStages::Position& at) {
+                             int warp, typename OperandStages::Position& at, Work meanwhile) {
     const int steps = OperandStages::steps_of(tile);
     int previous_slot = 0;
 #pragma unroll
@@ -31,13 +31,13 @@ struct DirectLoop {
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
       }
-      if (step > 0) stages.release(previous_slot);
+      step > 0 ? stages.release(previous_slot) : meanwhile();
       previous_slot = at.slot;
     }
     if constexpr (kLive > 0) cute::warpgroup_wait<0>();
 #pragma unroll
     for (int own = 0; own < kLive; ++own) pin(sums[own]);
-    if (steps > 0) stages.release(previous_slot);
+    steps > 0 ? stages.release(previous_slot) : meanwhile();
   }
 };
 

@@ -40,10 +40,14 @@ class Epilogue {
     at.advance();
   }
 
-  // For each multiplying warp.
-  __device__ void finish(Sums (&sums)[Shape::kSlabsEach], Buffers& buffers, const Params& params,
-                         const Tile& tile, int warp, Cursor<1>& at) {
-    const Product& product = params.product;
+  // A warp's staged slabs, which `send` has yet to hand to the copy engine.
+  struct Unsent {
+    int slabs, row, col;
+  };
+
+  // For each multiplying warp, once it has sent the previous tile.
+  __device__ Unsent finish(Sums (&sums)[Shape::kSlabsEach], Buffers& buffers,
+                           const Product& product, const Tile& tile, int warp, Cursor<1>& at) {
     if (has_terms(product)) {
       ring_.wait_filled(at);
 #pragma unroll
@@ -53,23 +57,50 @@ class Epilogue {
       ring_.release(0);
     }
     at.advance();
-    drain();
+    const int live_rows = uniform(tile.col < product.b.rows ? tile.rows : 0);
+    Unsent unsent{0, uniform(tile.out_row) + Shape::first_row(warp, 0), uniform(tile.col)};
+    // A box cannot stop short at the end of a group, and float32 would need twice the staging.
+    const int boxed_rows = product.out_dtype == DType::kF32 ? 0 : live_rows;
 #pragma unroll
     for (int own = 0; own < Shape::kSlabsEach; ++own) {
-      const int first_row = Shape::first_row(warp, own);
-      const Span rows{tile.out_row + first_row, tile.rows - first_row};
-      if (rows.size <= 0 || tile.col >= product.b.rows) break;
-      with_result_type(product.out_dtype, [&](auto type) {
-        // A box cannot stop short at the end of a group, and float32 would need twice the staging.
-        if constexpr (type.value != DType::kF32) {
-          if (rows.size >= kWarpRows) {
-            return store_boxes<type.value>(sums[own], buffers.staged[warp][own], params.out,
-                                           rows.start, tile.col);
-          }
-        }
-        store_masked<type.value>(sums[own], product, rows, tile.col);
-      });
+      unsent.slabs += Shape::first_row(warp, own) + kWarpRows <= boxed_rows;
     }
+    drain();
+    with_result_type(product.out_dtype, [&](auto type) {
+#pragma unroll
+      for (int own = 0; own < Shape::kSlabsEach; ++own) {
+        const Span rows{unsent.row + Shape::first_row(0, own),
+                        live_rows - Shape::first_row(warp, own)};
+        if (own < unsent.slabs) {
+          stage<type.value>(sums[own], buffers.staged[warp][own]);
+        } else if (rows.size > 0) {
+          store_masked<type.value>(sums[own], product, rows, unsent.col);
+        }
+      }
+    });
+    __syncwarp();
+    return unsent;
+  }
+
+  // Its fence takes hundreds of cycles, so it is best called while the tensor cores are busy.
+  __device__ static void send(Unsent unsent, const Buffers& buffers, const CUtensorMap& out,
+                              int warp) {
+    if (unsent.slabs == 0) return;
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) {
+#pragma unroll
+      for (int own = 0; own < Shape::kSlabsEach; ++own) {
+        if (own > 0 && own == unsent.slabs) break;
+#pragma unroll
+        for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
+          store_box(out, {unsent.col + box * kBoxCols, unsent.row + Shape::first_row(0, own), 0},
+                    buffers.staged[warp][own][box]);
+        }
+      }
+      commit_stores();
+    }
+    __syncwarp();
   }
 
   // Until this warp's staging buffers are free.
@@ -110,23 +141,15 @@ class Epilogue {
   }
 
   template <DType kOut>
-  __device__ static void store_boxes(const Sums& sums, Staged& staged, const CUtensorMap& out,
-                                     int row, int col) {
-    const int line = lane_index() % 16;
+  __device__ static void stage(const Sums& sums, Staged& staged) {
+    if constexpr (kOut != DType::kF32) {
+      const int line = lane_index() % 16;
 #pragma unroll
-    for (int i = 0; i < Shape::kCols / 2; i += 8) {
-      const auto pair = [&](int at) { return narrow_pair<kOut>(sums[i + at], sums[i + at + 1]); };
-      const int chunk = (i / 4 % 8 + lane_index() / 16) ^ line % 8;
-      store_matrices(&staged[i / 32][line][16 * chunk], {pair(0), pair(2), pair(4), pair(6)});
-    }
-    fence_async_proxy();
-    __syncwarp();
-    if (lane_index() == 0) {
-#pragma unroll
-      for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
-        store_box(out, {col + box * kBoxCols, row, 0}, staged[box]);
+      for (int i = 0; i < Shape::kCols / 2; i += 8) {
+        const auto pair = [&](int at) { return narrow_pair<kOut>(sums[i + at], sums[i + at + 1]); };
+        const int chunk = (i / 4 % 8 + lane_index() / 16) ^ line % 8;
+        store_matrices(&staged[i / 32][line][16 * chunk], {pair(0), pair(2), pair(4), pair(6)});
       }
-      commit_stores();
     }
   }
 

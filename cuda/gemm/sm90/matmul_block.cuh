@@ -2,7 +2,6 @@
 #pragma once
 
 #include "gemm/sm90/epilogue.cuh"
-#include "gemm/sm90/turns.cuh"
 
 namespace sgmm::sm90 {
 
@@ -14,17 +13,14 @@ class MatmulBlock {
  public:
   static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterBlocks = Shape::kClusterBlocks;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
-  using Queue = TileQueue<kRows, kCols, kClusterBlocks>;
+  static constexpr int kAssistRegisters = kWarpgroups == 2 ? 40 : 32;
+  static constexpr bool kDecoding = Shape::kDecoding, kStepScales = OperandStages::Scales::kPresent;
+  using Queue = TileQueue<kRows, kCols, kClusterBlocks, !kDecoding>;
 
   static void launch(const Product& product, cudaStream_t stream) {
-    Params params{OperandStages::map_a(product), OperandStages::map_b(product),
-                  Epilogue<Shape>::map_out(product), product};
-    if constexpr (OperandStages::Scales::kPresent) {
-      params.scales = arrange_scales(product, stream);
-    } else {
-      zero_tile_counter(product, stream);
-    }
-    launch_persistent<MatmulBlock>(params, stream);
+    launch_persistent<MatmulBlock>({OperandStages::map_a(product), OperandStages::map_b(product),
+                                    Epilogue<Shape>::map_out(product), product},
+                                   stream);
   }
 
   __device__ void init() {
@@ -37,23 +33,28 @@ class MatmulBlock {
     queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, at); });
   }
 
-  __device__ void load_words(const Product& product, Queue& queue) {
-    Cursor<1> at;
-    queue.for_each([&](const Tile& tile) { epilogue_.load_terms(product, tile, at); });
+  __device__ void load_words(const Params& params, Queue& queue) {
+    typename OperandStages::Position stage_at;
+    Cursor<1> terms_at;
+    queue.for_each([&](const Tile& tile) {
+      if constexpr (OperandStages::Scales::kPresent) stages_.load_scales(params, tile, stage_at);
+      epilogue_.load_terms(params.product, tile, terms_at);
+    });
   }
 
   __device__ void multiply(const Params& params, Queue& queue, int warp) {
     typename OperandStages::Position stage_at;
     Cursor<1> terms_at;
-    Turns<kWarpgroups>::begin(warp);
+    typename Epilogue<Shape>::Unsent unsent{};
+    const auto send = [&] { epilogue_.send(unsent, results_, params.out, warp); };
     queue.for_each([&](const Tile& tile) {
       typename Shape::Sums sums[Shape::kSlabsEach] = {};
       with_constant<Shape::kSlabsEach>(uniform(Shape::live_slabs(warp, tile.rows)), [&](auto live) {
-        Loop::template run<live.value>(sums, stages_, operands_, tile, warp, stage_at);
+        Loop::template run<live.value>(sums, stages_, operands_, tile, warp, stage_at, send);
       });
-      epilogue_.finish(sums, results_, params, tile, warp, terms_at);
+      unsent = epilogue_.finish(sums, results_, params.product, tile, warp, terms_at);
     });
-    Turns<kWarpgroups>::end(warp);
+    send();
     Epilogue<Shape>::drain();
   }
 

@@ -1,10 +1,14 @@
 // The frame of every Hopper kernel: one block to a multiprocessor, and a role for each warp.
 //
-// A `Block` type is the kernel's shared memory. It gives the tile's shape and three roles:
+// A `Block` type is the kernel's shared memory. It gives the tile's shape and these roles:
 //   load_operands   one warp feeds the stages by bulk tensor copies
-//   load_words      one warp feeds what those cannot, for lack of 16-byte alignment
+//   load_words      one warp feeds them scales
+//   reorder         one warp rewrites what has landed; most blocks have no such role
 //   multiply        kWarpgroups warpgroups multiply and store
-// Two more warps claim tiles and zero the dead rows.
+// Another warp finds tiles, and the one that would reorder zeroes the dead rows.
+//
+// The kernel starts while a small one prepares its counter and scales. A `kDecoding` block needs
+// neither, because a second launch would show in so short a call.
 #pragma once
 
 #include <algorithm>
@@ -21,8 +25,16 @@ struct Params {
   BothStepScales scales;
 };
 
+// Whether the call is little more than a stream of weights.
+inline bool is_decoding(const Product& product) {
+  return product.ragged == Ragged::kRows && product.a.rows <= int64_t{32} * product.bounds.groups;
+}
+
 template <class Block>
 constexpr int kThreads = 128 * (Block::kWarpgroups + 1);
+
+template <class Block>
+concept Reordering = requires(Block block, typename Block::Queue queue) { block.reorder(queue); };
 
 template <class Block>
 struct Shared {
@@ -36,10 +48,13 @@ __device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
   if (warp == 0) {
     shared.block.load_operands(params, shared.queue);
   } else if (warp == 1) {
-    shared.block.load_words(product, shared.queue);
+    wait_for_previous_kernel();
+    shared.block.load_words(params, shared.queue);
   } else if (warp == 2) {
     if (blockIdx.x % Block::kClusterBlocks == 0) shared.queue.schedule(product);
-  } else if (product.ragged == Ragged::kRows && product.define_dead) {
+  } else {
+    if constexpr (Reordering<Block>) shared.block.reorder(shared.queue);
+    if (product.ragged != Ragged::kRows || !product.define_dead) return;
     fill_dead_rows(product.bounds, product.out, bytes_of(product.out_dtype, product.out_pitch), 0,
                    {int(blockIdx.x), int(gridDim.x)});
   }
@@ -52,34 +67,31 @@ __global__ void __launch_bounds__(kThreads<Block>, 1) __cluster_dims__(Block::kC
     persistent(const __grid_constant__ Params params) {
   // The warpgroups share out the registers that the block starts with, in eights.
   constexpr int kPool = 65536 / kThreads<Block> / 8 * 8 * (Block::kWarpgroups + 1);
-  constexpr int kAssistRegisters = Block::kWarpgroups == 2 ? 40 : 32;
+  constexpr int kAssistRegisters = Block::kAssistRegisters;
   constexpr int kMultiplyRegisters = (kPool - kAssistRegisters) / Block::kWarpgroups / 8 * 8;
   auto& shared = *reinterpret_cast<Shared<Block>*>(shared_memory);
   if (threadIdx.x == 0) {
     shared.block.init();
-    shared.queue.init(4 * Block::kWarpgroups + 2);
+    shared.queue.init(4 * Block::kWarpgroups + 2 + Reordering<Block>);
     fence_barrier_init();
   }
+  if (threadIdx.x == 32) prefetch_map(params.a), prefetch_map(params.b);
   sync_cluster();
+  if constexpr (Block::kDecoding) wait_for_previous_kernel();
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= 4 * Block::kWarpgroups) {
-    shrink_registers<kAssistRegisters>();
+    if constexpr (Block::kWarpgroups > 1) shrink_registers<kAssistRegisters>();
     assist(shared, params, warp % 4);
   } else {
-    grow_registers<kMultiplyRegisters>();
+    if constexpr (Block::kWarpgroups > 1) grow_registers<kMultiplyRegisters>();
     shared.block.multiply(params, shared.queue, warp);
   }
   // No block may leave while its neighbour can still signal it.
   sync_cluster();
 }
 
-inline void zero_tile_counter(const Product& product, cudaStream_t stream) {
-  check_cuda(cudaMemsetAsync(product.scratch, 0, sizeof(int), stream), "cudaMemsetAsync");
-}
-
-// The tile counter must have been zeroed.
 template <class Block>
-void launch_persistent(const Params& params, cudaStream_t stream) {
+void launch_persistent(Params params, cudaStream_t stream) {
   constexpr int kBlocks = Block::kClusterBlocks;
   static_assert(sizeof(Shared<Block>) <= 227 * 1024);
   const Product& product = params.product;
@@ -88,8 +100,9 @@ void launch_persistent(const Params& params, cudaStream_t stream) {
   require(most_tiles < (1 << 30), "the product has more than 2^30 tiles");
   const int64_t clusters =
       std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kBlocks);
-  launch(persistent<Block>, clusters * kBlocks, kThreads<Block>, sizeof(Shared<Block>), stream,
-         params);
+  if (!Block::kDecoding) params.scales = prepare_product(product, Block::kStepScales, stream);
+  launch<Start::kEarly>(persistent<Block>, clusters * kBlocks, kThreads<Block>,
+                        sizeof(Shared<Block>), stream, params);
 }
 
 }  // namespace sgmm::sm90

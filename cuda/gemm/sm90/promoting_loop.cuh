@@ -3,7 +3,6 @@
 #pragma once
 
 #include "gemm/sm90/stages.cuh"
-#include "gemm/sm90/turns.cuh"
 
 namespace sgmm::sm90 {
 
@@ -13,66 +12,60 @@ class PromotingLoop {
   using Shape = Shape_;
   using OperandStages = Stages<Shape, Instruction, kScaling>;
 
-  template <int kLive>
+  // Calls `meanwhile` once, if it can while its first products run.
+  template <int kLive, class Work>
   __device__ static void run(typename Shape::Sums (&sums)[Shape::kSlabsEach], OperandStages& stages,
                              const typename OperandStages::Buffers* buffers, const Tile& tile,
-                             int warp, typename OperandStages::Position& at) {
+                             int warp, typename OperandStages::Position& at, Work meanwhile) {
     const typename Scales::Skew skew = Scales::skew_of(tile);
-    bool ready = false;
-#pragma unroll 1
-    for (int steps = OperandStages::steps_of(tile); steps > 0; --steps) {
-      if (!ready) stages.wait(at);
-      const int slot = at.slot;
-      at.advance();
-      if constexpr (kLive == 0) {
-        stages.release(slot);
-        in_turn(warp, [] {});
-      }
+    const auto step = [&](auto first) {
+      stages.wait(at);
       typename Scales::Columns columns;
 #pragma unroll
       for (int own = 0; own < kLive; ++own) {
         float2 rows;
         const auto read_scales = [&] {
-          rows = stages.scales(slot).rows(Shape::first_row(warp, own), skew);
-          if (own == 0) columns = stages.scales(slot).columns(skew);
+          rows = stages.scales(at.slot).rows(Shape::first_row(warp, own), skew);
+          if (own == 0) columns = stages.scales(at.slot).columns(skew);
         };
         if (kReadingFirst) read_scales();
         typename Shape::Sums partial;
-        in_turn(warp, [&] {
-          cute::warpgroup_arrive();
-          OperandStages::start(partial, false, buffers, slot, Shape::slab_of(warp, own));
-          cute::warpgroup_commit_batch();
-        });
+        cute::warpgroup_arrive();
+        OperandStages::start(partial, false, buffers, at.slot, Shape::slab_of(warp, own));
+        cute::warpgroup_commit_batch();
         if (!kReadingFirst) read_scales();
-        if (kProbing) ready = stages.ready(at);
+        if (first.value && own == 0) meanwhile();
         cute::warpgroup_wait<0>();
         pin(partial);
-        if (own == kLive - 1) stages.release(slot);
-        promote(sums[own], partial, rows, columns);
+        if (own == kLive - 1) stages.release(at.slot);
+        promote<first.value>(sums[own], partial, rows, columns);
       }
+      if (kLive == 0) stages.release(at.slot);
+      at.advance();
+    };
+    int steps = OperandStages::steps_of(tile);
+    if (kLive > 0 && steps > 0) {
+      step(std::true_type());
+      --steps;
+    } else {
+      meanwhile();
     }
+#pragma unroll 1
+    for (; steps > 0; --steps) step(std::false_type());
   }
 
  private:
   using Scales = typename OperandStages::Scales;
   // Reads queue behind a warp's products, where many would delay its promotion.
   static constexpr bool kReadingFirst = kScaling == Scaling::kColumn;
-  // Both pay only with three warpgroups, which have a slab each and registers to spare.
-  static constexpr bool kTakingTurns = Shape::kSlabsEach == 1, kProbing = kTakingTurns;
 
-  template <class Work>
-  __device__ static void in_turn(int warp, Work work) {
-    if constexpr (kTakingTurns) Turns<Shape::kWarpgroups>::take(warp);
-    work();
-    if constexpr (kTakingTurns) Turns<Shape::kWarpgroups>::pass(warp);
-  }
-
+  template <bool kFirst>
   __device__ static void promote(typename Shape::Sums& sums, const typename Shape::Sums& partial,
                                  float2 rows, const typename Scales::Columns& columns) {
 #pragma unroll
     for (int i = 0; i < Shape::kCols / 2; ++i) {
       const float scale = (i / 2 % 2 ? rows.y : rows.x) * columns[i / 4 * 2 + i % 2];
-      sums[i] = fmaf(partial[i], scale, sums[i]);
+      sums[i] = kFirst ? partial[i] * scale : fmaf(partial[i], scale, sums[i]);
     }
     pin(sums);
   }

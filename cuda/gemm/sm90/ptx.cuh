@@ -20,6 +20,15 @@ __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
+// Until its writes can be read.
+__device__ inline void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ inline void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 __device__ inline bool elect_one() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
@@ -83,18 +92,6 @@ class Barrier {
 #endif
   }
 
-  // Whether `wait` would return at once.
-  __device__ bool test(uint32_t parity) {
-    uint32_t done;
-    asm volatile(
-        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
-        "p;}"
-        : "=r"(done)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return done;
-  }
-
   __device__ uint32_t address() const { return shared_address(this); }
 
  private:
@@ -133,17 +130,36 @@ __device__ inline void load_bytes(void* shared, const void* global, int bytes, B
       : "memory");
 }
 
-__device__ inline void load_box(void* shared, const CUtensorMap& map, int3 at, Barrier& landed) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
-      "%3, %4}], [%5];" ::"r"(shared_address(shared)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address())
-      : "memory");
+// What is read only once should be the first to leave L2.
+enum class Reuse { kLikely, kNone };
+
+template <Reuse kReuse = Reuse::kLikely>
+__device__ void load_box(void* shared, const CUtensorMap& map, int3 at, Barrier& landed) {
+  if constexpr (kReuse == Reuse::kNone) {
+    asm volatile(
+        "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_"
+        "hint "
+        "[%0], [%1, {%2, %3, %4}], [%5], policy;}" ::"r"(shared_address(shared)),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address())
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared)),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(landed.address())
+        : "memory");
+  }
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
 // Delivers the box, and signals `landed`, in each of the cluster's blocks.
 template <int kBlocks>
 __device__ void multicast_box(void* shared, const CUtensorMap& map, int3 at, Barrier& landed) {
+  if constexpr (kBlocks == 1) return load_box(shared, map, at, landed);
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
       "cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),

@@ -24,10 +24,12 @@ struct Ring {
   Barrier filled[kSlots];
   Barrier freed[kSlots];
 
-  __device__ void init(int writers, int readers) {
+  // Every lane of a reading warp arrives. That is as fast as electing one, and racecheck can follow
+  // it, whereas it does not let one lane's arrival stand for its warp.
+  __device__ void init(int writers, int reader_warps, int warps_of_pair = 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(writers);
-      freed[slot].init(readers);
+      freed[slot].init(32 * reader_warps + warps_of_pair);
     }
   }
 
@@ -36,25 +38,16 @@ struct Ring {
   // A new barrier counts as having just ended the lap before the first.
   __device__ void wait_freed(Cursor<kSlots> at) { freed[at.slot].wait(at.lap ^ 1); }
 
-  // For a whole warp, which counts as one reader.
-  __device__ void release(int slot) {
-    __syncwarp();
-    if (elect_one()) freed[slot].arrive();
-  }
+  __device__ void release(int slot) { freed[slot].arrive(); }
 
-  // The same, where both blocks of a cluster write the slot.
+  // The same, where the cluster's other block writes what only the tensor cores read.
   __device__ void release_to_pair(int slot) {
-    __syncwarp();
-    if (!elect_one()) return;
-    freed[slot].arrive();
-    freed[slot].arrive_in_block(~blockIdx.x & 1);
+    release(slot);
+    if (elect_one()) freed[slot].arrive_in_block(~blockIdx.x & 1);
   }
 
   // The same, where the first block of a cluster writes the slot.
-  __device__ void release_to_first(int slot) {
-    __syncwarp();
-    if (elect_one()) freed[slot].arrive_in_block(0);
-  }
+  __device__ void release_to_first(int slot) { freed[slot].arrive_in_block(0); }
 };
 
 }  // namespace sgmm::sm90

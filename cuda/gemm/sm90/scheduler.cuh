@@ -1,4 +1,4 @@
-// Hands out the tiles of a product to persistent clusters, as each becomes free.
+// Hands out the tiles of a product to persistent clusters.
 #pragma once
 
 #include "common/groups.cuh"
@@ -96,9 +96,10 @@ class TileOrder {
   int tiles_end_;
 };
 
-// Lives in shared memory. The first block of a cluster claims tiles and posts them to all of its
-// blocks, which take neighbouring columns of the same rows.
-template <int kRows, int kCols, int kBlocks>
+// Lives in shared memory. The first block of a cluster finds tiles and posts them to all of its
+// blocks, which take neighbouring columns of the same rows. With `kClaiming`, clusters take tiles
+// from a counter as they become free; without, in rotation.
+template <int kRows, int kCols, int kBlocks, bool kClaiming>
 class TileQueue {
  public:
   static constexpr int kSlots = 3;
@@ -113,8 +114,8 @@ class TileQueue {
     for (int round = 0;; ++round, at.advance()) {
       ring_.wait_freed(at);
       // The queue's first filling is dealt out, or one cluster could race to take a small job.
-      const int index = round < kSlots ? round * clusters + blockIdx.x / kBlocks
-                                       : kSlots * clusters + claim(product.scratch);
+      const int index = kClaiming && round >= kSlots ? kSlots * clusters + claim(product.scratch)
+                                                     : round * clusters + blockIdx.x / kBlocks;
       const Tile tile = order.locate(index);
       if (lane_index() < kBlocks) post(tile, at.slot, lane_index());
       if (tile.rows == 0) return;
@@ -134,6 +135,7 @@ class TileQueue {
 
  private:
   __device__ static int claim(int* counter) {
+    wait_for_previous_kernel();
     return __shfl_sync(kWholeWarp, lane_index() == 0 ? atomicAdd(counter, 1) : 0, 0);
   }
 

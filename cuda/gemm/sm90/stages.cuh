@@ -15,7 +15,8 @@ struct Shape {
   static constexpr int kCols = kCols_, kStages = kStages_;
   static constexpr int kWarps = 4 * kWarpgroups, kSlabs = kWarpgroups * kSlabsEach;
   static constexpr int kRows = kSlabs * kSlabRows;
-  static constexpr int kClusterBlocks = 2;
+  static constexpr bool kDecoding = kSlabs == 1;
+  static constexpr int kClusterBlocks = kDecoding ? 1 : 2;
 
   using Sums = float[kCols / 2];
 
@@ -32,6 +33,8 @@ struct Shape {
 // shares the column scales that shared memory is too slow to deliver twice.
 using ThreeSlabs = Shape<3, 1, 128, 4>;
 using FourSlabs = Shape<2, 2, 128, 3>;
+// With few tokens, shared memory is better spent on weights in flight.
+using OneSlab = Shape<1, 1, 128, 8>;
 
 // An instruction, with the size and orientation of its elements.
 template <class Op_, int kElementBytes, bool kAKFirst_ = false, bool kBKFirst_ = false>
@@ -58,31 +61,44 @@ class Stages {
     uint8_t b[Shape::kCols / kSlabRows][kBoxBytes];
   };
 
-  __device__ void init() { ring_.init(1, Shape::kWarps * Shape::kClusterBlocks); }
+  __device__ void init() {
+    ring_.init(1 + Scales::Source::kArrivals, Shape::kWarps, kPaired ? Shape::kWarps : 0);
+  }
 
   // For one warp. The blocks of a cluster take turns to fetch the slabs of `a` for all.
-  __device__ void load(Buffers* buffers, const Params& params, const Tile& tile, Position& at) {
-    const int slabs = ceil_div(tile.rows, kSlabRows);
-    const typename Scales::Source scales(params, tile);
+  __device__ void load(Buffers* buffers, const Params& params, const Tile tile, Position& at) {
+    const int slabs = ceil_div(tile.rows, kSlabRows), rank = blockIdx.x % Shape::kClusterBlocks;
+    const int bytes = slabs * kBoxBytes + sizeof(Buffers::b);
+    const Path<Instruction::kAKFirst> a(params.product, tile, tile.row + rank * kSlabRows, 0);
+    const Path<Instruction::kBKFirst> b(params.product, tile, tile.col, tile.group);
+#pragma unroll 1
     for (int depth = 0; depth < tile.depth; depth += kDepth, at.advance()) {
       Buffers& stage = buffers[at.slot];
       Barrier& filled = ring_.filled[at.slot];
-      int3 a_at = locate<Instruction::kAKFirst>(params.product, tile, depth, tile.row, 0);
-      int3 b_at = locate<Instruction::kBKFirst>(params.product, tile, depth, tile.col, tile.group);
       ring_.wait_freed(at);
       if (!elect_one()) continue;
-      filled.arrive_expecting(slabs * kBoxBytes + sizeof(stage.b) + scales.bytes());
-      scales.load(scales_[at.slot], depth / kDepth, params, filled);
+      filled.arrive_expecting(bytes);
 #pragma unroll
       for (int box = 0; box < (Instruction::kBKFirst ? Shape::kCols / kSlabRows : 1); ++box) {
-        load_box(stage.b[box], params.b, shift<Instruction::kBKFirst>(b_at, box), filled);
+        load_box<Shape::kDecoding ? Reuse::kNone : Reuse::kLikely>(stage.b[box], params.b,
+                                                                   b.at(depth, box), filled);
       }
+#pragma unroll
+      for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterBlocks) {
+        if (rank + slab >= slabs) break;
+        multicast_box<Shape::kClusterBlocks>(stage.a[rank + slab], params.a, a.at(depth, slab),
+                                             filled);
+      }
+    }
+  }
+
+  // For another warp, since one could barely start a stage's copies as fast as it is multiplied.
+  __device__ void load_scales(const Params& params, const Tile& tile, Position& at) {
+    typename Scales::Source source(params, tile);
 #pragma unroll 1
-      for (int slab = blockIdx.x % Shape::kClusterBlocks; slab < slabs;
-           slab += Shape::kClusterBlocks) {
-        multicast_box<Shape::kClusterBlocks>(stage.a[slab], params.a,
-                                             shift<Instruction::kAKFirst>(a_at, slab), filled);
-      }
+    for (int steps = steps_of(tile); steps > 0; --steps, at.advance(), source.advance(params)) {
+      ring_.wait_freed(at);
+      source.load(scales_[at.slot], ring_.filled[at.slot]);
     }
   }
 
@@ -90,8 +106,7 @@ class Stages {
 
   __device__ const Scales& scales(int slot) const { return scales_[slot]; }
   __device__ void wait(Position at) { ring_.wait_filled(at); }
-  __device__ bool ready(Position at) { return ring_.filled[at.slot].test(at.lap); }
-  __device__ void release(int slot) { ring_.release_to_pair(slot); }
+  __device__ void release(int slot) { kPaired ? ring_.release_to_pair(slot) : ring_.release(slot); }
 
   // Starts the products of one slab over one stage.
   __device__ static void start(typename Shape::Sums& sums, bool accumulate, const Buffers* buffers,
@@ -107,6 +122,8 @@ class Stages {
   }
 
  private:
+  static constexpr bool kPaired = Shape::kClusterBlocks == 2;
+
   // Rows of a plain matrix that lie past a group's end must read as zeros, since 0 * NaN is NaN.
   // So its map has a middle axis of one stage's depth that overlaps the outer axis: a box that
   // starts n short of that axis's beginning gets n zero rows from the copy engine.
@@ -118,21 +135,32 @@ class Stages {
                      {operand.rows, operand.rows}, kBoxWidthBytes, kDepth);
   }
 
+  // The coordinates of one operand's boxes along a tile's depth.
   template <bool kKFirst>
-  __device__ static int3 locate(const Product& product, const Tile& tile, int depth, int line,
-                                int member) {
-    if (product.ragged == Ragged::kRows) {
-      return kKFirst ? int3{line, depth, member} : int3{depth, line, member};
-    }
-    if (kKFirst) return {line, min(tile.depth - depth - kDepth, 0), tile.depth_start + depth};
-    return {depth % kTile, line, first_tile(tile.group, tile.depth_start) + depth / kTile};
-  }
+  class Path {
+   public:
+    __device__ Path(const Product& product, const Tile& tile, int line, int member)
+        : ragged_(product.ragged == Ragged::kContraction),
+          line_(line),
+          outer_(!ragged_  ? member
+                 : kKFirst ? tile.depth_start
+                           : first_tile(tile.group, tile.depth_start)),
+          last_whole_(tile.depth - kDepth) {}
 
-  template <bool kKFirst>
-  __device__ static int3 shift(int3 at, int slabs) {
-    (kKFirst ? at.x : at.y) += slabs * kSlabRows;
-    return at;
-  }
+    __device__ int3 at(int depth, int slab) const {
+      const int line = line_ + slab * kSlabRows;
+      if (kKFirst) {
+        return ragged_ ? int3{line, min(last_whole_ - depth, 0), outer_ + depth}
+                       : int3{line, depth, outer_};
+      }
+      const unsigned in_tiles = ragged_ ? depth & -kTile : 0;
+      return {int(depth - in_tiles), line, int(outer_ + in_tiles / kTile)};
+    }
+
+   private:
+    bool ragged_;
+    int line_, outer_, last_whole_;
+  };
 
   Scales scales_[Shape::kStages];
   Ring<Shape::kStages> ring_;

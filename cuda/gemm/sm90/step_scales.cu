@@ -2,6 +2,7 @@
 
 #include "common/groups.cuh"
 #include "common/launch.h"
+#include "gemm/sm90/ptx.cuh"
 #include "gemm/sm90/step_scales.h"
 
 namespace sgmm::sm90 {
@@ -27,9 +28,17 @@ __device__ void transpose(const Transposition& job, int index, Span live) {
   const int steps = min(source.cols - step, kSteps);
   const float* from =
       static_cast<const float*>(source.values) + (member * source.rows + line) * source.cols + step;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < max(lines, 0) * steps; i += kThreads) {
-    patch[i % steps][i / steps] = __ldg(from + int64_t{i / steps} * source.cols + i % steps);
+  constexpr int kWarps = kThreads / 32;
+  float values[kLines / kWarps];
+#pragma unroll
+  for (int i = 0; i < kLines / kWarps; ++i) {
+    const int own = i * kWarps + threadIdx.x / 32;
+    const bool exists = own < lines && lane_index() < steps;
+    values[i] = exists ? from[int64_t{own} * source.cols + lane_index()] : 0.f;
+  }
+#pragma unroll
+  for (int i = 0; i < kLines / kWarps; ++i) {
+    patch[lane_index()][i * kWarps + threadIdx.x / 32] = values[i];
   }
   __syncthreads();
   // Runs of four are read whole, so they are written whole.
@@ -43,7 +52,10 @@ __device__ void transpose(const Transposition& job, int index, Span live) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    arrange(const __grid_constant__ Product product, const Transposition a, const Transposition b) {
+    prepare(const __grid_constant__ Product product, const Transposition a, const Transposition b) {
+  // In this order, so that the product's kernel need not wait to read its operands.
+  wait_for_previous_kernel();
+  let_next_kernel_start();
   if (blockIdx.x == 0 && threadIdx.x == 0) *product.scratch = 0;
   if (blockIdx.x < a.patches) {
     Span live{0, a.source.rows};
@@ -75,12 +87,17 @@ StepScales result_of(const Transposition& job) {
 
 }  // namespace
 
-BothStepScales arrange_scales(const Product& product, cudaStream_t stream) {
+BothStepScales prepare_product(const Product& product, bool with_scales, cudaStream_t stream) {
   float* const scratch = reinterpret_cast<float*>(product.scratch);
-  float* free = scratch + 4;
-  const Transposition a = plan(product.a, free), b = plan(product.b, free);
-  require(free - scratch <= product.scratch_words, "'scratch' is too small for the scales");
-  launch(arrange, std::max<int64_t>(a.patches + b.patches, 1), kThreads, 0, stream, product, a, b);
+  Transposition a{}, b{};
+  if (with_scales) {
+    float* free = scratch + 4;
+    a = plan(product.a, free);
+    b = plan(product.b, free);
+    require(free - scratch <= product.scratch_words, "'scratch' is too small for the scales");
+  }
+  const int64_t blocks = std::max<int64_t>(a.patches + b.patches, 1);
+  launch<Start::kEarly>(prepare, blocks, kThreads, 0, stream, product, a, b);
   return {result_of(a), result_of(b)};
 }
 

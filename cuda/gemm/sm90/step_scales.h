@@ -18,7 +18,8 @@ struct BothStepScales {
   StepScales a, b;
 };
 
-// Zeroes the tile counter too, which saves a launch.
-BothStepScales arrange_scales(const Product& product, cudaStream_t stream);
+// Zeroes the tile counter and, if asked, arranges the scales, in one launch. The next kernel may
+// start early, and must wait for this one only before it uses either.
+BothStepScales prepare_product(const Product& product, bool with_scales, cudaStream_t stream);
 
 }  // namespace sgmm::sm90

@@ -12,6 +12,13 @@ __device__ inline uint32_t multiply_pairs(uint32_t left, uint32_t right) {
   return pair;
 }
 
+// In one instruction, which the compiler would otherwise trade for two with simpler masks.
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
+  return bits;
+}
+
 // The high halves of two floats that bfloat16 holds exactly.
 __device__ inline uint32_t truncate_pair(float2 values) {
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
@@ -33,15 +40,33 @@ __device__ uint32_t widen_scale(uint32_t byte) {
   }
 }
 
+// As `spread_e2m1_pair`, for the eight codes of a word: pair i holds codes i and i + 4.
+__device__ inline void spread_e2m1_word(uint32_t word, uint32_t (&pairs)[4]) {
+  constexpr uint32_t kPlaces = 0x81c081c0u, kMagnitudes = 0x01dc01dcu;
+  // Two codes to a half: one in its places, and one four bits below them.
+  const uint32_t low = select_bits(kMagnitudes, word << 2, word << 8);
+  const uint32_t high = select_bits(kMagnitudes, word >> 6, word);
+  pairs[0] = low << 4 & kPlaces;
+  pairs[1] = low & kPlaces;
+  pairs[2] = high << 4 & kPlaces;
+  pairs[3] = high & kPlaces;
+}
+
 // One row of a swizzled box of weights.
-template <DType kElement, DType kScale>
+template <DType kElement, DType kScale, bool kReordered>
 class WeightRow {
  public:
   static constexpr int kDepth = 128, kBytes = bytes_of(kElement, kDepth);
   static constexpr int kBlock = kScale == DType::kE8M0 ? 32 : 16;
 
   __device__ explicit WeightRow(int row)
-      : offset_(row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) {}
+      : offset_((row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) ^
+                (kReordered ? lane_index() % 4 * 16 : 0)) {}
+
+  __device__ static uint32_t scale_of(const uint8_t* scales, int step, int pair) {
+    if (kReordered) return scales[lane_index() % 4 * (32 / kBlock) + 8 * step / kBlock];
+    return scales[(32 * step + 8 * pair) / kBlock];
+  }
 
   // FP4 elements come out 2^126 too small. Up to this byte, an E8M0 scale can make up for that.
   static constexpr bool kMayFold = kElement == DType::kE2M1 && kScale == DType::kE8M0;
@@ -54,7 +79,7 @@ class WeightRow {
     read(box, step, pairs);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t byte = scales[(32 * step + 8 * i) / kBlock];
+      const uint32_t byte = scale_of(scales, step, i);
       if (kElement == DType::kE2M1 && !kFolding)
         pairs[i] = multiply_pairs(pairs[i], power_pair(253));
       pairs[i] =
@@ -64,7 +89,11 @@ class WeightRow {
 
  private:
   __device__ void read(const uint8_t* box, int step, uint32_t (&pairs)[4]) const {
-    if constexpr (kElement == DType::kE2M1) {
+    if constexpr (kReordered) {
+      const uint4 chunk = *reinterpret_cast<const uint4*>(box + offset_);
+      const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+      spread_e2m1_word(words[step], pairs);
+    } else if constexpr (kElement == DType::kE2M1) {
       const uint4 chunk = *reinterpret_cast<const uint4*>(box + (offset_ ^ 16 * step));
       const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
