@@ -33,7 +33,8 @@ include_directories(SYSTEM ${TOOLKIT}/include ${CUTLASS}/source/include ${JAXLIB
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
 add_library(hopper OBJECT
-  cuda/gemm/sm90_fp8.cu cuda/gemm/sm90_16bit.cu cuda/gemm/sm90_widening.cu cuda/gemm/sm90/step_scales.cu)
+  cuda/gemm/sm90_fp8.cu cuda/gemm/sm90_16bit.cu cuda/gemm/sm90_widening.cu
+  cuda/gemm/sm90_fp8_decoding.cu cuda/gemm/sm90/prepare.cu)
 set_target_properties(hopper PROPERTIES
   CUDA_ARCHITECTURES 90a-real
   CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cuda/refuse_slow_code.sh")

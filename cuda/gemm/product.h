@@ -55,6 +55,11 @@ struct Product {
   __host__ __device__ int out_rows() const {
     return ragged == Ragged::kRows ? a.rows : bounds.groups * a.rows;
   }
+
+  // Whether tokens are so few that the call is little more than a stream of weights.
+  bool is_decoding() const {
+    return ragged == Ragged::kRows && a.rows <= int64_t{32} * bounds.groups;
+  }
 };
 
 enum class Kernel { kHopperFp8, kHopper16Bit, kHopperWidening, kPortable };
@@ -63,6 +68,7 @@ enum class Kernel { kHopperFp8, kHopper16Bit, kHopperWidening, kPortable };
 Kernel choose_kernel(const Product& product, int capability);
 
 void launch_hopper_fp8(const Product& product, cudaStream_t stream);
+void launch_hopper_fp8_decoding(const Product& product, cudaStream_t stream);
 void launch_hopper_16bit(const Product& product, cudaStream_t stream);
 void launch_hopper_widening(const Product& product, cudaStream_t stream);
 void launch_portable(const Product& product, cudaStream_t stream);

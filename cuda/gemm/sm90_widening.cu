@@ -3,10 +3,10 @@
 // Only the left operand of an instruction can come from registers, where widening is cheap. So this
 // kernel computes the transposed tile, weights times tokens, which also lets a group with few
 // tokens take a narrow instruction.
-#include "gemm/results.cuh"
 #include "gemm/sm90/persistent.cuh"
 #include "gemm/sm90/tensor_map.h"
 #include "gemm/sm90/token_order.cuh"
+#include "gemm/sm90/transposed_results.cuh"
 #include "gemm/sm90/wgmma.cuh"
 #include "gemm/sm90/widen.cuh"
 
@@ -15,14 +15,13 @@ namespace {
 
 using namespace sm90;
 
-template <DType kElement, DType kScale, bool kDecoding_ = false>
+// `kFewTokens` gives the tokens' room to more stages, and has a warp reorder the tokens so that
+// FP4 widens in fewer instructions. That warp could not keep up with many.
+template <DType kElement, DType kScale, bool kFewTokens = false>
 class WideningBlock {
-  // Reordering the tokens pays only while they are few.
-  static constexpr bool kReordered = kDecoding_;
-  static constexpr int kTokens = kDecoding_ ? 32 : 128;
-  using Row = WeightRow<kElement, kScale, kReordered>;
-  static constexpr int kDepth = Row::kDepth,
-                       kStages = (192 << 10) / (2 * kTokens * kDepth + 256 * Row::kBytes);
+  using Row = WeightRow<kElement, kScale, kFewTokens>;
+  static constexpr int kDepth = Row::kDepth;
+  static constexpr int kStages = kFewTokens ? 8 : kElement == DType::kE2M1 ? 4 : 3;
   static constexpr int kWarps = 16, kBoxTokens = 32, kBoxDepth = kBoxWidthBytes / 2;
   static constexpr int kScalesPerStage = kDepth / Row::kBlock;
   // A chunk is eight words of each row's scales, less the three bytes by which a row may be out of
@@ -32,9 +31,9 @@ class WideningBlock {
   static constexpr int kChunkDepth = kChunkStages * kDepth;
 
  public:
-  static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1, kRows = kTokens, kCols = 256;
-  static constexpr int kAssistRegisters = kReordered ? 64 : 32;
-  static constexpr bool kDecoding = kDecoding_, kStepScales = false;
+  static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1;
+  static constexpr int kRows = kFewTokens ? 32 : 128, kCols = 256;
+  static constexpr bool kDecoding = kFewTokens, kStepScales = false;
   using Queue = TileQueue<kRows, kCols, kClusterBlocks, !kDecoding>;
 
   static void launch(const Product& product, cudaStream_t stream) {
@@ -54,7 +53,7 @@ class WideningBlock {
   __device__ void load_operands(const Params& params, Queue& queue) {
     Cursor<kStages> at;
     queue.for_each([&](const Tile tile) {
-      const int boxes = kRows == kBoxTokens ? 2 : 2 * ceil_div(tile.rows, kBoxTokens);
+      const int boxes = kFewTokens ? 2 : 2 * ceil_div(tile.rows, kBoxTokens);
       for (int depth = 0; depth < tile.depth; depth += kDepth, at.advance()) {
         Stage& stage = stages_[at.slot];
         Barrier& filled = stage_ring_.filled[at.slot];
@@ -102,7 +101,7 @@ class WideningBlock {
   }
 
   __device__ void reorder(Queue& queue)
-    requires kReordered
+    requires kFewTokens
   {
     Cursor<kStages> at;
     queue.for_each([&](const Tile tile) {
@@ -122,7 +121,7 @@ class WideningBlock {
       const int tokens = uniform(tile.rows);
       if (tokens <= 16) {
         run<gmma::MMA_64x16x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
-      } else if (kRows == 32 || tokens <= 32) {
+      } else if (kFewTokens || tokens <= 32) {
         run<gmma::MMA_64x32x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
       } else if (tokens <= 64) {
         run<gmma::MMA_64x64x16_F32BF16BF16_RS<kMajor, kMajor>>(params.product, tile, warp, at);
@@ -167,7 +166,7 @@ class WideningBlock {
       scale_ring_.wait_filled(at.chunk);
 #pragma unroll 1
       for (int depth = min(left, kChunkDepth); depth > 0; depth -= kDepth, at.stage.advance()) {
-        (kReordered ? reordered_ : stage_ring_.filled)[at.stage.slot].wait(at.stage.lap);
+        (kFewTokens ? reordered_ : stage_ring_.filled)[at.stage.slot].wait(at.stage.lap);
         multiply_stage<Op>(sums, stages_[at.stage.slot], weights, scales);
         stage_ring_.release(at.stage.slot);
         scales[0] += kScalesPerStage;
@@ -176,10 +175,7 @@ class WideningBlock {
       scale_ring_.release(at.chunk.slot);
     }
     pin(sums);
-    const int col = tile.col + first_weight_row(warp);
-    if (col >= product.out_pitch) return;
-    with_result_type(product.out_dtype,
-                     [&](auto type) { store<type.value>(sums, product, tile, col); });
+    store_transposed(sums, product, tile, tile.col + first_weight_row(warp), reversed());
   }
 
   // Warps may take different branches here, so no product may be started in one.
@@ -197,8 +193,9 @@ class WideningBlock {
     if constexpr (Row::kMayFold && kBatch == kScalesPerStage) {
       uint32_t largest = 0;
 #pragma unroll
-      for (int i = 0; i < 2 * kBatch; ++i)
+      for (int i = 0; i < 2 * kBatch; ++i) {
         largest = max(largest, Row::scale_of(scales[i % 2], i / 2, 0));
+      }
       if (__all_sync(kWholeWarp, largest <= Row::kLargestFolding)) return widen(std::true_type());
     }
     widen(std::false_type());
@@ -230,30 +227,6 @@ class WideningBlock {
     cute::warpgroup_wait<0>();
   }
 
-  template <DType kOut, int kCount>
-  __device__ static void store(const float (&sums)[kCount], const Product& product,
-                               const Tile& tile, int col) {
-    const float2 factors = pair_or(product.b.factor, tile.group, col, product.b.rows, 1.f);
-    const float2 biases = pair_or(product.bias, tile.group, col, product.b.rows, 0.f);
-    const int row = tile.row + lane_index() % 4 * 2, rows = tile.row + tile.rows - row;
-    const float* row_factors =
-        product.a.factor.values ? product.a.factor.at(tile.group, row) : nullptr;
-    const int64_t first = (int64_t{row} * product.out_pitch + col) / 2;
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int token = i / 2 * 8 + i % 2;
-      const float upper = sums[i / 2 * 4 + i % 2], lower = sums[i / 2 * 4 + i % 2 + 2];
-      const float2 pair = reversed() ? float2{lower, upper} : float2{upper, lower};
-      const float factor = row_factors && token < rows
-                               ? __ldg(row_factors + token * product.a.factor.line_stride)
-                               : 1.f;
-      if (token >= rows) continue;
-      store_pair<kOut>(
-          product.out, first + int64_t{token} * (product.out_pitch / 2),
-          {fmaf(pair.x * factor, factors.x, biases.x), fmaf(pair.y * factor, factors.y, biases.y)});
-    }
-  }
-
   Stage stages_[kStages];
   uint8_t scales_[kChunks][kCols * kChunkPitch];
   Ring<kStages> stage_ring_;
@@ -263,8 +236,9 @@ class WideningBlock {
 
 template <DType kScale>
 void launch_fp4(const Product& product, cudaStream_t stream) {
-  if (is_decoding(product))
+  if (product.is_decoding()) {
     return WideningBlock<DType::kE2M1, kScale, true>::launch(product, stream);
+  }
   WideningBlock<DType::kE2M1, kScale>::launch(product, stream);
 }
 

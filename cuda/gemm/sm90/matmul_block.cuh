@@ -13,8 +13,7 @@ class MatmulBlock {
  public:
   static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterBlocks = Shape::kClusterBlocks;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
-  static constexpr int kAssistRegisters = kWarpgroups == 2 ? 40 : 32;
-  static constexpr bool kDecoding = Shape::kDecoding, kStepScales = OperandStages::Scales::kPresent;
+  static constexpr bool kDecoding = false, kStepScales = OperandStages::Scales::kPresent;
   using Queue = TileQueue<kRows, kCols, kClusterBlocks, !kDecoding>;
 
   static void launch(const Product& product, cudaStream_t stream) {

@@ -7,15 +7,15 @@
 //   multiply        kWarpgroups warpgroups multiply and store
 // Another warp finds tiles, and the one that would reorder zeroes the dead rows.
 //
-// The kernel starts while a small one prepares its counter and scales. A `kDecoding` block needs
-// neither, because a second launch would show in so short a call.
+// A small kernel first prepares the tile counter and any `kStepScales`. A `kDecoding` block does
+// without both, because a second launch would show in so short a call.
 #pragma once
 
 #include <algorithm>
 
 #include "common/launch.h"
+#include "gemm/sm90/prepare.h"
 #include "gemm/sm90/scheduler.cuh"
-#include "gemm/sm90/step_scales.h"
 
 namespace sgmm::sm90 {
 
@@ -24,11 +24,6 @@ struct Params {
   Product product;
   BothStepScales scales;
 };
-
-// Whether the call is little more than a stream of weights.
-inline bool is_decoding(const Product& product) {
-  return product.ragged == Ragged::kRows && product.a.rows <= int64_t{32} * product.bounds.groups;
-}
 
 template <class Block>
 constexpr int kThreads = 128 * (Block::kWarpgroups + 1);
@@ -48,7 +43,6 @@ __device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
   if (warp == 0) {
     shared.block.load_operands(params, shared.queue);
   } else if (warp == 1) {
-    wait_for_previous_kernel();
     shared.block.load_words(params, shared.queue);
   } else if (warp == 2) {
     if (blockIdx.x % Block::kClusterBlocks == 0) shared.queue.schedule(product);
@@ -60,6 +54,19 @@ __device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
   }
 }
 
+// Memory would idle for the microseconds that it takes to find the first tile. So guess that every
+// group has one row of tiles: a wrong guess mostly fetches what another block wants. For one warp.
+template <class Block>
+__device__ void prefetch_first_weights(const Params& params) {
+  constexpr int kBytesOfEachRow = (64 << 10) / Block::kCols;
+  const Operand& weights = params.product.b;
+  const int col_tiles = ceil_div(weights.rows, Block::kCols), group = blockIdx.x / col_tiles;
+  const int start = lane_index() * bytes_of(weights.dtype, 128);
+  if (group < weights.members && start < kBytesOfEachRow) {
+    prefetch_box(params.b, {start, int(blockIdx.x % col_tiles * Block::kCols), group});
+  }
+}
+
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 template <class Block>
@@ -67,7 +74,7 @@ __global__ void __launch_bounds__(kThreads<Block>, 1) __cluster_dims__(Block::kC
     persistent(const __grid_constant__ Params params) {
   // The warpgroups share out the registers that the block starts with, in eights.
   constexpr int kPool = 65536 / kThreads<Block> / 8 * 8 * (Block::kWarpgroups + 1);
-  constexpr int kAssistRegisters = Block::kAssistRegisters;
+  constexpr int kAssistRegisters = Reordering<Block> ? 64 : Block::kWarpgroups == 2 ? 40 : 32;
   constexpr int kMultiplyRegisters = (kPool - kAssistRegisters) / Block::kWarpgroups / 8 * 8;
   auto& shared = *reinterpret_cast<Shared<Block>*>(shared_memory);
   if (threadIdx.x == 0) {
@@ -75,19 +82,24 @@ __global__ void __launch_bounds__(kThreads<Block>, 1) __cluster_dims__(Block::kC
     shared.queue.init(4 * Block::kWarpgroups + 2 + Reordering<Block>);
     fence_barrier_init();
   }
-  if (threadIdx.x == 32) prefetch_map(params.a), prefetch_map(params.b);
-  sync_cluster();
-  if constexpr (Block::kDecoding) wait_for_previous_kernel();
   const int warp = uniform(threadIdx.x / 32);
+  if (warp == 1 && elect_one()) {
+    prefetch_map(params.a);
+    prefetch_map(params.b);
+  }
+  if (Block::kDecoding && warp == 2) prefetch_first_weights<Block>(params);
+  Block::kClusterBlocks > 1 ? sync_cluster() : __syncthreads();
+  // Up to here, the previous kernel may still be running, so only hints may name global memory.
+  wait_for_previous_kernel();
   if (warp >= 4 * Block::kWarpgroups) {
-    if constexpr (Block::kWarpgroups > 1) shrink_registers<kAssistRegisters>();
+    shrink_registers<kAssistRegisters>();
     assist(shared, params, warp % 4);
   } else {
-    if constexpr (Block::kWarpgroups > 1) grow_registers<kMultiplyRegisters>();
+    grow_registers<kMultiplyRegisters>();
     shared.block.multiply(params, shared.queue, warp);
   }
   // No block may leave while its neighbour can still signal it.
-  sync_cluster();
+  if (Block::kClusterBlocks > 1) sync_cluster();
 }
 
 template <class Block>

@@ -152,6 +152,15 @@ __device__ void load_box(void* shared, const CUtensorMap& map, int3 at, Barrier&
   }
 }
 
+// Into L2, for one use.
+__device__ inline void prefetch_box(const CUtensorMap& map, int3 at) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], policy;}" ::
+          "l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -159,7 +168,6 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
 // Delivers the box, and signals `landed`, in each of the cluster's blocks.
 template <int kBlocks>
 __device__ void multicast_box(void* shared, const CUtensorMap& map, int3 at, Barrier& landed) {
-  if constexpr (kBlocks == 1) return load_box(shared, map, at, landed);
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
       "cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),

@@ -135,7 +135,6 @@ class TileQueue {
 
  private:
   __device__ static int claim(int* counter) {
-    wait_for_previous_kernel();
     return __shfl_sync(kWholeWarp, lane_index() == 0 ? atomicAdd(counter, 1) : 0, 0);
   }
 

@@ -28,18 +28,15 @@ class alignas(16) StageScales {
     __device__ float operator[](int index) const { return values[kByColumn ? index : 0]; }
   };
 
-  // Where a tile's scales are, step after step, once they have been arranged.
-  class ArrangedSource {
+  // Where a tile's scales are, step after step.
+  class Source {
    public:
-    static constexpr int kArrivals = kPresent ? 1 : 0;
-
-    __device__ ArrangedSource(const Params& params, const Tile& tile)
+    __device__ Source(const Params& params, const Tile& tile)
         : a_(params.scales.a, params.product, tile, 0, {tile.row, tile.rows}),
           b_(params.scales.b, params.product, tile, tile.group, b_lines(params.product, tile)) {}
 
-    // For a whole warp.
+    // For one thread.
     __device__ void load(StageScales& target, Barrier& landed) const {
-      if (!elect_one()) return;
       landed.arrive_expecting(a_.bytes + b_.bytes);
       load_bytes(target.a_, a_.first, a_.bytes, landed);
       load_bytes(target.b_, b_.first, b_.bytes, landed);
@@ -74,44 +71,7 @@ class alignas(16) StageScales {
     Run a_, b_;
   };
 
-  // The same where they were stored. Word by word is fast enough for a few rows.
-  class StoredSource {
-   public:
-    static constexpr int kArrivals = 32;
-
-    __device__ StoredSource(const Params& params, const Tile& tile)
-        : a_(line_of(params.product.a.scales, 0, tile.row)),
-          b_(line_of(params.product.b.scales, tile.group, tile.col / Shape::kCols)),
-          rows_(tile.rows),
-          pitch_(params.product.a.scales.cols) {
-      static_assert(kScaling == Scaling::kWholeTile);
-    }
-
-    // For a whole warp.
-    __device__ void load(StageScales& target, Barrier& landed) const {
-#pragma unroll 1
-      for (int row = lane_index(); row < rows_; row += 32) {
-        copy_async(target.a_ + row, a_ + int64_t{row} * pitch_);
-      }
-      if (lane_index() == 0) copy_async(target.b_, b_);
-      landed.arrive_after_copies();
-    }
-
-    __device__ void advance(const Params&) { ++a_, ++b_; }
-
-   private:
-    __device__ static const float* line_of(const BlockScales& scales, int64_t member, int line) {
-      return static_cast<const float*>(scales.values) + (member * scales.rows + line) * scales.cols;
-    }
-
-    const float *a_, *b_;
-    int rows_, pitch_;
-  };
-
-  using Source = std::conditional_t<Shape::kDecoding, StoredSource, ArrangedSource>;
-
   __device__ static Skew skew_of(const Tile& tile) {
-    if (Shape::kDecoding) return {};
     return {uniform(tile.row % 4), kByColumn ? 0 : uniform(tile.col / Shape::kCols % 4)};
   }
 

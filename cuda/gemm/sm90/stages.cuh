@@ -15,8 +15,7 @@ struct Shape {
   static constexpr int kCols = kCols_, kStages = kStages_;
   static constexpr int kWarps = 4 * kWarpgroups, kSlabs = kWarpgroups * kSlabsEach;
   static constexpr int kRows = kSlabs * kSlabRows;
-  static constexpr bool kDecoding = kSlabs == 1;
-  static constexpr int kClusterBlocks = kDecoding ? 1 : 2;
+  static constexpr int kClusterBlocks = 2;
 
   using Sums = float[kCols / 2];
 
@@ -33,8 +32,6 @@ struct Shape {
 // shares the column scales that shared memory is too slow to deliver twice.
 using ThreeSlabs = Shape<3, 1, 128, 4>;
 using FourSlabs = Shape<2, 2, 128, 3>;
-// With few tokens, shared memory is better spent on weights in flight.
-using OneSlab = Shape<1, 1, 128, 8>;
 
 // An instruction, with the size and orientation of its elements.
 template <class Op_, int kElementBytes, bool kAKFirst_ = false, bool kBKFirst_ = false>
@@ -61,9 +58,7 @@ class Stages {
     uint8_t b[Shape::kCols / kSlabRows][kBoxBytes];
   };
 
-  __device__ void init() {
-    ring_.init(1 + Scales::Source::kArrivals, Shape::kWarps, kPaired ? Shape::kWarps : 0);
-  }
+  __device__ void init() { ring_.init(Scales::kPresent ? 2 : 1, Shape::kWarps, Shape::kWarps); }
 
   // For one warp. The blocks of a cluster take turns to fetch the slabs of `a` for all.
   __device__ void load(Buffers* buffers, const Params& params, const Tile tile, Position& at) {
@@ -80,8 +75,7 @@ class Stages {
       filled.arrive_expecting(bytes);
 #pragma unroll
       for (int box = 0; box < (Instruction::kBKFirst ? Shape::kCols / kSlabRows : 1); ++box) {
-        load_box<Shape::kDecoding ? Reuse::kNone : Reuse::kLikely>(stage.b[box], params.b,
-                                                                   b.at(depth, box), filled);
+        load_box(stage.b[box], params.b, b.at(depth, box), filled);
       }
 #pragma unroll
       for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterBlocks) {
@@ -98,7 +92,7 @@ class Stages {
 #pragma unroll 1
     for (int steps = steps_of(tile); steps > 0; --steps, at.advance(), source.advance(params)) {
       ring_.wait_freed(at);
-      source.load(scales_[at.slot], ring_.filled[at.slot]);
+      if (elect_one()) source.load(scales_[at.slot], ring_.filled[at.slot]);
     }
   }
 
@@ -106,7 +100,7 @@ class Stages {
 
   __device__ const Scales& scales(int slot) const { return scales_[slot]; }
   __device__ void wait(Position at) { ring_.wait_filled(at); }
-  __device__ void release(int slot) { kPaired ? ring_.release_to_pair(slot) : ring_.release(slot); }
+  __device__ void release(int slot) { ring_.release_to_pair(slot); }
 
   // Starts the products of one slab over one stage.
   __device__ static void start(typename Shape::Sums& sums, bool accumulate, const Buffers* buffers,
@@ -122,8 +116,6 @@ class Stages {
   }
 
  private:
-  static constexpr bool kPaired = Shape::kClusterBlocks == 2;
-
   // Rows of a plain matrix that lie past a group's end must read as zeros, since 0 * NaN is NaN.
   // So its map has a middle axis of one stage's depth that overlaps the outer axis: a box that
   // starts n short of that axis's beginning gets n zero rows from the copy engine.

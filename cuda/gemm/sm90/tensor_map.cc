@@ -20,7 +20,8 @@ auto* find_encoder() {
 }  // namespace
 
 CUtensorMap map_boxes(const void* data, DType dtype, std::array<int64_t, 3> sizes,
-                      std::array<int64_t, 2> strides, int box_bytes, int box_lines) {
+                      std::array<int64_t, 2> strides, int box_bytes, int box_lines,
+                      CUtensorMapL2promotion fetch) {
   static auto* const encode = find_encoder();
   const int unit = std::max(bits_of(dtype) / 8, 1);
   const cuuint64_t dims[] = {cuuint64_t(bytes_of(dtype, sizes[0]) / unit), cuuint64_t(sizes[1]),
@@ -30,23 +31,23 @@ CUtensorMap map_boxes(const void* data, DType dtype, std::array<int64_t, 3> size
   const cuuint32_t box[] = {cuuint32_t(box_bytes / unit), cuuint32_t(box_lines), 1};
   const cuuint32_t dense[] = {1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, unit == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-      const_cast<void*>(data), dims, pitches, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-      box_bytes == 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, unit == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
+             const_cast<void*>(data), dims, pitches, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B, fetch,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }
   return map;
 }
 
-CUtensorMap map_operand(const Operand& operand, int box_bytes, int box_lines) {
+CUtensorMap map_operand(const Operand& operand, int box_bytes, int box_lines,
+                        CUtensorMapL2promotion fetch) {
   int64_t width = operand.depth, lines = operand.rows;
   if (operand.layout == Layout::kKFirst) std::swap(width, lines);
   return map_boxes(operand.data, operand.dtype, {width, lines, operand.members},
-                   {width, width * lines}, box_bytes, box_lines);
+                   {width, width * lines}, box_bytes, box_lines, fetch);
 }
 
 }  // namespace sgmm::sm90

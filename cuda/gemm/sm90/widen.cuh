@@ -52,7 +52,7 @@ __device__ inline void spread_e2m1_word(uint32_t word, uint32_t (&pairs)[4]) {
   pairs[3] = high & kPlaces;
 }
 
-// One row of a swizzled box of weights.
+// One row of a swizzled box of weights. For `kReordered`, see token_order.cuh.
 template <DType kElement, DType kScale, bool kReordered>
 class WeightRow {
  public:
@@ -63,6 +63,7 @@ class WeightRow {
       : offset_((row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) ^
                 (kReordered ? lane_index() % 4 * 16 : 0)) {}
 
+  // The scale byte of one of the pairs that `widen` gives.
   __device__ static uint32_t scale_of(const uint8_t* scales, int step, int pair) {
     if (kReordered) return scales[lane_index() % 4 * (32 / kBlock) + 8 * step / kBlock];
     return scales[(32 * step + 8 * pair) / kBlock];
@@ -72,7 +73,7 @@ class WeightRow {
   static constexpr bool kMayFold = kElement == DType::kE2M1 && kScale == DType::kE8M0;
   static constexpr uint32_t kLargestFolding = 128;
 
-  // What this lane supplies of elements 32 * step and on: the pair at 2 * (lane % 4) of each eight.
+  // What this lane supplies against token elements 32 * step and on: a pair for each eight.
   template <bool kFolding>
   __device__ void widen(const uint8_t* box, const uint8_t* scales, int step,
                         uint32_t (&pairs)[4]) const {
@@ -110,7 +111,7 @@ class WeightRow {
     }
   }
 
-  int offset_;  // of the row's first 16 bytes
+  int offset_;  // of the first 16 bytes that this lane reads
 };
 
 }  // namespace sgmm::sm90

@@ -2,8 +2,8 @@
 
 #include "common/groups.cuh"
 #include "common/launch.h"
+#include "gemm/sm90/prepare.h"
 #include "gemm/sm90/ptx.cuh"
-#include "gemm/sm90/step_scales.h"
 
 namespace sgmm::sm90 {
 namespace {
@@ -53,9 +53,8 @@ __device__ void transpose(const Transposition& job, int index, Span live) {
 
 __global__ void __launch_bounds__(kThreads)
     prepare(const __grid_constant__ Product product, const Transposition a, const Transposition b) {
-  // In this order, so that the product's kernel need not wait to read its operands.
-  wait_for_previous_kernel();
   let_next_kernel_start();
+  wait_for_previous_kernel();
   if (blockIdx.x == 0 && threadIdx.x == 0) *product.scratch = 0;
   if (blockIdx.x < a.patches) {
     Span live{0, a.source.rows};

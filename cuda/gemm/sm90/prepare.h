@@ -1,4 +1,5 @@
-// Block scales in the order that the FP8 main loop takes them: step by step, in aligned runs.
+// The small kernel that runs ahead of a product. It zeroes the tile counter, and puts block scales
+// in the order that the FP8 main loop takes them: step by step, in aligned runs.
 //
 // Stored scales run along the contraction instead. Gathering them a word at a time inside the main
 // loop costs more than a pass that turns them beforehand.
@@ -18,8 +19,6 @@ struct BothStepScales {
   StepScales a, b;
 };
 
-// Zeroes the tile counter and, if asked, arranges the scales, in one launch. The next kernel may
-// start early, and must wait for this one only before it uses either.
 BothStepScales prepare_product(const Product& product, bool with_scales, cudaStream_t stream);
 
 }  // namespace sgmm::sm90
