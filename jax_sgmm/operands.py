@@ -10,7 +10,7 @@ import numpy as np
 from jax_sgmm.backends.specs import TILE, Layout, Operand, Parts
 from jax_sgmm.backends.xla import tiles
 from jax_sgmm.backends.xla.operands import dequantize
-from jax_sgmm.recipes import E2M1, E4M3, E8M0, F32, Block
+from jax_sgmm.recipes import E2M1, E4M3, E8M0, F32, NARROW_SCALES, Block
 
 BF16 = np.dtype(jnp.bfloat16)
 
@@ -21,8 +21,7 @@ def is_plain(operand: Operand) -> bool:
 
 
 def _has_narrow_scales(operand: Any) -> bool:
-    """Whether every element times its block's scale is exact in bfloat16."""
-    return operand.scale is None or operand.scale.dtype in (E8M0, E4M3)
+    return operand.scale is None or operand.scale.dtype in NARROW_SCALES
 
 
 def exact_dtype(operand: Any) -> np.dtype:

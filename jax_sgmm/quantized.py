@@ -10,10 +10,10 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm import checks, groups
-from jax_sgmm.recipes import E2M1, E4M3, E5M2, E8M0, F32, Block
+from jax_sgmm.recipes import E2M1, E4M3, E5M2, F32, NARROW_SCALES, Block
 
 ELEMENTS = (E4M3, E5M2, E2M1)
-SCALES = (*checks.FLOATS, E8M0, E4M3)
+SCALES = (*checks.FLOATS, *NARROW_SCALES)
 
 _LEAVES = ("data", "scale", "group_scale", "group_sizes", "value")
 

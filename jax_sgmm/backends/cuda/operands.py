@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_sgmm.backends.cuda.extension import pad_axis, round_up
 from jax_sgmm.backends.specs import Layout, Operand
 from jax_sgmm.backends.xla.operands import dequantize
-from jax_sgmm.recipes import E2M1, E4M3, E5M2, E8M0, F32
+from jax_sgmm.recipes import E2M1, E4M3, E5M2, E8M0, F32, NARROW_SCALES
 
 PROMOTION_DEPTH = 128
 LARGEST_BLOCK = 1 << 16
@@ -97,9 +97,8 @@ def _reblock(operand: Operand, rows: int, depth: int = PROMOTION_DEPTH) -> Opera
 
 
 def _fits_bfloat16(operand: Operand) -> bool:
-    """An element times an 8-bit scale has at most 8 significant bits."""
     if operand.scale is not None:
-        return operand.scale.dtype in (E8M0, E4M3)
+        return operand.scale.dtype in NARROW_SCALES
     return operand.data.dtype in (jnp.bfloat16, E4M3, E5M2, E2M1)
 
 
@@ -126,7 +125,7 @@ def _with_simple_blocks(operand: Operand) -> Operand:
     rows, depth = (math.gcd(side, LARGEST_BLOCK) for side in _block(operand))
     if depth < 16:
         return _widen(operand, F32)
-    if (rows, depth) == operand.block and operand.scale.dtype in (F32, E8M0, E4M3):
+    if (rows, depth) == operand.block and operand.scale.dtype in (F32, *NARROW_SCALES):
         return operand
     return _reblock(operand, rows, depth)
 
