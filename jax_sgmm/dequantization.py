@@ -6,34 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sgmm import groups, meshes, operands
-from jax_sgmm.backends.specs import TILE, Layout, Operand, Parts
+from jax_sgmm.backends.specs import TILE, Layout, Operand
 from jax_sgmm.backends.xla import operands as values
 from jax_sgmm.backends.xla import tiles
-from jax_sgmm.quantized import Quantized, structure_of
+from jax_sgmm.gradient_guards import constant
+from jax_sgmm.quantized import Quantized, parts_of, structure_of
 from jax_sgmm.recipes import F32
-
-NO_GRADIENT_FOR_QUANTIZED = (
-    "cannot differentiate with respect to the data or scales of a Quantized. Keep it out of the "
-    "differentiated arguments or apply jax.lax.stop_gradient to it; to train, differentiate with "
-    "respect to the unquantized array, through grouped_dense or quantize(differentiable=True)."
-)
-
-
-def constant(tree: Any, message: str = NO_GRADIENT_FOR_QUANTIZED) -> Any:
-    """`tree`, which raises when differentiated instead of giving a silent zero."""
-
-    def refuse(primals: Any, tangents: Any) -> Any:
-        if all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents)):
-            return primals[0], tangents[0]
-        raise TypeError(message)
-
-    identity = jax.custom_jvp(lambda tree: tree)
-    identity.defjvp(refuse, symbolic_zeros=True)
-    return identity(tree)
 
 
 def is_tiled(quantized: Quantized) -> bool:
@@ -47,13 +28,13 @@ def own_bounds(quantized: Quantized) -> jax.Array | None:
         return None
     length = structure_of(quantized).ragged_length
     return groups.bounds_of(
-        quantized.group_sizes, len(quantized.data) if length is None else length
+        quantized.group_sizes, len(parts_of(quantized).data) if length is None else length
     )
 
 
 def as_operand(quantized: Quantized) -> Operand:
     """Its data and scales as they are stored, whatever the view, and with no gradient."""
-    parts = constant(Parts(quantized.data, quantized.scale, quantized.group_scale))
+    parts = constant(parts_of(quantized))
     if is_tiled(quantized):
         return operands.from_tiles(parts, quantized.block)
     if quantized.ndim == 3:

@@ -13,9 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm import checks, groups, meshes, operands
 from jax_sgmm.backends.specs import Layout, Operand, ProductSpec
-from jax_sgmm.dequantization import NO_GRADIENT_FOR_QUANTIZED, as_operand, exact_value, is_tiled
+from jax_sgmm.dequantization import as_operand, exact_value, is_tiled
+from jax_sgmm.gradient_guards import NO_GRADIENT_FOR_QUANTIZED
 from jax_sgmm.primitives import Mode, Product
-from jax_sgmm.quantized import Quantized, structure_of
+from jax_sgmm.quantized import Quantized, parts_of, structure_of
 from jax_sgmm.recipes import F32
 
 Matrix = jax.Array | Quantized
@@ -210,7 +211,7 @@ def _plain_tangent(tangent: Any) -> jax.Array | None:
     """The tangent of an input's value, or None if it is zero."""
     if not isinstance(tangent, Quantized):
         return None if isinstance(tangent, SymbolicZero) else tangent
-    stored = jax.tree.leaves((tangent.data, tangent.scale, tangent.group_scale))
+    stored = jax.tree.leaves(parts_of(tangent))
     if not all(isinstance(leaf, SymbolicZero) for leaf in stored):
         raise TypeError(NO_GRADIENT_FOR_QUANTIZED)
     if tangent.value is None or isinstance(tangent.value, SymbolicZero):

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm import checks, groups
+from jax_sgmm.backends.specs import Parts
+from jax_sgmm.gradient_guards import rounded_from
 from jax_sgmm.recipes import E2M1, E4M3, E5M2, F32, NARROW_SCALES, Block
 
 ELEMENTS = (E4M3, E5M2, E2M1)
@@ -70,7 +73,7 @@ class Quantized:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
         names = _LEAVES if self._structure.differentiable else _LEAVES[:-1]
-        keyed = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        keyed = [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in names]
         return keyed, self._structure
 
     @classmethod
@@ -79,6 +82,13 @@ class Quantized:
         quantized = object.__new__(cls)
         quantized._fill(structure, leaves)
         return quantized
+
+    def __getattribute__(self, name: str) -> Any:
+        attribute = super().__getattribute__(name)
+        # The gradient goes to `value`, so arithmetic on the parts would silently lose it.
+        if name in Parts._fields and attribute is not None and isinstance(self.value, Tracer):
+            return rounded_from(attribute, self.value)
+        return attribute
 
     @property
     def block(self) -> Block | None:
@@ -89,9 +99,9 @@ class Quantized:
     def shape(self) -> tuple[int, ...]:
         """The shape of the value, in this view."""
         if self._structure.ragged_length is None:
-            *stack, rows, columns = self.data.shape
+            *stack, rows, columns = parts_of(self).data.shape
         else:
-            (*stack, _, rows, _), columns = self.data.shape, self._structure.ragged_length
+            (*stack, _, rows, _), columns = parts_of(self).data.shape, self._structure.ragged_length
         return (*stack, columns, rows) if self._structure.transposed else (*stack, rows, columns)
 
     @property
@@ -103,7 +113,7 @@ class Quantized:
     def mT(self) -> "Quantized":
         """The view with the last two axes swapped. No data moves."""
         structure = self._structure._replace(transposed=not self._structure.transposed)
-        return self.tree_unflatten(structure, [getattr(self, name) for name in _LEAVES])
+        return self.tree_unflatten(structure, [vars(self)[name] for name in _LEAVES])
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The value as an ordinary array, computed in float32 and rounded to `dtype`."""
@@ -116,7 +126,7 @@ class Quantized:
             is_array = hasattr(leaf, "dtype") and hasattr(leaf, "shape")
             return f"{leaf.dtype}{list(leaf.shape)}" if is_array else repr(leaf)
 
-        leaves = [(name, getattr(self, name)) for name in _LEAVES]
+        leaves = [(name, vars(self)[name]) for name in _LEAVES]
         fields = [f"{name}={describe(leaf)}" for name, leaf in leaves if leaf is not None]
         view = ".mT" if self._structure.transposed else ""
         return f"Quantized({', '.join(fields)}, block={self.block}){view}"
@@ -125,6 +135,11 @@ class Quantized:
 def structure_of(quantized: Quantized) -> Structure:
     """The static part of `quantized`, for the rest of the library."""
     return quantized._structure
+
+
+def parts_of(quantized: Quantized) -> Parts:
+    """The data and scales of `quantized`, without the guard that users get on their gradient."""
+    return Parts(*(vars(quantized)[name] for name in Parts._fields))
 
 
 def check_block(block: Any) -> Block | None:

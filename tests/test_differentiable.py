@@ -151,3 +151,24 @@ def test_the_parts_of_a_quantized_have_no_gradient(part, use):
 
     with pytest.raises(TypeError, match="Quantized"):
         jax.eval_shape(jax.grad(loss), parts[part])
+
+
+@pytest.mark.parametrize("part", ["data", "scale", "group_scale"])
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"]
+)
+def test_arithmetic_on_the_parts_does_not_lose_the_gradient(cpu, part, transform):
+    def loss(w, use):
+        q = quantize(w, "nvfp4", differentiable=True)
+        stored = getattr(q, part).astype(F32).sum()
+        return q.dequantize().sum() + use(stored), stored
+
+    def gradient(use):
+        return jax.grad(transform(lambda w: loss(w, use)), has_aux=True)(W)
+
+    with pytest.raises(TypeError, match="dequantize"):
+        gradient(lambda stored: stored)
+    for use in (jax.lax.stop_gradient, lambda stored: 0):
+        dw, logged = gradient(use)
+        assert (dw == 1).all()
+        assert logged == getattr(quantize(W, "nvfp4"), part).astype(F32).sum()

@@ -18,8 +18,9 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_sgmm import meshes, operands, primitives
 from jax_sgmm.backends.specs import Activation, Layout, Operand, ProductSpec, QuantizeSpec
-from jax_sgmm.dequantization import as_operand, constant
+from jax_sgmm.dequantization import as_operand
 from jax_sgmm.formats import Formats
+from jax_sgmm.gradient_guards import constant
 from jax_sgmm.layers.stages import Branch, Stage
 from jax_sgmm.primitives import Mode, Product
 from jax_sgmm.primitives.quantizer import NOT_DIFFERENTIABLE

@@ -10,7 +10,7 @@ from jax_sgmm.activations import output_width
 from jax_sgmm.backends.specs import Activation, Target
 from jax_sgmm.formats import Formats, float_dtypes
 from jax_sgmm.matmul import check_operand
-from jax_sgmm.quantized import Quantized, structure_of
+from jax_sgmm.quantized import Quantized, parts_of, structure_of
 
 
 class Branch(NamedTuple):
@@ -111,5 +111,5 @@ def _check_prepared(
 
 
 def _has_format(quantized: Quantized, target: Target, stored: tuple[int, ...]) -> bool:
-    data = quantized.data
+    data = parts_of(quantized).data
     return (data.shape, data.dtype, quantized.block) == (stored, target.element, target.block)
