@@ -21,8 +21,7 @@ class DecodingBlock {
 
  public:
   static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1, kRows = 64, kCols = 128;
-  static constexpr bool kDecoding = true, kStepScales = false;
-  using Queue = TileQueue<kRows, kCols, kClusterBlocks, !kDecoding>;
+  static constexpr bool kDecoding = true;
 
   static void launch(const Product& product, cudaStream_t stream) {
     launch_persistent<DecodingBlock>(
@@ -35,7 +34,7 @@ class DecodingBlock {
 
   __device__ void init() { ring_.init(1 + 32, kWarps); }
 
-  __device__ void load_operands(const Params& params, Queue& queue) {
+  __device__ void load_operands(const Params& params, auto& queue) {
     Cursor<kStages> at;
     queue.for_each([&](const Tile tile) {
       const int lines = kCols + ceil_div(tile.rows, kBoxTokens) * kBoxTokens;
@@ -63,7 +62,7 @@ class DecodingBlock {
   }
 
   // A scale past a row's end arrives as zero: it meets zero elements, and must not be NaN.
-  __device__ void load_words(const Params& params, Queue& queue) {
+  __device__ void load_words(const Params& params, auto& queue) {
     const BlockScales &a = params.product.a.scales, &b = params.product.b.scales;
     const int block = lane_index() % kBlocks;
     Cursor<kStages> at;
@@ -85,7 +84,7 @@ class DecodingBlock {
     });
   }
 
-  __device__ void multiply(const Params& params, Queue& queue, int warp) {
+  __device__ void multiply(const Params& params, auto& queue, int warp) {
     Cursor<kStages> at;
     queue.for_each([&](const Tile& tile) {
       const int tokens = uniform(tile.rows);

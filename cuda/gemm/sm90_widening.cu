@@ -19,6 +19,7 @@ using namespace sm90;
 // FP4 widens in fewer instructions. That warp could not keep up with many.
 template <DType kElement, DType kScale, bool kFewTokens = false>
 class WideningBlock {
+  static_assert(!kFewTokens || kElement == DType::kE2M1);
   using Row = WeightRow<kElement, kScale, kFewTokens>;
   static constexpr int kDepth = Row::kDepth;
   static constexpr int kStages = kFewTokens ? 8 : kElement == DType::kE2M1 ? 4 : 3;
@@ -34,7 +35,6 @@ class WideningBlock {
   static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1;
   static constexpr int kRows = kFewTokens ? 32 : 128, kCols = 256;
   static constexpr bool kDecoding = kFewTokens, kStepScales = false;
-  using Queue = TileQueue<kRows, kCols, kClusterBlocks, !kDecoding>;
 
   static void launch(const Product& product, cudaStream_t stream) {
     launch_persistent<WideningBlock>({map_operand(product.a, kBoxWidthBytes, kBoxTokens),
@@ -50,10 +50,10 @@ class WideningBlock {
     for (Barrier& reordered : reordered_) reordered.init(32);
   }
 
-  __device__ void load_operands(const Params& params, Queue& queue) {
+  __device__ void load_operands(const Params& params, auto& queue) {
     Cursor<kStages> at;
     queue.for_each([&](const Tile tile) {
-      const int boxes = kFewTokens ? 2 : 2 * ceil_div(tile.rows, kBoxTokens);
+      const int boxes = 2 * ceil_div(tile.rows, kBoxTokens);
       for (int depth = 0; depth < tile.depth; depth += kDepth, at.advance()) {
         Stage& stage = stages_[at.slot];
         Barrier& filled = stage_ring_.filled[at.slot];
@@ -73,7 +73,7 @@ class WideningBlock {
   }
 
   // Bytes past a row's end arrive as zeros: they meet zero elements, and must not be NaN.
-  __device__ void load_words(const Params& params, Queue& queue) {
+  __device__ void load_words(const Params& params, auto& queue) {
     const Product& product = params.product;
     const BlockScales& scales = product.b.scales;
     constexpr int kRowsAtOnce = 32 / kChunkWords;
@@ -100,7 +100,7 @@ class WideningBlock {
     });
   }
 
-  __device__ void reorder(Queue& queue)
+  __device__ void reorder(auto& queue)
     requires kFewTokens
   {
     Cursor<kStages> at;
@@ -114,7 +114,7 @@ class WideningBlock {
     });
   }
 
-  __device__ void multiply(const Params& params, Queue& queue, int warp) {
+  __device__ void multiply(const Params& params, auto& queue, int warp) {
     constexpr auto kMajor = gmma::Major::K;
     Positions at;
     queue.for_each([&](const Tile& tile) {

@@ -14,7 +14,6 @@ class MatmulBlock {
   static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterBlocks = Shape::kClusterBlocks;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
   static constexpr bool kDecoding = false, kStepScales = OperandStages::Scales::kPresent;
-  using Queue = TileQueue<kRows, kCols, kClusterBlocks, !kDecoding>;
 
   static void launch(const Product& product, cudaStream_t stream) {
     launch_persistent<MatmulBlock>({OperandStages::map_a(product), OperandStages::map_b(product),
@@ -27,12 +26,12 @@ class MatmulBlock {
     epilogue_.init();
   }
 
-  __device__ void load_operands(const Params& params, Queue& queue) {
+  __device__ void load_operands(const Params& params, auto& queue) {
     typename OperandStages::Position at;
     queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, at); });
   }
 
-  __device__ void load_words(const Params& params, Queue& queue) {
+  __device__ void load_words(const Params& params, auto& queue) {
     typename OperandStages::Position stage_at;
     Cursor<1> terms_at;
     queue.for_each([&](const Tile& tile) {
@@ -41,7 +40,7 @@ class MatmulBlock {
     });
   }
 
-  __device__ void multiply(const Params& params, Queue& queue, int warp) {
+  __device__ void multiply(const Params& params, auto& queue, int warp) {
     typename OperandStages::Position stage_at;
     Cursor<1> terms_at;
     typename Epilogue<Shape>::Unsent unsent{};

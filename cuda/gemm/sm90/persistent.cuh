@@ -2,7 +2,7 @@
 //
 // A `Block` type is the kernel's shared memory. It gives the tile's shape and these roles:
 //   load_operands   one warp feeds the stages by bulk tensor copies
-//   load_words      one warp feeds them scales
+//   load_words      one warp fetches scales and bias
 //   reorder         one warp rewrites what has landed; most blocks have no such role
 //   multiply        kWarpgroups warpgroups multiply and store
 // Another warp finds tiles, and the one that would reorder zeroes the dead rows.
@@ -29,12 +29,15 @@ template <class Block>
 constexpr int kThreads = 128 * (Block::kWarpgroups + 1);
 
 template <class Block>
-concept Reordering = requires(Block block, typename Block::Queue queue) { block.reorder(queue); };
+using QueueOf = TileQueue<Block::kRows, Block::kCols, Block::kClusterBlocks, !Block::kDecoding>;
+
+template <class Block>
+concept Reordering = requires(Block block, QueueOf<Block> queue) { block.reorder(queue); };
 
 template <class Block>
 struct Shared {
   Block block;
-  typename Block::Queue queue;
+  QueueOf<Block> queue;
 };
 
 template <class Block>
@@ -112,7 +115,9 @@ void launch_persistent(Params params, cudaStream_t stream) {
   require(most_tiles < (1 << 30), "the product has more than 2^30 tiles");
   const int64_t clusters =
       std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kBlocks);
-  if (!Block::kDecoding) params.scales = prepare_product(product, Block::kStepScales, stream);
+  if constexpr (!Block::kDecoding) {
+    params.scales = prepare_product(product, Block::kStepScales, stream);
+  }
   launch<Start::kEarly>(persistent<Block>, clusters * kBlocks, kThreads<Block>,
                         sizeof(Shared<Block>), stream, params);
 }

@@ -191,7 +191,7 @@ __device__ void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Makes ordinary shared-memory writes visible to the copy engine.
+// Makes ordinary shared-memory writes visible to the copy engine and the tensor cores.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// A ring of shared-memory slots that one warp fills and others read.
+// A ring of shared-memory slots that loading warps fill and others read.
 #pragma once
 
 #include "gemm/sm90/ptx.cuh"
@@ -24,8 +24,7 @@ struct Ring {
   Barrier filled[kSlots];
   Barrier freed[kSlots];
 
-  // Every lane of a reading warp arrives. That is as fast as electing one, and racecheck can follow
-  // it, whereas it does not let one lane's arrival stand for its warp.
+  // `writers` counts arrivals, and `warps_of_pair` the other block's calls of `release_to_pair`.
   __device__ void init(int writers, int reader_warps, int warps_of_pair = 0) {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(writers);
@@ -38,6 +37,8 @@ struct Ring {
   // A new barrier counts as having just ended the lap before the first.
   __device__ void wait_freed(Cursor<kSlots> at) { freed[at.slot].wait(at.lap ^ 1); }
 
+  // For every lane of a reading warp. That is as fast as electing one, and racecheck can follow it,
+  // whereas it does not let one lane's arrival stand for its warp.
   __device__ void release(int slot) { freed[slot].arrive(); }
 
   // The same, where the cluster's other block writes what only the tensor cores read.
