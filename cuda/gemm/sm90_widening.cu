@@ -34,7 +34,8 @@ class WideningBlock {
  public:
   static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1;
   static constexpr int kRows = kFewTokens ? 32 : 128, kCols = 256;
-  static constexpr bool kDecoding = kFewTokens, kStepScales = false;
+  static constexpr bool kDecoding = kFewTokens;
+  [[maybe_unused]] static constexpr bool kStepScales = false;
 
   static void launch(const Product& product, cudaStream_t stream) {
     launch_persistent<WideningBlock>({map_operand(product.a, kBoxWidthBytes, kBoxTokens),
