@@ -67,6 +67,13 @@ def test_more_tiles_than_multiprocessors(gpu_backend, rng, variant):
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
 
 
+@pytest.mark.parametrize("variant", ["blockwise", "bfloat16"])
+def test_deep_tiles_among_shallow_ones(gpu_backend, rng, variant):
+    """From a depth of 8192 on, tiles are claimed later."""
+    problems = [("contraction", device_sizes(8200, 3, 0, 8192), 16400, 1544, 2568)]
+    assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
+
+
 @pytest.mark.parametrize("variant", ["blockwise", "bfloat16_mxfp4", "bfloat16_nvfp4"])
 def test_decoding(gpu_backend, rng, variant):
     """At most 32 rows a group on average: every edge, a hot expert, and several tiles a block."""

@@ -17,6 +17,12 @@ struct Cursor {
       lap ^= 1;
     }
   }
+
+  __device__ Cursor next() const {
+    Cursor copy = *this;
+    copy.advance();
+    return copy;
+  }
 };
 
 template <int kSlots>

@@ -102,7 +102,7 @@ class TileOrder {
 template <int kRows, int kCols, int kBlocks, bool kClaiming>
 class TileQueue {
  public:
-  static constexpr int kSlots = 3;
+  static constexpr int kSlots = 3, kDeep = 8192;
 
   __device__ void init(int reader_warps) { ring_.init(1, reader_warps * kBlocks); }
 
@@ -119,6 +119,8 @@ class TileQueue {
       const Tile tile = order.locate(index);
       if (lane_index() < kBlocks) post(tile, at.slot, lane_index());
       if (tile.rows == 0) return;
+      // Deep tiles are claimed only one ahead, or a slow cluster would end with a long backlog.
+      if (kClaiming && tile.depth >= kDeep) ring_.wait_freed(at.next().next());
     }
   }
 
