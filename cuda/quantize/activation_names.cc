@@ -14,8 +14,8 @@ Activation activation_named(std::string_view name, bool gated, float limit, floa
   const std::pair<std::string_view, Activation> table[] = {
       {"", {kNone, false, 0, 0, INFINITY, 0}},
       {"gelu", {kSigmoid, gated, kGelu, kGelu * 0.044715, INFINITY, 0}},
-      {"qgelu", {kSigmoid, gated, 1.702f, 0, INFINITY, 0}},
-      {"silu", {kSigmoid, gated, 1, 0, INFINITY, 0}},
+      {"qgelu", {kSwish, gated, 1.702f, 0, INFINITY, 0}},
+      {"silu", {kSwish, gated, 1, 0, INFINITY, 0}},
       {"clamped_silu", {kSigmoid, gated, alpha, 0, limit, offset}},
       {"relu", {kRelu, gated, 0, 0, INFINITY, 0}},
       {"srelu", {kSquaredRelu, gated, 0, 0, INFINITY, 0}},

@@ -18,11 +18,10 @@ __device__ inline int fill_row() { return threadIdx.x / (kTile / 8); }
 __device__ inline int fill_col() { return threadIdx.x % (kTile / 8) * 8; }
 
 template <bool kGated, bool kGradient, bool kForUp, class Function>
-__device__ float fuse(Function function, const Activation& activation, float x, float up,
-                      float dy) {
+__device__ float fuse(Function function, float x, float up, float dy) {
   const Point gate = function(x);
   if constexpr (!kGated) return kGradient ? gate.slope * dy : gate.value;
-  const Point other = clip_up(activation, up);
+  const Point other = clip_up(function, up);
   if constexpr (!kGradient) return gate.value * other.value;
   return (kForUp ? gate.value * other.slope : gate.slope * other.value) * dy;
 }
@@ -58,8 +57,7 @@ __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const 
         with_function(source.activation, [&](auto function) {
 #pragma unroll
           for (int j = 0; j < 8; ++j) {
-            values[j] = fuse<kGated, kGradient, kForUp>(function, source.activation, values[j],
-                                                        up[i][j], dy[i][j]);
+            values[j] = fuse<kGated, kGradient, kForUp>(function, values[j], up[i][j], dy[i][j]);
           }
         });
         x[i] = Eight<kType>::round(values);

@@ -142,9 +142,11 @@ template <DType kType>
 void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) {
   const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
   require(items < (int64_t{1} << 31), "the input has more than 2^31 tiles");
-  // Many blocks balance the load; a cap keeps a mostly dead buffer from launching idle ones.
-  const int64_t blocks = std::min<int64_t>(
-      items, kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount));
+  // A cap keeps a mostly dead buffer from launching idle blocks. But blocks that take several tiles
+  // drift apart, and the two halves of a gated gradient then no longer share their inputs in L2.
+  const bool capped = job.bounds.spans && !(job.source.activation.gated && job.source.dy);
+  const int cap = kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t blocks = capped ? std::min<int64_t>(items, cap) : items;
   launch(quantize<kType>, blocks, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
 }
 

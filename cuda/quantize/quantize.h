@@ -8,7 +8,7 @@
 namespace sgmm {
 
 struct Activation {
-  enum class Family : int32_t { kNone, kSigmoid, kRelu, kSquaredRelu };
+  enum class Family : int32_t { kNone, kSwish, kSigmoid, kRelu, kSquaredRelu };
 
   Family family;
   bool gated;
