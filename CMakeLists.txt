@@ -37,7 +37,7 @@ add_library(hopper OBJECT
   cuda/gemm/sm90_fp8_decoding.cu cuda/gemm/sm90/prepare.cu)
 set_target_properties(hopper PROPERTIES
   CUDA_ARCHITECTURES 90a-real
-  CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cuda/refuse_slow_code.sh")
+  CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cuda/check_hopper_code.sh")
 target_compile_definitions(hopper PRIVATE $<$<BOOL:${SGMM_BOUNDED_WAITS}>:SGMM_BOUNDED_WAITS>)
 
 # 8.9 is the first with FP8 casts, so its PTX is what GPUs without machine code here compile.
