@@ -46,10 +46,12 @@ add_library(portable OBJECT cuda/gemm/sm80_portable.cu cuda/quantize/grouped.cu 
 set_target_properties(portable PROPERTIES CUDA_ARCHITECTURES "${SGMM_ARCHITECTURES}")
 
 nanobind_add_module(_kernels STABLE_ABI
+  cuda/bindings/aligned_copies.cc
   cuda/bindings/buffers.cc
   cuda/bindings/module.cc
   cuda/bindings/product_handler.cc
   cuda/bindings/quantize_handler.cc
+  cuda/common/launch.cc
   cuda/gemm/choose_kernel.cc
   cuda/gemm/sm90/tensor_map.cc
   cuda/quantize/activation_names.cc)

@@ -10,7 +10,13 @@ import pytest
 
 from jax_sgmm.backends import cuda
 
-HOPPER_KERNELS = ("hopper_fp8", "hopper_16bit", "hopper_widening")
+HOPPER_KERNELS = (
+    "hopper_fp8",
+    "hopper_fp8_decode",
+    "hopper_16bit",
+    "hopper_widening",
+    "hopper_fp4_decode",
+)
 NAN_BYTE = 0xFF  # NaN in every float format that has one
 HUGE_BYTE = 0x7B  # a large finite number in every format
 

@@ -70,7 +70,7 @@ def test_fp8_scales_are_not_rounded(backend):
         return multiply(interop.from_fp8_blocks(weight, scale), jax_sgmm.quantize(x))
 
     weight, scale = np.ones((3, 128, 128), E4M3), np.full((3, 1, 1), 0.75, F32)
-    y = backend.run(product, np.ones((19, 128), F32), weight, scale, launches=["hopper_fp8"])
+    y = backend.run(product, np.ones((19, 128), F32), weight, scale, launches=["hopper_fp8_decode"])
     assert_equal(y, 96)
 
 

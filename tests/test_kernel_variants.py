@@ -41,7 +41,7 @@ def test_fp8_products(gpu, rng, left, right):
         case("contraction", *blocks),
         case("rows", *lines, [Output(BF16), Output(BF16, fast_accum=True)]),
     ]
-    run_and_check(gpu, rng, cases, ["hopper_fp8"])
+    run_and_check(gpu, rng, cases, ["hopper_fp8", "hopper_fp8_decode"])
 
 
 def test_column_scales_along_a_whole_axis(gpu, rng):
@@ -73,7 +73,8 @@ def test_16_bit_products(gpu, rng, dtype):
 )
 def test_widening_products(gpu, rng, weights):
     cases = [case("rows", Side(None, BF16), weights, sizes=sizes) for sizes in (SIZES, DECODING)]
-    run_and_check(gpu, rng, cases, ["hopper_widening"])
+    decode = ["hopper_fp4_decode"] if weights.recipe != "mxfp8" else []
+    run_and_check(gpu, rng, cases, ["hopper_widening", *decode])
 
 
 def test_portable_products(gpu, rng):

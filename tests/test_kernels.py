@@ -63,9 +63,19 @@ def test_hopper_code_is_chosen_on_9_0_only():
 
 
 @needs_extension
+def test_few_rows_take_a_decode_kernel():
+    def tokens(operand):
+        return jax.tree.map(lambda x: x.update(shape=(1, 32, x.shape[2])), operand)
+
+    assert cuda.kernel_for(90, tokens(TOKENS), WEIGHTS) == "hopper_fp8_decode"
+    assert cuda.kernel_for(90, tokens(stack(BF16)), NVFP4) == "hopper_fp4_decode"
+
+
+@needs_extension
 def test_other_dtypes_are_refused_by_name():
     with pytest.raises(ValueError, match="float8_e4m3fnuz"):
-        extension.kernels.kernel_for(90, True, ("float8_e4m3fnuz", 0, None), ("bfloat16", 0, None))
+        formats = ("float8_e4m3fnuz", 0, None), ("bfloat16", 0, None)
+        extension.kernels.kernel_for(90, True, *formats, 128)
 
 
 class Gpu:

@@ -21,13 +21,19 @@ VARIANTS = {
     "bfloat16_mxfp4": (Side(None, BF16), Side("mxfp4"), "product"),
     "bfloat16_nvfp4": (Side(None, BF16), Side("nvfp4"), "product"),
 }
+DECODE_KERNELS = {
+    "blockwise": "hopper_fp8_decode",
+    "bfloat16_mxfp4": "hopper_fp4_decode",
+    "bfloat16_nvfp4": "hopper_fp4_decode",
+}
 OUTPUTS = [Output(BF16, bias=True), Output(F32)]
 MODEL_WIDTHS = [(192, 2880), (704, 1408), (768, 768), (1408, 192), (2880, 704)]
 
 
-def assert_variant(backend, rng, variant, problems, outputs=OUTPUTS):
+def assert_variant(backend, rng, variant, problems, outputs=OUTPUTS, decoding=False):
     """`problems` are `(form, sizes, length, k, n)`."""
     a, b, kernel = VARIANTS[variant]
+    kernel = DECODE_KERNELS.get(variant, kernel) if decoding else kernel
     cases = [
         (Problem(form, a, b, len(sizes), *dimensions), outputs, sizes)
         for form, sizes, *dimensions in problems
@@ -40,7 +46,7 @@ def assert_variant(backend, rng, variant, problems, outputs=OUTPUTS):
 @pytest.mark.cpu_every(5)
 def test_model_widths_with_few_rows(backend, rng, variant, rows):
     problems = [("rows", device_sizes(rows), rows, k, n) for k, n in MODEL_WIDTHS]
-    assert_variant(backend, rng, variant, backend.sample(problems, 1, rng), OUTPUTS[:1])
+    assert_variant(backend, rng, variant, backend.sample(problems, 1, rng), OUTPUTS[:1], rows <= 32)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -80,7 +86,7 @@ def test_decoding(gpu_backend, rng, variant):
     edges = device_sizes(1, 7, 8, 9, 0, 15, 16, 17, 24, 25, 31, 32, 33, 63, 64, 65, 200, *[0] * 4)
     problems = [("rows", edges, 620, k, 392) for k in (32, 128, 1056, 2880)]
     problems.append(("rows", inputs.random_sizes(rng, 150, 900), 1000, 160, 1280))
-    assert_variant(gpu_backend, rng, variant, problems)
+    assert_variant(gpu_backend, rng, variant, problems, decoding=True)
 
 
 @pytest.mark.parametrize("rows", [24, 240], ids=["decoding", "many"])
@@ -122,8 +128,8 @@ def test_bfloat16_tokens_against_stored_weights(backend, rng, recipe, rows):
         dtypes = (F32, BF16) if backend.on_gpu else (F32,)
         return [scaled_grouped_mm(x, w, sizes, bias=bias, out_dtype=dtype) for dtype in dtypes]
 
-    widened = rows == "few" and recipe in ("mxfp8", *oracle.FP4_RECIPES)
-    kernel = "hopper_widening" if widened else "product"
+    for_few = {"mxfp8": "hopper_widening"} | dict.fromkeys(oracle.FP4_RECIPES, "hopper_fp4_decode")
+    kernel = for_few.get(recipe, "product") if rows == "few" else "product"
     expected, _ = oracle.dense(x, value, spans, bias=bias)
     for actual in backend.run(products, x, w, bias, sizes, launches=[kernel]):
         assert_groups_close(actual, expected, spans)

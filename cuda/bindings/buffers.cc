@@ -36,9 +36,6 @@ Buffer describe(std::string_view name, const ffi::AnyBuffer& buffer) {
     fault << "has the unsupported dtype " << buffer.element_type();
     Call::refuse("buffer", name, fault.str());
   }
-  if (reinterpret_cast<uintptr_t>(buffer.untyped_data()) % 16 != 0) {
-    Call::refuse("buffer", name, "is not aligned to 16 bytes");
-  }
   const auto sizes = buffer.dimensions();
   if (std::ranges::any_of(sizes, [](int64_t size) { return size < 1 || size > kLongestAxis; })) {
     Call::refuse("buffer", name, "has an empty axis, or one too long for 32 bits");
@@ -68,17 +65,19 @@ const Buffer& Buffer::expect(std::initializer_list<DType> dtypes,
   Call::refuse("buffer", name, fault.str() + ']');
 }
 
-Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)
+Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes,
+           AlignedCopies& copies)
     : attributes_(attributes) {
   auto names = attribute<std::string_view>("buffers");
-  const auto add = [&](const ffi::AnyBuffer& buffer) {
+  const auto add = [&](const ffi::AnyBuffer& buffer, bool is_result) {
     const std::string_view name = names.substr(0, names.find(' '));
     require(!name.empty(), "the call has more buffers than names");
     names.remove_prefix(std::min(name.size() + 1, names.size()));
-    buffers_.push_back(describe(name, buffer));
+    Buffer& added = buffers_.emplace_back(describe(name, buffer));
+    added.data = copies.align(added.data, bytes_of(added.dtype, buffer.element_count()), is_result);
   };
-  for (size_t i = 0; i < operands.size(); ++i) add(operands.get<ffi::AnyBuffer>(i).value());
-  for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value());
+  for (size_t i = 0; i < operands.size(); ++i) add(operands.get<ffi::AnyBuffer>(i).value(), false);
+  for (size_t i = 0; i < results.size(); ++i) add(*results.get<ffi::AnyBuffer>(i).value(), true);
   require(names.empty(), "the call has more names than buffers");
 }
 

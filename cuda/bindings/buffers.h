@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bindings/aligned_copies.h"
 #include "common/groups.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -35,7 +36,8 @@ struct Buffer {
 // handler serve every combination of optional ones.
 class Call {
  public:
-  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes);
+  Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes,
+       AlignedCopies& copies);
 
   const Buffer* find(std::string_view name) const;
   const Buffer& get(std::string_view name) const;

@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "bindings/handlers.h"
-#include "common/errors.h"
+#include "common/launch.h"
 
 namespace sgmm {
 namespace {
@@ -19,13 +19,10 @@ namespace nb = nanobind;
 std::mutex counts_mutex;
 std::map<std::string_view, int64_t> counts;
 
-template <auto kRun>
-ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  ffi::Dictionary attributes) {
+// Runs `body`, and turns what it throws into an XLA error.
+ffi::Error guarded(auto body) {
   try {
-    const std::string_view kernel = kRun(Call(operands, results, attributes), stream);
-    const std::lock_guard lock(counts_mutex);
-    ++counts[kernel];
+    body();
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_sgmm: ") + error.what());
@@ -34,7 +31,33 @@ ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
   }
 }
 
-// No handler allocates, synchronises or reads device memory, so all may be captured in graphs.
+template <auto kRun>
+ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return guarded([&] {
+    AlignedCopies copies(stream);
+    const std::string_view kernel = kRun(Call(operands, results, attributes, copies), stream);
+    copies.write_back();
+    const std::lock_guard lock(counts_mutex);
+    ++counts[kernel];
+    if (!copies.empty()) ++counts["aligned_copy"];
+  });
+}
+
+// Loads the kernels before a program's first launch. CUDA would load each at its own first launch,
+// which can hang while an NCCL kernel is running.
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
+  static auto* const handler =
+      ffi::Ffi::BindInitialize()
+          .RemainingArgs()
+          .RemainingRets()
+          .Attrs()
+          .To([](auto...) { return guarded(load_kernels); }, {ffi::Traits::kCmdBufferCompatible})
+          .release();
+  return handler->Call(frame);
+}
+
+// No handler synchronises or reads device memory, so all may be captured in graphs.
 template <auto kRun>
 XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
   static auto* const handler = ffi::Ffi::Bind()
@@ -49,13 +72,16 @@ XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
 
 // Exported programs freeze these names: a change to a call's meaning needs a new version.
 nb::dict handlers() {
-  const auto capsule = [](XLA_FFI_Handler* entry) {
-    return nb::capsule(reinterpret_cast<void*>(entry));
+  const auto stages = [](XLA_FFI_Handler* execute) {
+    nb::dict bundle;
+    bundle["initialize"] = nb::capsule(reinterpret_cast<void*>(initialize));
+    bundle["execute"] = nb::capsule(reinterpret_cast<void*>(execute));
+    return bundle;
   };
   nb::dict named;
-  named["jax_sgmm_quantize_v1"] = capsule(entry_point<run_quantize>);
-  named["jax_sgmm_quantize_packed_v1"] = capsule(entry_point<run_quantize_packed>);
-  named["jax_sgmm_product_v1"] = capsule(entry_point<run_product>);
+  named["jax_sgmm_quantize_v1"] = stages(entry_point<run_quantize>);
+  named["jax_sgmm_quantize_packed_v1"] = stages(entry_point<run_quantize_packed>);
+  named["jax_sgmm_product_v1"] = stages(entry_point<run_product>);
   return named;
 }
 
@@ -85,9 +111,12 @@ Operand operand_like(const OperandFormat& format) {
 }
 
 std::string_view kernel_for(int capability, bool ragged_rows, const OperandFormat& a,
-                            const OperandFormat& b) {
+                            const OperandFormat& b, int rows_per_group) {
   const Ragged ragged = ragged_rows ? Ragged::kRows : Ragged::kContraction;
-  return name_of(choose_kernel({ragged, operand_like(a), operand_like(b)}, capability));
+  Product product{ragged, operand_like(a), operand_like(b)};
+  product.a.rows = rows_per_group;
+  product.bounds.groups = 1;
+  return name_of(choose_kernel(product, capability));
 }
 
 }  // namespace

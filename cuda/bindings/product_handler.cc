@@ -14,8 +14,10 @@ struct KernelEntry {
 };
 
 // In the order of `Kernel`.
-constexpr KernelEntry kKernels[] = {{"hopper_fp8", launch_hopper_fp8},
+constexpr KernelEntry kKernels[] = {{"hopper_fp8_decode", launch_hopper_fp8_decoding},
+                                    {"hopper_fp8", launch_hopper_fp8},
                                     {"hopper_16bit", launch_hopper_16bit},
+                                    {"hopper_fp4_decode", launch_hopper_fp4_decoding},
                                     {"hopper_widening", launch_hopper_widening},
                                     {"portable", launch_portable}};
 

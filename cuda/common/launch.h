@@ -25,24 +25,36 @@ inline int capability_of(int device) {
          device_attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
-// From compute capability 9.0 on, a kernel can start before the previous one has ended. It must
-// then call `wait_for_previous_kernel` itself.
-enum class Start { kInOrder, kEarly };
+// Which GPUs a kernel is built for. sm_90a code runs on compute capability 9.0 alone.
+enum class Target { kAnyGpu, kHopper };
 
-template <Start kStart = Start::kInOrder, class... Params, class... Args>
-void launch(void (*kernel)(Params...), int64_t blocks, int threads, int shared_bytes,
-            cudaStream_t stream, const Args&... args) {
+// Adds a kernel to those that `load_kernels` loads.
+bool register_kernel(const void* kernel, Target target);
+
+// Loads every kernel that the current device can run, once for each device.
+void load_kernels();
+
+template <auto kKernel, Target kTarget>
+inline const bool kRegistered = register_kernel(reinterpret_cast<const void*>(kKernel), kTarget);
+
+// A Hopper kernel may start before the previous one has ended, and so must call
+// `wait_for_previous_kernel` itself.
+template <auto kKernel, Target kTarget = Target::kAnyGpu, class... Args>
+void launch(int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,
+            const Args&... args) {
+  // Naming the flag registers the kernel when the module is imported.
+  require(kRegistered<kKernel, kTarget>, "a kernel was launched before it was registered");
   require(blocks < (int64_t{1} << 31), "the call needs more than 2^31 thread blocks");
   if (shared_bytes > 0) {
     check_cuda(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "reserving shared memory");
   }
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
-                                  stream,       &early,        kStart == Start::kEarly};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, args...), "a kernel launch");
+                                  stream,       &early,        kTarget == Target::kHopper};
+  check_cuda(cudaLaunchKernelEx(&config, kKernel, args...), "a kernel launch");
 }
 
 }  // namespace sgmm

@@ -43,9 +43,15 @@ Kernel choose_kernel(const Product& product, int capability) {
   require(capability >= 80, "the kernels need compute capability 8.0 or later");
   // sm_90a code runs on 9.0 and on nothing later.
   if (capability != 90) return Kernel::kPortable;
-  if (suits_fp8(product)) return Kernel::kHopperFp8;
+  if (suits_fp8(product)) {
+    const bool decoding = product.is_decoding() && product.b.scales.block_rows == 128;
+    return decoding ? Kernel::kHopperFp8Decode : Kernel::kHopperFp8;
+  }
   if (suits_16bit(product)) return Kernel::kHopper16Bit;
-  if (suits_widening(product)) return Kernel::kHopperWidening;
+  if (suits_widening(product)) {
+    const bool decoding = product.is_decoding() && product.b.dtype == DType::kE2M1;
+    return decoding ? Kernel::kHopperFp4Decode : Kernel::kHopperWidening;
+  }
   return Kernel::kPortable;
 }
 

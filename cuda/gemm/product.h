@@ -62,15 +62,23 @@ struct Product {
   }
 };
 
-enum class Kernel { kHopperFp8, kHopper16Bit, kHopperWidening, kPortable };
+enum class Kernel {
+  kHopperFp8Decode,
+  kHopperFp8,
+  kHopper16Bit,
+  kHopperFp4Decode,
+  kHopperWidening,
+  kPortable
+};
 
-// Reads only the formats and layouts of `product`. Throws below capability 80.
+// Reads only the formats, layouts and sizes of `product`. Throws below capability 80.
 Kernel choose_kernel(const Product& product, int capability);
 
 void launch_hopper_fp8(const Product& product, cudaStream_t stream);
 void launch_hopper_fp8_decoding(const Product& product, cudaStream_t stream);
 void launch_hopper_16bit(const Product& product, cudaStream_t stream);
 void launch_hopper_widening(const Product& product, cudaStream_t stream);
+void launch_hopper_fp4_decoding(const Product& product, cudaStream_t stream);
 void launch_portable(const Product& product, cudaStream_t stream);
 
 }  // namespace sgmm

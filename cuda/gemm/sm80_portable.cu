@@ -169,8 +169,8 @@ void launch_portable(const Product& product, cudaStream_t stream) {
                                       : product.bounds.groups * ceil_div(product.a.rows, kLines),
       ceil_div(product.b.rows, kLines), planes_needed(product.a, product.full_precision),
       planes_needed(product.b, product.full_precision)};
-  launch(portable, int64_t{plan.line_tiles} * plan.col_tiles, kThreads, sizeof(Shared), stream,
-         product, plan);
+  launch<portable>(int64_t{plan.line_tiles} * plan.col_tiles, kThreads, sizeof(Shared), stream,
+                   product, plan);
 }
 
 }  // namespace sgmm

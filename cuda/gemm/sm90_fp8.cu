@@ -25,9 +25,6 @@ void launch_pair(const Product& product, cudaStream_t stream) {
 }  // namespace
 
 void launch_hopper_fp8(const Product& product, cudaStream_t stream) {
-  if (product.is_decoding() && product.b.scales.block_rows == 128) {
-    return launch_hopper_fp8_decoding(product, stream);
-  }
   const bool b_is_e4m3 = product.b.dtype == DType::kE4M3;
   if (product.a.dtype == DType::kE4M3) {
     if (b_is_e4m3) return launch_pair<gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>>(product, stream);

@@ -21,7 +21,7 @@ class DecodingBlock {
 
  public:
   static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1, kRows = 64, kCols = 128;
-  static constexpr bool kDecoding = true;
+  static constexpr bool kDecoding = true, kStepScales = false;
 
   static void launch(const Product& product, cudaStream_t stream) {
     launch_persistent<DecodingBlock>(

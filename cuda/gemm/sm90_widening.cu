@@ -35,7 +35,7 @@ class WideningBlock {
   static constexpr int kWarpgroups = kWarps / 4, kClusterBlocks = 1;
   static constexpr int kRows = kFewTokens ? 32 : 128, kCols = 256;
   static constexpr bool kDecoding = kFewTokens;
-  [[maybe_unused]] static constexpr bool kStepScales = false;
+  static constexpr bool kStepScales = false;
 
   static void launch(const Product& product, cudaStream_t stream) {
     launch_persistent<WideningBlock>({map_operand(product.a, kBoxWidthBytes, kBoxTokens),
@@ -235,21 +235,20 @@ class WideningBlock {
   Ring<kChunks> scale_ring_;
 };
 
-template <DType kScale>
-void launch_fp4(const Product& product, cudaStream_t stream) {
-  if (product.is_decoding()) {
-    return WideningBlock<DType::kE2M1, kScale, true>::launch(product, stream);
-  }
-  WideningBlock<DType::kE2M1, kScale>::launch(product, stream);
-}
-
 }  // namespace
+
+void launch_hopper_fp4_decoding(const Product& product, cudaStream_t stream) {
+  if (product.b.scales.dtype == DType::kE4M3) {
+    return WideningBlock<DType::kE2M1, DType::kE4M3, true>::launch(product, stream);
+  }
+  WideningBlock<DType::kE2M1, DType::kE8M0, true>::launch(product, stream);
+}
 
 void launch_hopper_widening(const Product& product, cudaStream_t stream) {
   if (product.b.scales.dtype == DType::kE4M3) {
-    launch_fp4<DType::kE4M3>(product, stream);
+    WideningBlock<DType::kE2M1, DType::kE4M3>::launch(product, stream);
   } else if (product.b.dtype == DType::kE2M1) {
-    launch_fp4<DType::kE8M0>(product, stream);
+    WideningBlock<DType::kE2M1, DType::kE8M0>::launch(product, stream);
   } else if (product.b.dtype == DType::kE4M3) {
     WideningBlock<DType::kE4M3, DType::kE8M0>::launch(product, stream);
   } else {

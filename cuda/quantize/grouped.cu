@@ -147,7 +147,7 @@ void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) 
   const bool capped = job.bounds.spans && !(job.source.activation.gated && job.source.dy);
   const int cap = kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount);
   const int64_t blocks = capped ? std::min<int64_t>(items, cap) : items;
-  launch(quantize<kType>, blocks, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
+  launch<quantize<kType>>(blocks, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
 }
 
 }  // namespace
@@ -165,11 +165,11 @@ void launch_quantize(const Quantization& job, cudaStream_t stream) {
   pass(job, false, stream);
   for (const Output& output : job.outputs) {
     if (!output.outer) continue;
-    launch(finish_outer_scales, ceil_div(output.outer_count, 256), 256, 0, stream, output);
+    launch<finish_outer_scales>(ceil_div(output.outer_count, 256), 256, 0, stream, output);
   }
   if (job.dbias) {
-    launch(sum_tiles, int64_t{job.bounds.groups} * ceil_div(job.cols, 32), 32 * kSumWarps, 0,
-           stream, job);
+    launch<sum_tiles>(int64_t{job.bounds.groups} * ceil_div(job.cols, 32), 32 * kSumWarps, 0,
+                      stream, job);
   }
 }
 

@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 3)
 
 template <DType kType>
 void launch_as(const PackedQuantization& job, cudaStream_t stream) {
-  launch(quantize_packed<kType>, job.tiles, kQuantizeThreads, sizeof(Shared<kType>), stream, job);
+  launch<quantize_packed<kType>>(job.tiles, kQuantizeThreads, sizeof(Shared<kType>), stream, job);
 }
 
 }  // namespace

@@ -7,8 +7,7 @@
 //   multiply        kWarpgroups warpgroups multiply and store
 // Another warp finds tiles, and the one that would reorder zeroes the dead rows.
 //
-// A small kernel first prepares the tile counter and any `kStepScales`. A `kDecoding` block does
-// without both, because a second launch would show in so short a call.
+// A small kernel first prepares the tile counter and any `kStepScales`.
 #pragma once
 
 #include <algorithm>
@@ -23,13 +22,14 @@ struct Params {
   CUtensorMap a, b, out;
   Product product;
   BothStepScales scales;
+  bool claiming;  // false if there is a cluster for every tile
 };
 
 template <class Block>
 constexpr int kThreads = 128 * (Block::kWarpgroups + 1);
 
 template <class Block>
-using QueueOf = TileQueue<Block::kRows, Block::kCols, Block::kClusterBlocks, !Block::kDecoding>;
+using QueueOf = TileQueue<Block::kRows, Block::kCols, Block::kClusterBlocks, Block::kDecoding>;
 
 template <class Block>
 concept Reordering = requires(Block block, QueueOf<Block> queue) { block.reorder(queue); };
@@ -48,7 +48,7 @@ __device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
   } else if (warp == 1) {
     shared.block.load_words(params, shared.queue);
   } else if (warp == 2) {
-    if (blockIdx.x % Block::kClusterBlocks == 0) shared.queue.schedule(product);
+    if (blockIdx.x % Block::kClusterBlocks == 0) shared.queue.schedule(product, params.claiming);
   } else {
     if constexpr (Reordering<Block>) shared.block.reorder(shared.queue);
     if (product.ragged != Ragged::kRows || !product.define_dead) return;
@@ -115,11 +115,12 @@ void launch_persistent(Params params, cudaStream_t stream) {
   require(most_tiles < (1 << 30), "the product has more than 2^30 tiles");
   const int64_t clusters =
       std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kBlocks);
-  if constexpr (!Block::kDecoding) {
+  params.claiming = most_tiles > clusters;
+  if (params.claiming || Block::kStepScales) {
     params.scales = prepare_product(product, Block::kStepScales, stream);
   }
-  launch<Start::kEarly>(persistent<Block>, clusters * kBlocks, kThreads<Block>,
-                        sizeof(Shared<Block>), stream, params);
+  launch<persistent<Block>, Target::kHopper>(clusters * kBlocks, kThreads<Block>,
+                                             sizeof(Shared<Block>), stream, params);
 }
 
 }  // namespace sgmm::sm90

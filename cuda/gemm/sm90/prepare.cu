@@ -96,7 +96,7 @@ BothStepScales prepare_product(const Product& product, bool with_scales, cudaStr
     require(free - scratch <= product.scratch_words, "'scratch' is too small for the scales");
   }
   const int64_t blocks = std::max<int64_t>(a.patches + b.patches, 1);
-  launch<Start::kEarly>(prepare, blocks, kThreads, 0, stream, product, a, b);
+  launch<prepare, Target::kHopper>(blocks, kThreads, 0, stream, product, a, b);
   return {result_of(a), result_of(b)};
 }
 

@@ -97,9 +97,9 @@ class TileOrder {
 };
 
 // Lives in shared memory. The first block of a cluster finds tiles and posts them to all of its
-// blocks, which take neighbouring columns of the same rows. With `kClaiming`, clusters take tiles
-// from a counter as they become free; without, in rotation.
-template <int kRows, int kCols, int kBlocks, bool kClaiming>
+// blocks, which take neighbouring columns of the same rows. Clusters claim every tile from a
+// counter, so one that starts late, because a collective holds its multiprocessors, owes no work.
+template <int kRows, int kCols, int kBlocks, bool kDecoding>
 class TileQueue {
  public:
   static constexpr int kSlots = 3, kDeep = 8192;
@@ -107,20 +107,22 @@ class TileQueue {
   __device__ void init(int reader_warps) { ring_.init(1, reader_warps * kBlocks); }
 
   // For one warp of the cluster's first block.
-  __device__ void schedule(const Product& product) {
-    const int clusters = gridDim.x / kBlocks;
+  __device__ void schedule(const Product& product, bool claiming) {
+    // The first claim is in flight while the bounds load.
+    int claimed = claiming ? claim(product.scratch) : blockIdx.x / kBlocks;
     TileOrder<kRows, kCols * kBlocks> order(product);
     Cursor<kSlots> at;
-    for (int round = 0;; ++round, at.advance()) {
-      ring_.wait_freed(at);
-      // The queue's first filling is dealt out, or one cluster could race to take a small job.
-      const int index = kClaiming && round >= kSlots ? kSlots * clusters + claim(product.scratch)
-                                                     : round * clusters + blockIdx.x / kBlocks;
-      const Tile tile = order.locate(index);
+    for (int round = 1;; ++round) {
+      const Tile tile = order.locate(uniform(claimed));
       if (lane_index() < kBlocks) post(tile, at.slot, lane_index());
       if (tile.rows == 0) return;
-      // Deep tiles are claimed only one ahead, or a slow cluster would end with a long backlog.
-      if (kClaiming && tile.depth >= kDeep) ring_.wait_freed(at.next().next());
+      // Long tiles are claimed only one ahead, or a slow cluster would end with a long backlog.
+      if (kDecoding || tile.depth >= kDeep) ring_.wait_freed(at.next().next());
+      // The queue first fills slowly, or one cluster could race to take all of a small job.
+      if (claiming && round < kSlots) __nanosleep(500);
+      at.advance();
+      ring_.wait_freed(at);
+      claimed = claiming ? claim(product.scratch) : gridDim.x;
     }
   }
 
@@ -136,8 +138,9 @@ class TileQueue {
   }
 
  private:
+  // The first lane gets the index.
   __device__ static int claim(int* counter) {
-    return __shfl_sync(kWholeWarp, lane_index() == 0 ? atomicAdd(counter, 1) : 0, 0);
+    return lane_index() == 0 ? atomicAdd(counter, 1) : 0;
   }
 
   __device__ void post(const Tile& tile, int slot, int rank) {

@@ -44,7 +44,9 @@ def kernel_for(capability: int, a: Operand, b: Operand, ragged_rows: bool = True
     """The kernel that the handler would choose for operands of these shapes and dtypes."""
     assert extension.kernels is not None
     prepared = jax.eval_shape(lambda a, b: prepare(a, b, ragged_rows), a, b)
-    return str(extension.kernels.kernel_for(capability, ragged_rows, *map(_format_of, prepared)))
+    rows = -(-lines_of(prepared[0]) // prepared[1].data.shape[0])
+    formats = map(_format_of, prepared)
+    return str(extension.kernels.kernel_for(capability, ragged_rows, *formats, rows))
 
 
 def _format_of(operand: Operand) -> tuple[Any, ...]:
