@@ -33,8 +33,8 @@ include_directories(SYSTEM ${TOOLKIT}/include ${CUTLASS}/source/include ${JAXLIB
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
 add_library(hopper OBJECT
-  cuda/gemm/sm90_fp8.cu cuda/gemm/sm90_16bit.cu cuda/gemm/sm90_widening.cu
-  cuda/gemm/sm90_fp8_decoding.cu cuda/gemm/sm90/prepare.cu)
+  cuda/gemm/sm90/fp8.cu cuda/gemm/sm90/16bit.cu cuda/gemm/sm90/upcast.cu
+  cuda/gemm/sm90/fp8_decode.cu cuda/gemm/sm90/prepare.cu)
 set_target_properties(hopper PROPERTIES
   CUDA_ARCHITECTURES 90a-real
   CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cuda/check_hopper_code.sh")
@@ -42,19 +42,19 @@ target_compile_definitions(hopper PRIVATE $<$<BOOL:${SGMM_BOUNDED_WAITS}>:SGMM_B
 
 # 8.9 is the first with FP8 casts, so its PTX is what GPUs without machine code here compile.
 set(SGMM_ARCHITECTURES "80-real;89;90-real;100-real;120-real" CACHE STRING "For all other kernels")
-add_library(portable OBJECT cuda/gemm/sm80_portable.cu cuda/quantize/grouped.cu cuda/quantize/packed.cu)
+add_library(portable OBJECT cuda/gemm/sm80/portable.cu cuda/quantize/grouped.cu cuda/quantize/packed.cu)
 set_target_properties(portable PROPERTIES CUDA_ARCHITECTURES "${SGMM_ARCHITECTURES}")
 
 nanobind_add_module(_kernels STABLE_ABI
-  cuda/bindings/aligned_copies.cc
-  cuda/bindings/buffers.cc
-  cuda/bindings/module.cc
-  cuda/bindings/product_handler.cc
-  cuda/bindings/quantize_handler.cc
+  cuda/ffi/aligned_copies.cc
+  cuda/ffi/call.cc
+  cuda/ffi/module.cc
+  cuda/ffi/gemm_handler.cc
+  cuda/ffi/quantize_handler.cc
   cuda/common/launch.cc
-  cuda/gemm/choose_kernel.cc
-  cuda/gemm/sm90/tensor_map.cc
-  cuda/quantize/activation_names.cc)
+  cuda/gemm/registry.cc
+  cuda/pipeline/tensor_map.cc
+  cuda/ffi/activation_names.cc)
 # A static runtime finds the driver only when used, so the module imports without one.
 target_link_libraries(_kernels PRIVATE hopper portable ${TOOLKIT}/lib/libcudart_static.a rt dl pthread)
 install(TARGETS _kernels LIBRARY DESTINATION jax_sgmm)

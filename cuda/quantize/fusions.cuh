@@ -1,7 +1,8 @@
 // Fills a tile with the value to quantize: the input, its activation, or its gradient.
 #pragma once
 
-#include "quantize/activations.cuh"
+#include "common/activations.cuh"
+#include "quantize/quantize.h"
 #include "quantize/tile.cuh"
 
 namespace sgmm {

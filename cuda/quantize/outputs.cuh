@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "quantize/fusions.cuh"
-#include "quantize/scales.cuh"
+#include "quantize/pieces.cuh"
 
 namespace sgmm {
 

@@ -1,7 +1,7 @@
 // MXFP8 for members that differ in both dimensions, one block to a tile.
 #include "common/launch.h"
 #include "quantize/fusions.cuh"
-#include "quantize/scales.cuh"
+#include "quantize/pieces.cuh"
 
 namespace sgmm {
 namespace {

@@ -3,18 +3,10 @@
 
 #include <string_view>
 
+#include "common/activation.h"
 #include "common/groups.h"
 
 namespace sgmm {
-
-struct Activation {
-  enum class Family : int32_t { kNone, kSwish, kSigmoid, kRelu, kSquaredRelu };
-
-  Family family;
-  bool gated;
-  float linear, cubic;  // the sigmoid's argument is linear * x + cubic * x^3
-  float limit, offset;  // the gate is capped at limit; the other half is clipped, then offset
-};
 
 // Throws for an unknown name. Only "clamped_silu" reads the three numbers.
 Activation activation_named(std::string_view name, bool gated, float limit, float alpha,

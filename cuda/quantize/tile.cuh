@@ -1,7 +1,7 @@
 // A 128 x 128 tile in shared memory, which a block reads along either axis.
 #pragma once
 
-#include "common/convert.cuh"
+#include "common/casts.cuh"
 #include "common/groups.cuh"
 
 namespace sgmm {

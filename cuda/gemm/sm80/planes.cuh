@@ -4,10 +4,10 @@
 // remainder of those before, with 8 more bits.
 #pragma once
 
-#include "common/async_copy.cuh"
-#include "common/convert.cuh"
+#include "common/casts.cuh"
 #include "common/groups.cuh"
-#include "gemm/product.h"
+#include "gemm/problem.h"
+#include "pipeline/cp_async.cuh"
 
 namespace sgmm::sm80 {
 

@@ -15,6 +15,8 @@
 #include "common/launch.h"
 #include "gemm/sm90/prepare.h"
 #include "gemm/sm90/scheduler.cuh"
+#include "pipeline/pdl.cuh"
+#include "pipeline/tma.cuh"
 
 namespace sgmm::sm90 {
 

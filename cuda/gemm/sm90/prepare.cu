@@ -3,7 +3,7 @@
 #include "common/groups.cuh"
 #include "common/launch.h"
 #include "gemm/sm90/prepare.h"
-#include "gemm/sm90/ptx.cuh"
+#include "pipeline/pdl.cuh"
 
 namespace sgmm::sm90 {
 namespace {

@@ -5,7 +5,7 @@
 // loop costs more than a pass that turns them beforehand.
 #pragma once
 
-#include "gemm/product.h"
+#include "gemm/problem.h"
 
 namespace sgmm::sm90 {
 

@@ -1,100 +1,10 @@
 // Hands out the tiles of a product to persistent clusters.
 #pragma once
 
-#include "common/groups.cuh"
-#include "gemm/product.h"
-#include "gemm/sm90/ring.cuh"
+#include "gemm/tile_order.cuh"
+#include "pipeline/pipeline.cuh"
 
 namespace sgmm::sm90 {
-
-// One block's piece of the result. It never spans two groups.
-struct alignas(16) Tile {
-  int group;
-  int row;   // in `a`
-  int rows;  // 0 once the work has run out
-  int col;
-  int out_row;
-  int depth_start;  // a row of the ragged axis, where that is contracted
-  int depth;
-  int unused;
-};
-
-// Numbers the clusters' tiles group by group. A warp holds 32 groups at a time, one to a lane, and
-// only ever moves forward, so no table of tiles is needed.
-template <int kRows, int kCols>
-class TileOrder {
- public:
-  __device__ explicit TileOrder(const Product& product)
-      : product_(product), col_tiles_(ceil_div(product.b.rows, kCols)) {
-    load_window(0, 0);
-  }
-
-  // For a whole warp. `index` must not decrease from call to call.
-  __device__ Tile locate(int index) {
-    unsigned later;
-    while (!(later = __ballot_sync(kWholeWarp, index < tiles_end_))) {
-      if (window_ + 32 >= product_.bounds.groups) return {};
-      load_window(window_ + 32, __shfl_sync(kWholeWarp, tiles_end_, 31));
-    }
-    const int owner = __ffs(later) - 1;
-    const Span span{__shfl_sync(kWholeWarp, span_.start, owner),
-                    __shfl_sync(kWholeWarp, span_.size, owner)};
-    const int tiles_begin = __shfl_sync(kWholeWarp, tiles_end_, owner) - tile_count(span);
-    return tile_in_group(window_ + owner, span, index - tiles_begin);
-  }
-
- private:
-  __device__ bool ragged_rows() const { return product_.ragged == Ragged::kRows; }
-
-  __device__ Span rows_of(Span span) const {
-    return ragged_rows() ? span : Span{0, product_.a.rows};
-  }
-
-  __device__ int tile_count(Span span) const {
-    return ceil_div(rows_of(span).size, kRows) * col_tiles_;
-  }
-
-  __device__ void load_window(int window, int tiles_before) {
-    const bool exists = window + lane_index() < product_.bounds.groups;
-    window_ = window;
-    span_ = exists ? span_of(product_.bounds, window + lane_index()) : Span{};
-    tiles_end_ = exists ? tile_count(span_) : 0;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, tiles_end_, distance);
-      if (lane_index() >= distance) tiles_end_ += earlier;
-    }
-    tiles_end_ += tiles_before;
-  }
-
-  // Goes down the columns of one band of rows after another. A band's part of `a` stays in L2
-  // while `b` streams past, and is tall enough that the tiles in flight make a rough square.
-  __device__ Tile tile_in_group(int group, Span span, int index) const {
-    constexpr int kBandBits = 8 * (12 << 20), kLeastBand = 2048 / kRows;
-    const Span rows = rows_of(span);
-    const int depth = ragged_rows() ? product_.a.depth : span.size;
-    const int row_tiles = ceil_div(rows.size, kRows);
-    const int fitting = kBandBits / kRows / bits_of(product_.a.dtype) / max(depth, 1);
-    const int wanted = max(fitting, kLeastBand);
-    const int band = ceil_div(row_tiles, max((row_tiles + wanted / 2) / wanted, 1));
-    const int band_start = index / (band * col_tiles_) * band;
-    const int height = min(band, row_tiles - band_start);
-    const int in_band = index - band_start * col_tiles_;
-    const int row = rows.start + (band_start + in_band % height) * kRows;
-    return {group,
-            row,
-            min(rows.end() - row, kRows),
-            in_band / height * kCols,
-            ragged_rows() ? row : group * product_.a.rows + row,
-            ragged_rows() ? 0 : span.start,
-            depth};
-  }
-
-  const Product& product_;
-  int col_tiles_;
-  int window_;
-  Span span_;
-  int tiles_end_;
-};
 
 // Lives in shared memory. The first block of a cluster finds tiles and posts them to all of its
 // blocks, which take neighbouring columns of the same rows. Clusters claim every tile from a

@@ -1,8 +1,8 @@
 // The ring of operand stages, for kernels that multiply both operands from shared memory.
 #pragma once
 
+#include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/stage_scales.cuh"
-#include "gemm/sm90/tensor_map.h"
 #include "gemm/sm90/wgmma.cuh"
 
 namespace sgmm::sm90 {

@@ -7,7 +7,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
-#include "gemm/sm90/ptx.cuh"
+#include "pipeline/cp_async.cuh"
 
 namespace sgmm::sm90 {
 

@@ -1,7 +1,7 @@
 // FP8 times FP8 on Hopper's FP8 tensor cores.
-#include "gemm/sm90/direct_loop.cuh"
-#include "gemm/sm90/matmul_block.cuh"
-#include "gemm/sm90/promoting_loop.cuh"
+#include "gemm/sm90/direct_mainloop.cuh"
+#include "gemm/sm90/gemm_cta.cuh"
+#include "gemm/sm90/promoting_mainloop.cuh"
 
 namespace sgmm {
 namespace {

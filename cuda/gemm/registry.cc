@@ -1,5 +1,5 @@
 #include "common/errors.h"
-#include "gemm/product.h"
+#include "gemm/problem.h"
 
 namespace sgmm {
 namespace {

@@ -1,7 +1,7 @@
 #include <bit>
 
-#include "bindings/handlers.h"
 #include "common/launch.h"
+#include "ffi/handlers.h"
 
 namespace sgmm {
 namespace {

@@ -1,8 +1,8 @@
 // The bodies of the FFI handlers. Each checks its call, launches, and returns its kernel's name.
 #pragma once
 
-#include "bindings/buffers.h"
-#include "gemm/product.h"
+#include "ffi/call.h"
+#include "gemm/problem.h"
 
 namespace sgmm {
 

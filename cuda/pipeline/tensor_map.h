@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "gemm/product.h"
+#include "common/formats.h"
 
 namespace sgmm::sm90 {
 
@@ -15,9 +15,5 @@ namespace sgmm::sm90 {
 CUtensorMap map_boxes(const void* data, DType dtype, std::array<int64_t, 3> sizes,
                       std::array<int64_t, 2> strides, int box_bytes, int box_lines,
                       CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
-
-// Boxes of a contiguous operand, whatever its layout.
-CUtensorMap map_operand(const Operand& operand, int box_bytes, int box_lines,
-                        CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 
 }  // namespace sgmm::sm90

@@ -1,7 +1,7 @@
 // The epilogue of kernels that multiply weights by tokens, and so hold the transposed tile.
 #pragma once
 
-#include "gemm/results.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/sm90/scheduler.cuh"
 
 namespace sgmm::sm90 {

@@ -1,7 +1,8 @@
 // A ring of shared-memory slots that loading warps fill and others read.
 #pragma once
 
-#include "gemm/sm90/ptx.cuh"
+#include "pipeline/barrier.cuh"
+#include "pipeline/warp_roles.cuh"
 
 namespace sgmm::sm90 {
 

@@ -3,12 +3,12 @@
 // Only the left operand of an instruction can come from registers, where widening is cheap. So this
 // kernel computes the transposed tile, weights times tokens, which also lets a group with few
 // tokens take a narrow instruction.
+#include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/persistent.cuh"
-#include "gemm/sm90/tensor_map.h"
+#include "gemm/sm90/swapped_epilogue.cuh"
 #include "gemm/sm90/token_order.cuh"
-#include "gemm/sm90/transposed_results.cuh"
+#include "gemm/sm90/upcast_weights.cuh"
 #include "gemm/sm90/wgmma.cuh"
-#include "gemm/sm90/widen.cuh"
 
 namespace sgmm {
 namespace {

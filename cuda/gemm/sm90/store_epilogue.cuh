@@ -1,7 +1,7 @@
 // Turns a tile's sums into results: outer scales, bias, rounding and the store.
 #pragma once
 
-#include "gemm/results.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/sm90/stages.cuh"
 
 namespace sgmm::sm90 {

@@ -1,7 +1,7 @@
 // Block-scaled FP8 and FP4 weights, widened exactly to bfloat16 in registers.
 #pragma once
 
-#include "common/convert.cuh"
+#include "common/casts.cuh"
 #include "common/groups.cuh"
 
 namespace sgmm::sm90 {

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "common/convert.cuh"
-#include "gemm/product.h"
+#include "common/casts.cuh"
+#include "gemm/problem.h"
 
 namespace sgmm {
 

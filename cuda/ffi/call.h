@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "bindings/aligned_copies.h"
 #include "common/groups.h"
+#include "ffi/aligned_copies.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace sgmm {

@@ -1,7 +1,7 @@
 #include <climits>
 
-#include "bindings/handlers.h"
 #include "common/errors.h"
+#include "ffi/handlers.h"
 #include "quantize/quantize.h"
 
 namespace sgmm {

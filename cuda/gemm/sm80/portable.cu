@@ -1,6 +1,6 @@
 // Any two operands, on the bfloat16 tensor cores that every GPU has from Ampere on.
 #include "common/launch.h"
-#include "gemm/results.cuh"
+#include "gemm/epilogue.cuh"
 #include "gemm/sm80/planes.cuh"
 
 namespace sgmm {

@@ -1,7 +1,7 @@
 // A block that multiplies both operands from shared memory: stages, a main loop and an epilogue.
 #pragma once
 
-#include "gemm/sm90/epilogue.cuh"
+#include "gemm/sm90/store_epilogue.cuh"
 
 namespace sgmm::sm90 {
 

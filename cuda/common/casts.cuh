@@ -9,6 +9,19 @@
 
 namespace sgmm {
 
+// Unlike fmaxf and fminf, these keep a NaN.
+__device__ inline float larger(float left, float right) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
+  return result;
+}
+
+__device__ inline float smaller(float left, float right) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
+  return result;
+}
+
 template <DType kType>
 struct MiniFloat;
 

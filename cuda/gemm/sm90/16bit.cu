@@ -1,6 +1,6 @@
 // Plain bfloat16 or float16 operands on Hopper, read in the orientation that they have.
-#include "gemm/sm90/direct_loop.cuh"
-#include "gemm/sm90/matmul_block.cuh"
+#include "gemm/sm90/direct_mainloop.cuh"
+#include "gemm/sm90/gemm_cta.cuh"
 
 namespace sgmm {
 namespace {

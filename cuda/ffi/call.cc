@@ -1,4 +1,4 @@
-#include "bindings/buffers.h"
+#include "ffi/call.h"
 
 #include <algorithm>
 #include <sstream>

@@ -8,8 +8,8 @@
 #include <map>
 #include <mutex>
 
-#include "bindings/handlers.h"
 #include "common/launch.h"
+#include "ffi/handlers.h"
 
 namespace sgmm {
 namespace {

@@ -2,9 +2,9 @@
 //
 // The call is a stream of weights, so they get most of shared memory. Like the widening kernel,
 // this one computes the transposed tile, with an instruction as narrow as the group.
+#include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/persistent.cuh"
-#include "gemm/sm90/tensor_map.h"
-#include "gemm/sm90/transposed_results.cuh"
+#include "gemm/sm90/swapped_epilogue.cuh"
 #include "gemm/sm90/wgmma.cuh"
 
 namespace sgmm {

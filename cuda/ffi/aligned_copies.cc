@@ -1,4 +1,4 @@
-#include "bindings/aligned_copies.h"
+#include "ffi/aligned_copies.h"
 
 #include <cstdint>
 #include <map>

@@ -1,4 +1,4 @@
-#include "gemm/sm90/tensor_map.h"
+#include "pipeline/tensor_map.h"
 
 #include <algorithm>
 
@@ -40,14 +40,6 @@ CUtensorMap map_boxes(const void* data, DType dtype, std::array<int64_t, 3> size
     throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }
   return map;
-}
-
-CUtensorMap map_operand(const Operand& operand, int box_bytes, int box_lines,
-                        CUtensorMapL2promotion fetch) {
-  int64_t width = operand.depth, lines = operand.rows;
-  if (operand.layout == Layout::kKFirst) std::swap(width, lines);
-  return map_boxes(operand.data, operand.dtype, {width, lines, operand.members},
-                   {width, width * lines}, box_bytes, box_lines, fetch);
 }
 
 }  // namespace sgmm::sm90

@@ -1,10 +1,9 @@
-// The recipes' scale formulas, and the casts of scaled elements.
+// The recipes' scale formulas.
 #pragma once
 
 #include <cfloat>
 
-#include "quantize/activations.cuh"
-#include "quantize/tile.cuh"
+#include "common/casts.cuh"
 
 namespace sgmm {
 
@@ -14,18 +13,6 @@ struct Scale {
   float inverse;
   uint32_t bits;  // as stored
 };
-
-// The largest magnitude, or NaN if there is one, among the `block` elements around this piece.
-__device__ inline float block_amax(const Piece& values, int block) {
-  float amax = fabsf(values[0]);
-#pragma unroll
-  for (int i = 1; i < kPiece; ++i) amax = larger(amax, fabsf(values[i]));
-#pragma unroll
-  for (int lanes = 1; lanes < kPiecesPerLine; lanes *= 2) {
-    if (lanes * kPiece < block) amax = larger(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
-  }
-  return amax;
-}
 
 __device__ inline float exact_scale(float amax, DType element) {
   return __fmul_rn(amax, element == DType::kE4M3   ? 1.f / MiniFloat<DType::kE4M3>::kLargest
@@ -59,20 +46,6 @@ __device__ inline Scale two_level_scale(float amax, Scale outer) {
   const uint32_t code = narrow_pair<DType::kE4M3>(wanted, 0.f);
   const float scale = __fmul_rn(widen_pair<DType::kE4M3>(code).x, __uint_as_float(outer.bits));
   return {fminf(__frcp_rn(scale), FLT_MAX), code};
-}
-
-// A piece's elements: 16 bytes of FP8, or 8 bytes of FP4 and then zeros.
-template <DType kElement>
-__device__ uint4 encode_as(const Piece& values, float inverse) {
-  uint32_t words[4] = {};
-#pragma unroll
-  for (int i = 0; i < kPiece; i += 2) {
-    const int bit = i * bits_of(kElement);
-    words[bit / 32] |=
-        narrow_pair<kElement>(__fmul_rn(values[i], inverse), __fmul_rn(values[i + 1], inverse))
-        << bit % 32;
-  }
-  return {words[0], words[1], words[2], words[3]};
 }
 
 }  // namespace sgmm

@@ -1,22 +1,10 @@
 // The activation functions, each with its derivative.
 #pragma once
 
-#include "quantize/quantize.h"
+#include "common/activation.h"
+#include "common/casts.cuh"
 
 namespace sgmm {
-
-// Unlike fmaxf and fminf, these keep a NaN.
-__device__ inline float larger(float left, float right) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
-  return result;
-}
-
-__device__ inline float smaller(float left, float right) {
-  float result;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
-  return result;
-}
 
 struct Point {
   float value;

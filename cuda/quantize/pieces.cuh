@@ -1,0 +1,35 @@
+// The recipes' scale formulas, and the casts of scaled elements.
+#pragma once
+
+#include "common/scale_formulas.cuh"
+#include "quantize/tile.cuh"
+
+namespace sgmm {
+
+// The largest magnitude, or NaN if there is one, among the `block` elements around this piece.
+__device__ inline float block_amax(const Piece& values, int block) {
+  float amax = fabsf(values[0]);
+#pragma unroll
+  for (int i = 1; i < kPiece; ++i) amax = larger(amax, fabsf(values[i]));
+#pragma unroll
+  for (int lanes = 1; lanes < kPiecesPerLine; lanes *= 2) {
+    if (lanes * kPiece < block) amax = larger(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
+  }
+  return amax;
+}
+
+// A piece's elements: 16 bytes of FP8, or 8 bytes of FP4 and then zeros.
+template <DType kElement>
+__device__ uint4 encode_as(const Piece& values, float inverse) {
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < kPiece; i += 2) {
+    const int bit = i * bits_of(kElement);
+    words[bit / 32] |=
+        narrow_pair<kElement>(__fmul_rn(values[i], inverse), __fmul_rn(values[i + 1], inverse))
+        << bit % 32;
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+}  // namespace sgmm
