@@ -7,10 +7,10 @@ report=$("$@" -Xptxas -v --keep --keep-dir "$kept" 2>&1) || { printf '%s\n' "$re
 # Spills, serialised wgmma and an ignored setmaxnreg (notes C75xx) each cost much of the speed.
 printf '%s\n' "$report" | grep -E -B1 'C75[0-9]{2}|[1-9][0-9]* bytes spill' >&2 && exit 1
 
-# These kernels start early, but nearly always late enough that a missing wait would go unnoticed.
+# These kernels start under PDL, but nearly always late enough that a missing wait would go unnoticed.
 awk '/\.entry/ { kernel = $3; waited = 0 }
      /griddepcontrol\.wait/ { waited = 1 }
      /\.global/ && !/prefetch/ && kernel && !waited {
-       print kernel " uses global memory before wait_for_previous_kernel"
+       print kernel " uses global memory before pdl_wait"
        exit 1
      }' "$kept"/*.ptx >&2

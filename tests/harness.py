@@ -14,7 +14,7 @@ HOPPER_KERNELS = (
     "hopper_fp8",
     "hopper_fp8_decode",
     "hopper_16bit",
-    "hopper_widening",
+    "hopper_upcast",
     "hopper_fp4_decode",
 )
 NAN_BYTE = 0xFF  # NaN in every float format that has one

@@ -74,7 +74,7 @@ def test_16_bit_products(gpu, rng, dtype):
 def test_widening_products(gpu, rng, weights):
     cases = [case("rows", Side(None, BF16), weights, sizes=sizes) for sizes in (SIZES, DECODING)]
     decode = ["hopper_fp4_decode"] if weights.recipe != "mxfp8" else []
-    run_and_check(gpu, rng, cases, ["hopper_widening", *decode])
+    run_and_check(gpu, rng, cases, ["hopper_upcast", *decode])
 
 
 def test_portable_products(gpu, rng):

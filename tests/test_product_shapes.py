@@ -128,7 +128,7 @@ def test_bfloat16_tokens_against_stored_weights(backend, rng, recipe, rows):
         dtypes = (F32, BF16) if backend.on_gpu else (F32,)
         return [scaled_grouped_mm(x, w, sizes, bias=bias, out_dtype=dtype) for dtype in dtypes]
 
-    for_few = {"mxfp8": "hopper_widening"} | dict.fromkeys(oracle.FP4_RECIPES, "hopper_fp4_decode")
+    for_few = {"mxfp8": "hopper_upcast"} | dict.fromkeys(oracle.FP4_RECIPES, "hopper_fp4_decode")
     kernel = for_few.get(recipe, "product") if rows == "few" else "product"
     expected, _ = oracle.dense(x, value, spans, bias=bias)
     for actual in backend.run(products, x, w, bias, sizes, launches=[kernel]):

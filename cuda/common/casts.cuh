@@ -60,7 +60,7 @@ __device__ uint32_t round_in_software(float value) {
 
 // Rounds to nearest even; the formats of 8 bits or fewer saturate.
 template <DType kType>
-__device__ uint32_t narrow_pair(float first, float second) {
+__device__ uint32_t downcast_pair(float first, float second) {
   if constexpr (kType == DType::kBF16) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
@@ -93,33 +93,33 @@ __device__ inline uint32_t spread_e2m1_pair(uint32_t byte) {
 
 // Exact. Bits of `pair` above the two codes are ignored.
 template <DType kType>
-__device__ float2 widen_pair(uint32_t pair) {
+__device__ float2 upcast_pair(uint32_t pair) {
   if constexpr (kType == DType::kBF16) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   } else if constexpr (kType == DType::kF16) {
     return __half22float2({__ushort_as_half(pair), __ushort_as_half(pair >> 16)});
   } else if constexpr (kType == DType::kE5M2) {
-    return widen_pair<DType::kF16>(__byte_perm(pair, 0, 0x1404));
+    return upcast_pair<DType::kF16>(__byte_perm(pair, 0, 0x1404));
   } else if constexpr (kType == DType::kE4M3) {
 #if __CUDA_ARCH__ >= 890
     uint32_t halves;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(pair)));
-    return widen_pair<DType::kF16>(halves);
+    return upcast_pair<DType::kF16>(halves);
 #else
     const uint32_t bytes = __byte_perm(pair, 0, 0x1404);
     const uint32_t magnitudes = bytes >> 1 & 0x3f803f80u;
     const uint32_t nans = (magnitudes + 0x00800080u) & 0x40004000u;
-    const float2 small = widen_pair<DType::kF16>(bytes & 0x80008000u | magnitudes | nans);
+    const float2 small = upcast_pair<DType::kF16>(bytes & 0x80008000u | magnitudes | nans);
     return {small.x * 256.f, small.y * 256.f};
 #endif
   } else {
     static_assert(kType == DType::kE2M1);
-    const float2 small = widen_pair<DType::kBF16>(spread_e2m1_pair(pair & 0xff));
+    const float2 small = upcast_pair<DType::kBF16>(spread_e2m1_pair(pair & 0xff));
     return {small.x * 0x1p126f, small.y * 0x1p126f};
   }
 }
 
-__device__ inline float widen_e8m0(uint32_t byte) {
+__device__ inline float upcast_e8m0(uint32_t byte) {
   return __uint_as_float(byte == 255 ? 0x7fffffffu : max(byte << 23, 0x00400000u));
 }
 

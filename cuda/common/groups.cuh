@@ -46,10 +46,10 @@ struct Worker {
   int count;
 };
 
-// For a job that all warps of the grid's first `blocks` blocks share.
-__device__ inline Worker warp_among_blocks(int blocks) {
+// For a job that all warps of the grid's first `ctas` CTAs share.
+__device__ inline Worker warp_among_ctas(int ctas) {
   const int warps = blockDim.x / 32;
-  return {int(blockIdx.x * warps + threadIdx.x / 32), min(int(gridDim.x), blocks) * warps};
+  return {int(blockIdx.x * warps + threadIdx.x / 32), min(int(gridDim.x), ctas) * warps};
 }
 
 // `pattern` repeats from every 4-byte boundary.

@@ -5,7 +5,8 @@
 
 namespace sgmm {
 
-// A matrix quantized along its ragged axis is a stack of transposed runs of this many rows.
+// A matrix quantized columnwise, along its ragged axis, is a stack of transposed runs of this many
+// rows.
 constexpr int kTile = 128;
 
 // Device memory: the first row of each group and the row after its last, in order.

@@ -37,23 +37,21 @@ void load_kernels();
 template <auto kKernel, Target kTarget>
 inline const bool kRegistered = register_kernel(reinterpret_cast<const void*>(kKernel), kTarget);
 
-// A Hopper kernel may start before the previous one has ended, and so must call
-// `wait_for_previous_kernel` itself.
+// Launches a kernel. A Hopper kernel is launched with PDL, and so must call `pdl_wait` itself.
 template <auto kKernel, Target kTarget = Target::kAnyGpu, class... Args>
-void launch(int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,
-            const Args&... args) {
+void launch(int64_t ctas, int threads, int shared_bytes, cudaStream_t stream, const Args&... args) {
   // Naming the flag registers the kernel when the module is imported.
   require(kRegistered<kKernel, kTarget>, "a kernel was launched before it was registered");
-  require(blocks < (int64_t{1} << 31), "the call needs more than 2^31 thread blocks");
+  require(ctas < (int64_t{1} << 31), "the call needs more than 2^31 CTAs");
   if (shared_bytes > 0) {
     check_cuda(
         cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "reserving shared memory");
   }
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), size_t(shared_bytes),
-                                  stream,       &early,        kTarget == Target::kHopper};
+  cudaLaunchAttribute pdl{cudaLaunchAttributeProgrammaticStreamSerialization};
+  pdl.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(ctas), dim3(threads), size_t(shared_bytes),
+                                  stream,     &pdl,          kTarget == Target::kHopper};
   check_cuda(cudaLaunchKernelEx(&config, kKernel, args...), "a kernel launch");
 }
 

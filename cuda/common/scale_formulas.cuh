@@ -35,16 +35,17 @@ __device__ inline Scale amax_scale(float amax, DType element) {
 }
 
 // NVFP4's scale for a whole group, which brings its blocks' scales into E4M3's range.
-__device__ inline Scale two_level_outer_scale(float group_amax) {
+__device__ inline Scale two_level_group_scale(float group_amax) {
   constexpr float kRange = MiniFloat<DType::kE4M3>::kLargest * MiniFloat<DType::kE2M1>::kLargest;
   const float inverse = group_amax == 0.f ? 1.f : fminf(__fdiv_rn(kRange, group_amax), FLT_MAX);
   return {inverse, group_amax <= FLT_MAX ? __float_as_uint(__frcp_rn(inverse)) : kNanBits};
 }
 
-__device__ inline Scale two_level_scale(float amax, Scale outer) {
-  const float wanted = __fmul_rn(amax, exact_scale(outer.inverse, DType::kE2M1));
-  const uint32_t code = narrow_pair<DType::kE4M3>(wanted, 0.f);
-  const float scale = __fmul_rn(widen_pair<DType::kE4M3>(code).x, __uint_as_float(outer.bits));
+__device__ inline Scale two_level_scale(float amax, Scale group_scale) {
+  const float wanted = __fmul_rn(amax, exact_scale(group_scale.inverse, DType::kE2M1));
+  const uint32_t code = downcast_pair<DType::kE4M3>(wanted, 0.f);
+  const float scale =
+      __fmul_rn(upcast_pair<DType::kE4M3>(code).x, __uint_as_float(group_scale.bits));
   return {fminf(__frcp_rn(scale), FLT_MAX), code};
 }
 

@@ -10,21 +10,21 @@ using enum DType;
 
 struct KernelEntry {
   std::string_view name;
-  void (*launch)(const Product&, cudaStream_t);
+  void (*launch)(const Gemm&, cudaStream_t);
 };
 
 // In the order of `Kernel`.
-constexpr KernelEntry kKernels[] = {{"hopper_fp8_decode", launch_hopper_fp8_decoding},
+constexpr KernelEntry kKernels[] = {{"hopper_fp8_decode", launch_hopper_fp8_decode},
                                     {"hopper_fp8", launch_hopper_fp8},
                                     {"hopper_16bit", launch_hopper_16bit},
-                                    {"hopper_fp4_decode", launch_hopper_fp4_decoding},
-                                    {"hopper_widening", launch_hopper_widening},
+                                    {"hopper_fp4_decode", launch_hopper_fp4_decode},
+                                    {"hopper_upcast", launch_hopper_upcast},
                                     {"portable", launch_portable}};
 
-LineValues read_lines(const Buffer* buffer, int groups, int lines) {
+GroupVector read_group_vector(const Buffer* buffer, int groups, int rows) {
   if (!buffer) return {};
   const std::vector<int>& shape = buffer->expect({kF32}, {-1, -1}).shape;
-  buffer->expect({kF32}, {shape[0] == 1 ? 1 : groups, shape[1] == 1 ? 1 : lines});
+  buffer->expect({kF32}, {shape[0] == 1 ? 1 : groups, shape[1] == 1 ? 1 : rows});
   return {buffer->as<float>(), shape[0] == 1 ? 0 : shape[1], shape[1] == 1 ? 0 : 1};
 }
 
@@ -32,16 +32,16 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
   const Buffer* buffer = call.find(side + "_scale");
   if (!buffer) return {};
   const int block_rows = call.attribute<int32_t>(side + "_block_rows");
-  const int block_depth = call.attribute<int32_t>(side + "_block_depth");
+  const int block_k = call.attribute<int32_t>(side + "_block_depth");
   require(bits_of(operand.dtype) <= 8, "only FP8 and FP4 operands have block scales");
-  for (const int extent : {block_rows, block_depth / 16}) {
+  for (const int extent : {block_rows, block_k / 16}) {
     require(extent > 0 && extent <= (1 << 16) && std::has_single_bit(unsigned(extent)) &&
-                block_depth % 16 == 0,
+                block_k % 16 == 0,
             "a block's sides must be powers of two, and its depth at least 16");
   }
-  const int rows = ceil_div(operand.rows, block_rows), cols = ceil_div(operand.depth, block_depth);
-  buffer->expect({kF32, kE8M0, kE4M3}, {operand.members, rows, cols});
-  return {buffer->data, buffer->dtype, block_rows, block_depth, rows, cols};
+  const int rows = ceil_div(operand.rows, block_rows), cols = ceil_div(operand.k, block_k);
+  buffer->expect({kF32, kE8M0, kE4M3}, {operand.batch, rows, cols});
+  return {buffer->data, buffer->dtype, block_rows, block_k, rows, cols};
 }
 
 Operand read_operand(const Call& call, const std::string& side) {
@@ -55,35 +55,35 @@ Operand read_operand(const Call& call, const std::string& side) {
                   data.shape[2]};
   require(data.shape[2] % std::max(8, 128 / bits_of(data.dtype)) == 0,
           "an operand's last axis must be a multiple of 8 elements and of 16 bytes");
-  if (operand.layout == Layout::kKFirst) {
+  if (operand.layout == Layout::kMnMajor) {
     require(bits_of(data.dtype) >= 16, "only plain operands can have their contracted axis first");
-    std::swap(operand.rows, operand.depth);
+    std::swap(operand.rows, operand.k);
   }
   operand.scales = read_scales(call, side, operand);
   return operand;
 }
 
-Bounds check_ragged_rows(const Call& call, const Operand& a, const Operand& b) {
+Bounds check_m_grouped(const Call& call, const Operand& a, const Operand& b) {
   const Bounds bounds = call.bounds(a.rows);
-  require(a.layout == Layout::kKLast && a.members == 1, "'a' must be one K_LAST matrix");
-  require(b.layout != Layout::kTiled && b.members == bounds.groups,
+  require(a.layout == Layout::kKMajor && a.batch == 1, "'a' must be one K_LAST matrix");
+  require(b.layout != Layout::kTiled && b.batch == bounds.groups,
           "'b' must have one matrix for each group");
-  require(a.depth == b.depth, "the contracted axes of 'a' and 'b' must be equally long");
+  require(a.k == b.k, "the contracted axes of 'a' and 'b' must be equally long");
   return bounds;
 }
 
 // Tiles do not say how many rows they were made from, but they do limit it.
-Bounds check_ragged_contraction(const Call& call, const Operand& a, const Operand& b) {
+Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
   const int groups = call.bounds(0).groups;
   const Bounds bounds =
-      call.bounds(a.layout == Layout::kKFirst   ? a.depth
-                  : b.layout == Layout::kKFirst ? b.depth
-                                                : (int64_t{a.members} - groups + 1) * kTile - 1);
+      call.bounds(a.layout == Layout::kMnMajor   ? a.k
+                  : b.layout == Layout::kMnMajor ? b.k
+                                                 : (int64_t{a.batch} - groups + 1) * kTile - 1);
   for (const Operand* operand : {&a, &b}) {
     require(operand->layout == Layout::kTiled
-                ? operand->members == bounds.tiles() && operand->depth == kTile
-                : operand->layout == Layout::kKFirst && operand->members == 1 &&
-                      operand->depth == bounds.rows,
+                ? operand->batch == bounds.tiles() && operand->k == kTile
+                : operand->layout == Layout::kMnMajor && operand->batch == 1 &&
+                      operand->k == bounds.rows,
             "'a' and 'b' must be TILED or K_FIRST, over the same ragged axis");
   }
   require(int64_t{groups} * a.rows <= kLongestAxis, "the result has too many rows");
@@ -94,30 +94,30 @@ Bounds check_ragged_contraction(const Call& call, const Operand& a, const Operan
 
 std::string_view name_of(Kernel kernel) { return kKernels[static_cast<int>(kernel)].name; }
 
-std::string_view run_product(const Call& call, cudaStream_t stream) {
-  Product product{call.choice<Ragged>("ragged", {"rows", "contraction"}), read_operand(call, "a"),
-                  read_operand(call, "b")};
-  Operand &a = product.a, &b = product.b;
-  product.bounds = product.ragged == Ragged::kRows ? check_ragged_rows(call, a, b)
-                                                   : check_ragged_contraction(call, a, b);
-  a.factor = read_lines(call.find("a_factor"), product.bounds.groups, a.rows);
-  b.factor = read_lines(call.find("b_factor"), product.bounds.groups, b.rows);
-  product.bias = read_lines(call.find("bias"), product.bounds.groups, b.rows);
-  product.out_pitch = ceil_div(b.rows, 8) * 8;
+std::string_view run_gemm(const Call& call, cudaStream_t stream) {
+  Gemm gemm{call.choice<Grouping>("ragged", {"rows", "contraction"}), read_operand(call, "a"),
+            read_operand(call, "b")};
+  Operand &a = gemm.a, &b = gemm.b;
+  gemm.bounds =
+      gemm.grouping == Grouping::kM ? check_m_grouped(call, a, b) : check_k_grouped(call, a, b);
+  a.group_scale = read_group_vector(call.find("a_factor"), gemm.bounds.groups, a.rows);
+  b.group_scale = read_group_vector(call.find("b_factor"), gemm.bounds.groups, b.rows);
+  gemm.bias = read_group_vector(call.find("bias"), gemm.bounds.groups, b.rows);
+  gemm.out_pitch = ceil_div(b.rows, 8) * 8;
   const Buffer& out =
-      call.get("out").expect({kF32, kBF16, kF16}, {product.out_rows(), product.out_pitch});
-  product.out = out.data;
-  product.out_dtype = out.dtype;
+      call.get("out").expect({kF32, kBF16, kF16}, {gemm.out_rows(), gemm.out_pitch});
+  gemm.out = out.data;
+  gemm.out_dtype = out.dtype;
   const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
-  product.scratch = scratch.as<int>();
-  product.scratch_words = scratch.shape[0];
-  product.fast_accum = call.attribute<bool>("fast_accum");
-  product.full_precision = call.attribute<bool>("full_precision");
-  product.define_dead = call.attribute<bool>("define_dead");
+  gemm.scratch = scratch.as<int>();
+  gemm.scratch_words = scratch.shape[0];
+  gemm.fast_accum = call.attribute<bool>("fast_accum");
+  gemm.full_precision = call.attribute<bool>("full_precision");
+  gemm.define_dead = call.attribute<bool>("define_dead");
   const Kernel kernel = call.attribute<bool>("portable")
                             ? Kernel::kPortable
-                            : choose_kernel(product, capability_of(current_device()));
-  kKernels[static_cast<int>(kernel)].launch(product, stream);
+                            : choose_kernel(gemm, capability_of(current_device()));
+  kKernels[static_cast<int>(kernel)].launch(gemm, stream);
   return name_of(kernel);
 }
 

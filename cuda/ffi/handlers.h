@@ -8,7 +8,7 @@ namespace sgmm {
 
 std::string_view run_quantize(const Call& call, cudaStream_t stream);
 std::string_view run_quantize_packed(const Call& call, cudaStream_t stream);
-std::string_view run_product(const Call& call, cudaStream_t stream);
+std::string_view run_gemm(const Call& call, cudaStream_t stream);
 
 std::string_view name_of(Kernel kernel);
 

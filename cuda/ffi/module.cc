@@ -81,7 +81,7 @@ nb::dict handlers() {
   nb::dict named;
   named["jax_sgmm_quantize_v1"] = stages(entry_point<run_quantize>);
   named["jax_sgmm_quantize_packed_v1"] = stages(entry_point<run_quantize_packed>);
-  named["jax_sgmm_product_v1"] = stages(entry_point<run_product>);
+  named["jax_sgmm_product_v1"] = stages(entry_point<run_gemm>);
   return named;
 }
 
@@ -104,19 +104,19 @@ Operand operand_like(const OperandFormat& format) {
   const auto& [dtype, layout, scales] = format;
   Operand operand{nullptr, dtype_named(dtype), static_cast<Layout>(layout)};
   if (scales) {
-    const auto& [scale_dtype, block_rows, block_depth] = *scales;
-    operand.scales = {&format, dtype_named(scale_dtype), block_rows, block_depth};
+    const auto& [scale_dtype, block_rows, block_k] = *scales;
+    operand.scales = {&format, dtype_named(scale_dtype), block_rows, block_k};
   }
   return operand;
 }
 
-std::string_view kernel_for(int capability, bool ragged_rows, const OperandFormat& a,
+std::string_view kernel_for(int capability, bool m_grouped, const OperandFormat& a,
                             const OperandFormat& b, int rows_per_group) {
-  const Ragged ragged = ragged_rows ? Ragged::kRows : Ragged::kContraction;
-  Product product{ragged, operand_like(a), operand_like(b)};
-  product.a.rows = rows_per_group;
-  product.bounds.groups = 1;
-  return name_of(choose_kernel(product, capability));
+  const Grouping grouping = m_grouped ? Grouping::kM : Grouping::kK;
+  Gemm gemm{grouping, operand_like(a), operand_like(b)};
+  gemm.a.rows = rows_per_group;
+  gemm.bounds.groups = 1;
+  return name_of(choose_kernel(gemm, capability));
 }
 
 }  // namespace

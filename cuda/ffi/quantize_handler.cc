@@ -39,25 +39,26 @@ bool is_known(const Output& output) {
   const bool fp8 = is_fp8(output.element), blocks = output.scales && !output.square;
   switch (output.rule) {
     case Rule::kPowerOfTwo:
-      return !output.outer && output.scales &&
+      return !output.group_scale && output.scales &&
              (output.scale_dtype == kF32
                   ? fp8 && output.block == 128
                   : blocks && output.scale_dtype == kE8M0 && output.block == 32);
     case Rule::kAmax:
-      return fp8 && output.outer && !output.scales;
+      return fp8 && output.group_scale && !output.scales;
     default:
-      return !fp8 && blocks && output.scale_dtype == kE4M3 && output.block == 16 && output.outer &&
-             !output.outer_per_line;
+      return !fp8 && blocks && output.scale_dtype == kE4M3 && output.block == 16 &&
+             output.group_scale && !output.group_scale_per_row;
   }
 }
 
-// An output is `members` x `lines` lines of `length`; `owners` of them have outer scales apart.
-Output read_output(const Call& call, const std::string& axis, int groups, int members, int owners,
-                   int lines, int length) {
+// Reads one quantized result of shape [batch, out_rows, length]. If each row has a group scale,
+// those are [scaled_groups, out_rows].
+Output read_output(const Call& call, const std::string& axis, int groups, int members,
+                   int scaled_groups, int out_rows, int length) {
   const Buffer* data = call.find(axis);
   if (!data) return {};
   const int pitch = ceil_div(length, 16) * 16;
-  data->expect({kE4M3, kE5M2, kE2M1}, {members, lines, pitch});
+  data->expect({kE4M3, kE5M2, kE2M1}, {members, out_rows, pitch});
   Output output{data->data, data->dtype,
                 call.choice<Rule>(axis + "_rule", {"power_of_two", "amax", "two_level"}), pitch};
   if (const Buffer* scales = call.find(axis + "_scale")) {
@@ -65,18 +66,19 @@ Output read_output(const Call& call, const std::string& axis, int groups, int me
     output.square = call.attribute<bool>(axis + "_square");
     require(output.block > 0 && output.block <= kTile, "a block holds 1 to 128 elements of a line");
     output.scale_pitch = ceil_div(length, output.block);
-    scales->expect({kF32, kE8M0, kE4M3},
-                   {members, output.square ? ceil_div(lines, kTile) : lines, output.scale_pitch});
+    scales->expect(
+        {kF32, kE8M0, kE4M3},
+        {members, output.square ? ceil_div(out_rows, kTile) : out_rows, output.scale_pitch});
     output.scales = scales->data;
     output.scale_dtype = scales->dtype;
   }
   if (const Buffer* scales = call.find(axis + "_line_scale")) {
-    output.outer = scales->expect({kF32}, {owners, lines, 1}).as<float>();
-    output.outer_per_line = true;
-    output.outer_count = int64_t{owners} * lines;
+    output.group_scale = scales->expect({kF32}, {scaled_groups, out_rows, 1}).as<float>();
+    output.group_scale_per_row = true;
+    output.group_scale_count = int64_t{scaled_groups} * out_rows;
   } else if (const Buffer* scales = call.find(axis + "_group_scale")) {
-    output.outer = scales->expect({kF32}, {groups}).as<float>();
-    output.outer_count = groups;
+    output.group_scale = scales->expect({kF32}, {groups}).as<float>();
+    output.group_scale_count = groups;
   }
   require(is_known(output), "the elements, rule and scales of an output make no known recipe");
   return output;

@@ -1,4 +1,4 @@
-// What every kernel's epilogue needs: outer scales, bias, and stores in the result's type.
+// What every GEMM epilogue needs: group scales, bias, and stores in the result's type.
 #pragma once
 
 #include <type_traits>
@@ -8,15 +8,15 @@
 
 namespace sgmm {
 
-__device__ inline float value_or(const LineValues& source, int group, int line, float absent) {
-  return source.values ? __ldg(source.at(group, line)) : absent;
+__device__ inline float value_or(const GroupVector& source, int group, int row, float absent) {
+  return source.values ? __ldg(source.at(group, row)) : absent;
 }
 
-// Of `line` and the next. The result's padding, past `lines`, repeats the last.
-__device__ inline float2 pair_or(const LineValues& source, int group, int line, int lines,
+// The entries at `row` and the next. The result's padding, past `rows`, repeats the last.
+__device__ inline float2 pair_or(const GroupVector& source, int group, int row, int rows,
                                  float absent) {
-  return {value_or(source, group, min(line, lines - 1), absent),
-          value_or(source, group, min(line + 1, lines - 1), absent)};
+  return {value_or(source, group, min(row, rows - 1), absent),
+          value_or(source, group, min(row + 1, rows - 1), absent)};
 }
 
 // Stores pair number `index` of a float32, bfloat16 or float16 array.
@@ -25,7 +25,7 @@ __device__ void store_pair(void* array, int64_t index, float2 pair) {
   if constexpr (kType == DType::kF32) {
     static_cast<float2*>(array)[index] = pair;
   } else {
-    static_cast<uint32_t*>(array)[index] = narrow_pair<kType>(pair.x, pair.y);
+    static_cast<uint32_t*>(array)[index] = downcast_pair<kType>(pair.x, pair.y);
   }
 }
 

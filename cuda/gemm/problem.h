@@ -1,32 +1,32 @@
-// A grouped product as the kernels see it, and the choice among them.
+// A grouped GEMM as the kernels see it.
 #pragma once
 
 #include "common/groups.h"
 
 namespace sgmm {
 
-// Which axis the groups split: the rows of `a` and of the result, or the contracted axis.
-enum class Ragged : int32_t { kRows, kContraction };
+// Which axis the groups split: M in the forward pass and dgrad, K in wgrad.
+enum class Grouping : int32_t { kM, kK };
 
-// [members, rows, depth], [members, depth, rows], or one member for each tile of a ragged axis.
-enum class Layout : int32_t { kKLast, kKFirst, kTiled };
+// [batch, rows, k], [batch, k, rows], or [tiles, rows, kTile] for a ragged K.
+enum class Layout : int32_t { kKMajor, kMnMajor, kTiled };
 
-// A float32 for each group and line; a stride of 0 shares it.
-struct LineValues {
+// A float32 for each group and each row of an operand; a stride of 0 shares it.
+struct GroupVector {
   const float* values;
   int group_stride;
-  int line_stride;
+  int row_stride;
 
-  __host__ __device__ const float* at(int group, int line) const {
-    return values + int64_t{group} * group_stride + int64_t{line} * line_stride;
+  __host__ __device__ const float* at(int group, int row) const {
+    return values + int64_t{group} * group_stride + int64_t{row} * row_stride;
   }
 };
 
-// [members, rows, cols], each entry covering block_rows x block_depth elements.
+// [batch, rows, cols], each entry covering block_rows x block_k elements.
 struct BlockScales {
   const void* values;
   DType dtype;
-  int block_rows, block_depth;
+  int block_rows, block_k;
   int rows, cols;
 };
 
@@ -34,17 +34,18 @@ struct Operand {
   const void* data;
   DType dtype;
   Layout layout;
-  int members, rows, depth;
+  int batch, rows, k;
   BlockScales scales;
-  LineValues factor;  // the scales that are constant along the contraction
+  GroupVector group_scale;  // the scales that are constant along K
 };
 
-// out = a.factor * b.factor * (a @ b.T) + bias, as one matrix whose rows are `out_pitch` apart.
-struct Product {
-  Ragged ragged;
+// out = a.group_scale * b.group_scale * (a @ b.T) + bias, as one matrix whose rows are `out_pitch`
+// apart.
+struct Gemm {
+  Grouping grouping;
   Operand a, b;
   Bounds bounds;
-  LineValues bias;
+  GroupVector bias;
   void* out;
   DType out_dtype;
   int out_pitch;
@@ -53,12 +54,12 @@ struct Product {
   int scratch_words;
 
   __host__ __device__ int out_rows() const {
-    return ragged == Ragged::kRows ? a.rows : bounds.groups * a.rows;
+    return grouping == Grouping::kM ? a.rows : bounds.groups * a.rows;
   }
 
   // Whether tokens are so few that the call is little more than a stream of weights.
-  bool is_decoding() const {
-    return ragged == Ragged::kRows && a.rows <= int64_t{32} * bounds.groups;
+  bool is_decode() const {
+    return grouping == Grouping::kM && a.rows <= int64_t{32} * bounds.groups;
   }
 };
 
@@ -67,18 +68,18 @@ enum class Kernel {
   kHopperFp8,
   kHopper16Bit,
   kHopperFp4Decode,
-  kHopperWidening,
+  kHopperUpcast,
   kPortable
 };
 
-// Reads only the formats, layouts and sizes of `product`. Throws below capability 80.
-Kernel choose_kernel(const Product& product, int capability);
+// Reads only the formats, layouts and sizes of `gemm`. Throws below capability 80.
+Kernel choose_kernel(const Gemm& gemm, int capability);
 
-void launch_hopper_fp8(const Product& product, cudaStream_t stream);
-void launch_hopper_fp8_decoding(const Product& product, cudaStream_t stream);
-void launch_hopper_16bit(const Product& product, cudaStream_t stream);
-void launch_hopper_widening(const Product& product, cudaStream_t stream);
-void launch_hopper_fp4_decoding(const Product& product, cudaStream_t stream);
-void launch_portable(const Product& product, cudaStream_t stream);
+void launch_hopper_fp8(const Gemm& gemm, cudaStream_t stream);
+void launch_hopper_fp8_decode(const Gemm& gemm, cudaStream_t stream);
+void launch_hopper_16bit(const Gemm& gemm, cudaStream_t stream);
+void launch_hopper_upcast(const Gemm& gemm, cudaStream_t stream);
+void launch_hopper_fp4_decode(const Gemm& gemm, cudaStream_t stream);
+void launch_portable(const Gemm& gemm, cudaStream_t stream);
 
 }  // namespace sgmm

@@ -6,15 +6,15 @@
 
 namespace sgmm {
 
-// One block's piece of the result. It never spans two groups.
+// One CTA's piece of the result. It never spans two groups.
 struct alignas(16) Tile {
   int group;
   int row;   // in `a`
   int rows;  // 0 once the work has run out
   int col;
   int out_row;
-  int depth_start;  // a row of the ragged axis, where that is contracted
-  int depth;
+  int k_start;  // in a K-grouped GEMM, the group's first row
+  int k;
   int unused;
 };
 
@@ -23,8 +23,8 @@ struct alignas(16) Tile {
 template <int kRows, int kCols>
 class TileOrder {
  public:
-  __device__ explicit TileOrder(const Product& product)
-      : product_(product), col_tiles_(ceil_div(product.b.rows, kCols)) {
+  __device__ explicit TileOrder(const Gemm& gemm)
+      : gemm_(gemm), col_tiles_(ceil_div(gemm.b.rows, kCols)) {
     load_window(0, 0);
   }
 
@@ -32,7 +32,7 @@ class TileOrder {
   __device__ Tile locate(int index) {
     unsigned later;
     while (!(later = __ballot_sync(kWholeWarp, index < tiles_end_))) {
-      if (window_ + 32 >= product_.bounds.groups) return {};
+      if (window_ + 32 >= gemm_.bounds.groups) return {};
       load_window(window_ + 32, __shfl_sync(kWholeWarp, tiles_end_, 31));
     }
     const int owner = __ffs(later) - 1;
@@ -43,20 +43,18 @@ class TileOrder {
   }
 
  private:
-  __device__ bool ragged_rows() const { return product_.ragged == Ragged::kRows; }
+  __device__ bool m_grouped() const { return gemm_.grouping == Grouping::kM; }
 
-  __device__ Span rows_of(Span span) const {
-    return ragged_rows() ? span : Span{0, product_.a.rows};
-  }
+  __device__ Span rows_of(Span span) const { return m_grouped() ? span : Span{0, gemm_.a.rows}; }
 
   __device__ int tile_count(Span span) const {
     return ceil_div(rows_of(span).size, kRows) * col_tiles_;
   }
 
   __device__ void load_window(int window, int tiles_before) {
-    const bool exists = window + lane_index() < product_.bounds.groups;
+    const bool exists = window + lane_index() < gemm_.bounds.groups;
     window_ = window;
-    span_ = exists ? span_of(product_.bounds, window + lane_index()) : Span{};
+    span_ = exists ? span_of(gemm_.bounds, window + lane_index()) : Span{};
     tiles_end_ = exists ? tile_count(span_) : 0;
     for (int distance = 1; distance < 32; distance *= 2) {
       const int earlier = __shfl_up_sync(kWholeWarp, tiles_end_, distance);
@@ -70,9 +68,9 @@ class TileOrder {
   __device__ Tile tile_in_group(int group, Span span, int index) const {
     constexpr int kBandBits = 8 * (12 << 20), kLeastBand = 2048 / kRows;
     const Span rows = rows_of(span);
-    const int depth = ragged_rows() ? product_.a.depth : span.size;
+    const int k = m_grouped() ? gemm_.a.k : span.size;
     const int row_tiles = ceil_div(rows.size, kRows);
-    const int fitting = kBandBits / kRows / bits_of(product_.a.dtype) / max(depth, 1);
+    const int fitting = kBandBits / kRows / bits_of(gemm_.a.dtype) / max(k, 1);
     const int wanted = max(fitting, kLeastBand);
     const int band = ceil_div(row_tiles, max((row_tiles + wanted / 2) / wanted, 1));
     const int band_start = index / (band * col_tiles_) * band;
@@ -83,12 +81,12 @@ class TileOrder {
             row,
             min(rows.end() - row, kRows),
             in_band / height * kCols,
-            ragged_rows() ? row : group * product_.a.rows + row,
-            ragged_rows() ? 0 : span.start,
-            depth};
+            m_grouped() ? row : group * gemm_.a.rows + row,
+            m_grouped() ? 0 : span.start,
+            k};
   }
 
-  const Product& product_;
+  const Gemm& gemm_;
   int col_tiles_;
   int window_;
   Span span_;

@@ -5,7 +5,7 @@
 
 namespace sgmm::sm90 {
 
-// The same place in the shared memory of block `rank` of the cluster.
+// The same place in the shared memory of CTA `rank` of the cluster.
 __device__ inline uint32_t cluster_address(const void* pointer, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -29,27 +29,27 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  __device__ void arrive_in_block(int rank) {
+  __device__ void arrive_in_cta(int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank))
                  : "memory");
   }
 
   // The phase then ends only once copies have delivered `bytes`.
-  __device__ void arrive_expecting(int bytes) {
+  __device__ void arrive_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
   }
 
-  __device__ void arrive_expecting_in_block(int bytes, int rank) {
+  __device__ void arrive_expect_tx_in_cta(int bytes, int rank) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
                      cluster_address(this, rank)),
                  "r"(bytes)
                  : "memory");
   }
 
-  // Arrives once this thread's `copy_async` calls have landed.
-  __device__ void arrive_after_copies() {
+  // Arrives once this thread's `cp_async` calls have landed.
+  __device__ void arrive_after_cp_async() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
@@ -86,11 +86,11 @@ __device__ inline void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-__device__ inline void send_to_block(void* shared, int4 words, Barrier& landed, int rank) {
+__device__ inline void st_async_to_cta(void* shared, int4 words, Barrier& full, int rank) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(cluster_address(shared, rank)),
-      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(cluster_address(&landed, rank))
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(cluster_address(&full, rank))
       : "memory");
 }
 

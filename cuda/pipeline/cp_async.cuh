@@ -11,12 +11,12 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 // Reads the first `bytes` of an aligned piece of `kSize`, and fills the rest with zeros.
 template <int kSize = 4>
-__device__ void copy_async(void* shared, const void* global, int bytes = kSize) {
+__device__ void cp_async(void* shared, const void* global, int bytes = kSize) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(shared)),
                "l"(global), "n"(kSize), "r"(bytes)
                : "memory");
 }
 
-__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace sgmm

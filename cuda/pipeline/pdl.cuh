@@ -3,12 +3,10 @@
 
 namespace sgmm {
 
-// Until its writes can be read.
-__device__ inline void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-}
+// Waits until the writes of the previous kernel can be read.
+__device__ inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-__device__ inline void let_next_kernel_start() {
+__device__ inline void pdl_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 

@@ -1,4 +1,4 @@
-// A ring of shared-memory slots that loading warps fill and others read.
+// A pipeline of shared-memory stages that producer warps fill and consumer warps read.
 #pragma once
 
 #include "pipeline/barrier.cuh"
@@ -6,56 +6,56 @@
 
 namespace sgmm::sm90 {
 
-// One warp's place in a ring.
-template <int kSlots>
-struct Cursor {
-  int slot = 0;
-  uint32_t lap = 0;
+// One warp's place in a pipeline.
+template <int kStages>
+struct PipelineState {
+  int stage = 0;
+  uint32_t phase = 0;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
-      slot = 0;
-      lap ^= 1;
+    if (++stage == kStages) {
+      stage = 0;
+      phase ^= 1;
     }
   }
 
-  __device__ Cursor next() const {
-    Cursor copy = *this;
+  __device__ PipelineState next() const {
+    PipelineState copy = *this;
     copy.advance();
     return copy;
   }
 };
 
-template <int kSlots>
-struct Ring {
-  Barrier filled[kSlots];
-  Barrier freed[kSlots];
+template <int kStages>
+struct Pipeline {
+  Barrier full[kStages];
+  Barrier empty[kStages];
 
-  // `writers` counts arrivals, and `warps_of_pair` the other block's calls of `release_to_pair`.
-  __device__ void init(int writers, int reader_warps, int warps_of_pair = 0) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(writers);
-      freed[slot].init(32 * reader_warps + warps_of_pair);
+  // `peer_warps` counts the calls of `release_to_peer` in the cluster's other CTA.
+  __device__ void init(int producer_arrivals, int consumer_warps, int peer_warps = 0) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(producer_arrivals);
+      empty[stage].init(32 * consumer_warps + peer_warps);
     }
   }
 
-  __device__ void wait_filled(Cursor<kSlots> at) { filled[at.slot].wait(at.lap); }
+  __device__ void wait_full(PipelineState<kStages> at) { full[at.stage].wait(at.phase); }
 
-  // A new barrier counts as having just ended the lap before the first.
-  __device__ void wait_freed(Cursor<kSlots> at) { freed[at.slot].wait(at.lap ^ 1); }
+  // A new barrier counts as having just ended the phase before the first.
+  __device__ void wait_empty(PipelineState<kStages> at) { empty[at.stage].wait(at.phase ^ 1); }
 
   // For every lane of a reading warp. That is as fast as electing one, and racecheck can follow it,
   // whereas it does not let one lane's arrival stand for its warp.
-  __device__ void release(int slot) { freed[slot].arrive(); }
+  __device__ void release(int stage) { empty[stage].arrive(); }
 
-  // The same, where the cluster's other block writes what only the tensor cores read.
-  __device__ void release_to_pair(int slot) {
-    release(slot);
-    if (elect_one()) freed[slot].arrive_in_block(~blockIdx.x & 1);
+  // The same, where the peer CTA multicasts what only the tensor cores read.
+  __device__ void release_to_peer(int stage) {
+    release(stage);
+    if (elect_one()) empty[stage].arrive_in_cta(~blockIdx.x & 1);
   }
 
-  // The same, where the first block of a cluster writes the slot.
-  __device__ void release_to_first(int slot) { freed[slot].arrive_in_block(0); }
+  // The same, where the cluster's leader CTA writes the stage.
+  __device__ void release_to_leader(int stage) { empty[stage].arrive_in_cta(0); }
 };
 
 }  // namespace sgmm::sm90

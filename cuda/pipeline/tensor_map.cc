@@ -19,16 +19,16 @@ auto* find_encoder() {
 
 }  // namespace
 
-CUtensorMap map_boxes(const void* data, DType dtype, std::array<int64_t, 3> sizes,
-                      std::array<int64_t, 2> strides, int box_bytes, int box_lines,
-                      CUtensorMapL2promotion fetch) {
+CUtensorMap make_tensor_map(const void* data, DType dtype, std::array<int64_t, 3> sizes,
+                            std::array<int64_t, 2> strides, int box_bytes, int box_rows,
+                            CUtensorMapL2promotion fetch) {
   static auto* const encode = find_encoder();
   const int unit = std::max(bits_of(dtype) / 8, 1);
   const cuuint64_t dims[] = {cuuint64_t(bytes_of(dtype, sizes[0]) / unit), cuuint64_t(sizes[1]),
                              cuuint64_t(sizes[2])};
   const cuuint64_t pitches[] = {cuuint64_t(bytes_of(dtype, strides[0])),
                                 cuuint64_t(bytes_of(dtype, strides[1]))};
-  const cuuint32_t box[] = {cuuint32_t(box_bytes / unit), cuuint32_t(box_lines), 1};
+  const cuuint32_t box[] = {cuuint32_t(box_bytes / unit), cuuint32_t(box_rows), 1};
   const cuuint32_t dense[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =

@@ -12,16 +12,16 @@ __device__ inline bool elect_one() {
 }
 
 template <int kCount>
-__device__ void shrink_registers() {
+__device__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
-__device__ void grow_registers() {
+__device__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-__device__ inline void store_matrices(void* shared, uint4 pairs) {
+__device__ inline void stmatrix(void* shared, uint4 pairs) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(shared)),
                "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)

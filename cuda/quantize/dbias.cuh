@@ -8,7 +8,7 @@ namespace sgmm {
 // Lives in shared memory.
 class TileSums {
  public:
-  // For the whole block, with the sums that `fill` left.
+  // Takes the sums that `fill` left. For the whole CTA.
   __device__ void post(const float (&sums)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -32,7 +32,7 @@ class TileSums {
 
 constexpr int kSumWarps = 8;
 
-// A block sums 32 columns of one group, each warp taking every eighth tile.
+// A CTA sums 32 columns of one group, each warp taking every eighth tile.
 static __global__ void sum_tiles(const __grid_constant__ Quantization job) {
   __shared__ float of_warps[kSumWarps][32];
   const int strips = ceil_div(job.cols, 32), warp = threadIdx.x / 32;

@@ -1,5 +1,5 @@
-// Quantizes a ragged matrix or a stack. A block takes one tile of one group into shared memory,
-// through any activation, and writes it out along one axis or both.
+// The grouped quantizer, for a ragged matrix or a stack. A CTA takes one tile of one group into
+// shared memory, through any activation, and writes it out rowwise, columnwise or both.
 #include <algorithm>
 
 #include "common/launch.h"
@@ -9,7 +9,7 @@
 namespace sgmm {
 namespace {
 
-constexpr int kZeroingBlocks = 512, kBlocksPerMultiprocessor = 64;
+constexpr int kZeroingCtas = 512, kCtasPerSm = 64;
 
 template <DType kType>
 struct Shared {
@@ -37,10 +37,10 @@ __device__ Item locate(const Quantization& job, int tile, int col) {
 
 __device__ Placement place(const Quantization& job, const Item& item, Axis axis) {
   const Window& window = item.window;
-  if (axis == kLastAxis) {
+  if (axis == kRowwise) {
     return {item.group, window.row, item.tile, window.row, window.rows, window.col, window.cols};
   }
-  // Along a ragged axis each tile is a member of its own, and is written whole.
+  // Columnwise, each tile of a ragged matrix is a matrix of its own, and is written whole.
   const int64_t member = job.bounds.spans ? item.tile : item.group;
   return {item.group,
           member * job.cols + window.col,
@@ -63,12 +63,12 @@ template <DType kType>
 __device__ void measure(Shared<kType>& shared, const Quantization& job, const Item& item,
                         float amax) {
 #pragma unroll 1
-  for (int axis = kLastAxis; axis <= kFirstAxis; ++axis) {
+  for (int axis = kRowwise; axis <= kColumnwise; ++axis) {
     const Output& output = job.outputs[axis];
-    if (output.outer_per_line) {
-      measure_lines(shared.tile, Axis(axis), output, place(job, item, Axis(axis)));
-    } else if (output.outer && threadIdx.x == 0) {
-      raise_to(output.outer + item.group, amax);
+    if (output.group_scale_per_row) {
+      measure_rows(shared.tile, Axis(axis), output, place(job, item, Axis(axis)));
+    } else if (output.group_scale && threadIdx.x == 0) {
+      raise_to(output.group_scale + item.group, amax);
     }
   }
 }
@@ -78,9 +78,9 @@ __device__ void write(Shared<kType>& shared, const Quantization& job, const Item
                       float amax) {
   const Window& window = item.window;
 #pragma unroll
-  for (int axis = kLastAxis; axis <= kFirstAxis; ++axis) {
+  for (int axis = kRowwise; axis <= kColumnwise; ++axis) {
     if (!job.outputs[axis].data) continue;
-    write_lines(shared.tile, Axis(axis), job.outputs[axis], place(job, item, Axis(axis)), amax);
+    write_rows(shared.tile, Axis(axis), job.outputs[axis], place(job, item, Axis(axis)), amax);
   }
   if (job.dbias) {
     shared.sums.store(job.tile_sums + int64_t{item.tile} * job.cols + window.col, window.cols);
@@ -93,23 +93,23 @@ __device__ void write(Shared<kType>& shared, const Quantization& job, const Item
 }
 
 __device__ bool needs_tile_amax(const Output& output, bool measuring) {
-  return measuring ? output.outer && !output.outer_per_line : output.square;
+  return measuring ? output.group_scale && !output.group_scale_per_row : output.square;
 }
 
 extern __shared__ uint4 shared_memory[];
 
-// With `measuring`, only gathers the largest magnitudes that outer scales need.
+// With `measuring`, only gathers the amax values that group scales need.
 template <DType kType>
 __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4)
     quantize(const __grid_constant__ Quantization job, const bool measuring) {
   auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
   const bool defining = job.define_dead && job.bounds.spans && !measuring;
-  if (defining && blockIdx.x < kZeroingBlocks) {
-    const Worker worker = warp_among_blocks(kZeroingBlocks);
-    define_dead_rows(job.bounds, job.outputs[kLastAxis], worker);
+  if (defining && blockIdx.x < kZeroingCtas) {
+    const Worker worker = warp_among_ctas(kZeroingCtas);
+    define_dead_rows(job.bounds, job.outputs[kRowwise], worker);
     if (job.plain) fill_dead_rows(job.bounds, job.plain, bytes_of(kType, job.cols), 0, worker);
   }
-  const bool writing_unused = defining && job.outputs[kFirstAxis].data;
+  const bool writing_unused = defining && job.outputs[kColumnwise].data;
   const bool summing = job.dbias && !measuring;
   const Span tiles = tiles_to_visit(job, writing_unused);
   const unsigned strips = ceil_div(job.cols, kTile);
@@ -120,8 +120,8 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4
     fill<kType, true>(shared.tile, job.source, item.window, summing, sums);
     if (summing) shared.sums.post(sums);
     __syncthreads();
-    const bool whole = needs_tile_amax(job.outputs[kLastAxis], measuring) ||
-                       needs_tile_amax(job.outputs[kFirstAxis], measuring);
+    const bool whole = needs_tile_amax(job.outputs[kRowwise], measuring) ||
+                       needs_tile_amax(job.outputs[kColumnwise], measuring);
     const float amax = whole ? tile_amax(shared.tile, shared.warp_maxima) : 0.f;
     if (measuring) {
       measure(shared, job, item, amax);
@@ -132,22 +132,23 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4
   }
 }
 
-__global__ void finish_outer_scales(const Output output) {
+__global__ void finish_group_scales(const Output output) {
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (index >= output.outer_count) return;
-  output.outer[index] = __uint_as_float(outer_scale(output, output.outer[index]).bits);
+  if (index >= output.group_scale_count) return;
+  output.group_scale[index] =
+      __uint_as_float(group_scale_of(output, output.group_scale[index]).bits);
 }
 
 template <DType kType>
 void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) {
   const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
   require(items < (int64_t{1} << 31), "the input has more than 2^31 tiles");
-  // A cap keeps a mostly dead buffer from launching idle blocks. But blocks that take several tiles
+  // A cap keeps a mostly dead buffer from launching idle CTAs. But CTAs that take several tiles
   // drift apart, and the two halves of a gated gradient then no longer share their inputs in L2.
   const bool capped = job.bounds.spans && !(job.source.activation.gated && job.source.dy);
-  const int cap = kBlocksPerMultiprocessor * device_attribute(cudaDevAttrMultiProcessorCount);
-  const int64_t blocks = capped ? std::min<int64_t>(items, cap) : items;
-  launch<quantize<kType>>(blocks, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
+  const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t ctas = capped ? std::min<int64_t>(items, cap) : items;
+  launch<quantize<kType>>(ctas, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
 }
 
 }  // namespace
@@ -157,15 +158,17 @@ void launch_quantize(const Quantization& job, cudaStream_t stream) {
                     : job.source.dtype == DType::kF16 ? launch_tiles<DType::kF16>
                                                       : launch_tiles<DType::kF32>;
   for (const Output& output : job.outputs) {
-    if (!output.outer) continue;
-    check_cuda(cudaMemsetAsync(output.outer, 0, output.outer_count * sizeof(float), stream),
-               "cudaMemsetAsync");
+    if (!output.group_scale) continue;
+    check_cuda(
+        cudaMemsetAsync(output.group_scale, 0, output.group_scale_count * sizeof(float), stream),
+        "cudaMemsetAsync");
   }
-  if (job.outputs[kLastAxis].outer || job.outputs[kFirstAxis].outer) pass(job, true, stream);
+  if (job.outputs[kRowwise].group_scale || job.outputs[kColumnwise].group_scale)
+    pass(job, true, stream);
   pass(job, false, stream);
   for (const Output& output : job.outputs) {
-    if (!output.outer) continue;
-    launch<finish_outer_scales>(ceil_div(output.outer_count, 256), 256, 0, stream, output);
+    if (!output.group_scale) continue;
+    launch<finish_group_scales>(ceil_div(output.group_scale_count, 256), 256, 0, stream, output);
   }
   if (job.dbias) {
     launch<sum_tiles>(int64_t{job.bounds.groups} * ceil_div(job.cols, 32), 32 * kSumWarps, 0,

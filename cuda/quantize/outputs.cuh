@@ -8,12 +8,12 @@
 
 namespace sgmm {
 
-// Where a tile's lines go in one output.
+// Where a tile goes in one output, whose rows run along the quantized axis.
 struct Placement {
   int group;
-  int64_t line, square_line, outer_line;  // of the data, of square scales and of outer scales
-  int lines;
-  int position, length;  // along the lines
+  int64_t row, square_row, group_scale_row;  // of the data, of square scales and of group scales
+  int rows;
+  int position, length;  // along the rows
 };
 
 // Non-negative floats, and NaN above them, order as their bits do.
@@ -21,12 +21,12 @@ __device__ inline void raise_to(float* amax, float value) {
   atomicMax(reinterpret_cast<unsigned*>(amax), __float_as_uint(value));
 }
 
-// For the whole block. `warp_maxima` is free again after the block's next barrier.
+// The tile's amax, for the whole CTA. `warp_maxima` is free again after the CTA's next barrier.
 template <DType kType>
 __device__ float tile_amax(const SharedTile<kType>& tile, unsigned* warp_maxima) {
   constexpr int kWarps = kQuantizeThreads / 32;
   float amax = 0.f;
-  tile.for_each_piece(kLastAxis, [&](int, int, const Piece& values) {
+  tile.for_each_piece(kRowwise, [&](int, int, const Piece& values) {
     amax = larger(amax, block_amax(values, kPiece));
   });
   const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
@@ -36,16 +36,17 @@ __device__ float tile_amax(const SharedTile<kType>& tile, unsigned* warp_maxima)
 }
 
 template <DType kType>
-__device__ void measure_lines(const SharedTile<kType>& tile, Axis axis, const Output& output,
-                              const Placement& place) {
-  tile.for_each_piece(axis, [&](int line, int piece, const Piece& values) {
+__device__ void measure_rows(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                             const Placement& place) {
+  tile.for_each_piece(axis, [&](int row, int piece, const Piece& values) {
     const float amax = block_amax(values, kTile);
-    if (piece == 0 && line < place.lines) raise_to(output.outer + place.outer_line + line, amax);
+    if (piece == 0 && row < place.rows)
+      raise_to(output.group_scale + place.group_scale_row + row, amax);
   });
 }
 
-__device__ inline Scale outer_scale(const Output& output, float amax) {
-  return output.rule == Rule::kTwoLevel ? two_level_outer_scale(amax)
+__device__ inline Scale group_scale_of(const Output& output, float amax) {
+  return output.rule == Rule::kTwoLevel ? two_level_group_scale(amax)
                                         : amax_scale(amax, output.element);
 }
 
@@ -63,21 +64,21 @@ struct PowerOfTwoBlocks {
 struct TwoLevelBlocks {
   static constexpr int kBlock = 16;
   using Stored = uint8_t;
-  Scale outer;
+  Scale group_scale;
 
   __device__ Scale operator()(const Piece& values, int) const {
-    return two_level_scale(block_amax(values, kBlock), outer);
+    return two_level_scale(block_amax(values, kBlock), group_scale);
   }
 };
 
 template <DType kElement>
-struct WholeLines {
+struct WholeRows {
   static constexpr int kBlock = 0;
   const float* maxima;
-  int lines;
+  int rows;
 
-  __device__ Scale operator()(const Piece&, int line) const {
-    return amax_scale(maxima[min(line, lines - 1)], kElement);
+  __device__ Scale operator()(const Piece&, int row) const {
+    return amax_scale(maxima[min(row, rows - 1)], kElement);
   }
 };
 
@@ -92,19 +93,19 @@ template <DType kElement, DType kType, class Scaler>
 __device__ void write_scaled(const SharedTile<kType>& tile, Axis axis, const Output& output,
                              const Placement& place, Scaler scaler) {
   using Codes = std::conditional_t<kElement == DType::kE2M1, uint2, uint4>;
-  const unsigned offset = threadIdx.x % kPiecesPerLine * kPiece, position = place.position + offset;
-  const int lines = offset < place.length ? place.lines : 0;
+  const unsigned offset = threadIdx.x % kPiecesPerRow * kPiece, position = place.position + offset;
+  const int rows = offset < place.length ? place.rows : 0;
   const unsigned pitch = unsigned(output.pitch) / kPiece;
-  Codes* codes = static_cast<Codes*>(output.data) + place.line * pitch + position / kPiece;
-  tile.for_each_piece(axis, [&](int line, int, const Piece& values) {
-    const Scale scale = scaler(values, line);
-    if (line >= lines) return;
+  Codes* codes = static_cast<Codes*>(output.data) + place.row * pitch + position / kPiece;
+  tile.for_each_piece(axis, [&](int row, int, const Piece& values) {
+    const Scale scale = scaler(values, row);
+    if (row >= rows) return;
     const uint4 words = encode_as<kElement>(values, scale.inverse);
-    codes[uint64_t{pitch} * line] = reinterpret_cast<const Codes&>(words);
+    codes[uint64_t{pitch} * row] = reinterpret_cast<const Codes&>(words);
     if constexpr (Scaler::kBlock > 0) {
       auto* scales = static_cast<typename Scaler::Stored*>(output.scales) +
-                     place.line * output.scale_pitch + position / Scaler::kBlock;
-      if (offset % Scaler::kBlock == 0) scales[int64_t{line} * output.scale_pitch] = scale.bits;
+                     place.row * output.scale_pitch + position / Scaler::kBlock;
+      if (offset % Scaler::kBlock == 0) scales[int64_t{row} * output.scale_pitch] = scale.bits;
     }
   });
 }
@@ -119,13 +120,13 @@ __device__ void write_fp8(const SharedTile<kType>& tile, Axis axis, const Output
     if (output.block == 32) return write(PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
     return write(PowerOfTwoBlocks<kElement, DType::kF32, 128>{});
   }
-  if (output.outer_per_line) {
-    return write(WholeLines<kElement>{output.outer + place.outer_line, place.lines});
+  if (output.group_scale_per_row) {
+    return write(WholeRows<kElement>{output.group_scale + place.group_scale_row, place.rows});
   }
   const Scale scale = output.square ? power_of_two_scale(square_amax, kElement, DType::kF32)
-                                    : amax_scale(output.outer[place.group], kElement);
+                                    : amax_scale(output.group_scale[place.group], kElement);
   if (output.square && threadIdx.x == 0) {
-    const int64_t index = place.square_line * output.scale_pitch + place.position / kTile;
+    const int64_t index = place.square_row * output.scale_pitch + place.position / kTile;
     static_cast<uint32_t*>(output.scales)[index] = scale.bits;
   }
   write(WholeTile{scale});
@@ -133,16 +134,16 @@ __device__ void write_fp8(const SharedTile<kType>& tile, Axis axis, const Output
 
 // `square_amax` is the tile's largest magnitude, where the output has square blocks.
 template <DType kType>
-__device__ void write_lines(const SharedTile<kType>& tile, Axis axis, const Output& output,
-                            const Placement& place, float square_amax) {
+__device__ void write_rows(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                           const Placement& place, float square_amax) {
   constexpr DType kFp4 = DType::kE2M1;
   if (output.element == DType::kE4M3) {
     write_fp8<DType::kE4M3>(tile, axis, output, place, square_amax);
   } else if (output.element == DType::kE5M2) {
     write_fp8<DType::kE5M2>(tile, axis, output, place, square_amax);
   } else if (output.rule == Rule::kTwoLevel) {
-    const Scale outer = two_level_outer_scale(output.outer[place.group]);
-    write_scaled<kFp4>(tile, axis, output, place, TwoLevelBlocks{outer});
+    const Scale group_scale = two_level_group_scale(output.group_scale[place.group]);
+    write_scaled<kFp4>(tile, axis, output, place, TwoLevelBlocks{group_scale});
   } else {
     write_scaled<kFp4>(tile, axis, output, place, PowerOfTwoBlocks<kFp4, DType::kE8M0, 32>{});
   }

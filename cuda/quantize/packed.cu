@@ -1,4 +1,4 @@
-// MXFP8 for members that differ in both dimensions, one block to a tile.
+// MXFP8 for packed members that differ in both dimensions, one CTA to a tile.
 #include "common/launch.h"
 #include "quantize/fusions.cuh"
 #include "quantize/pieces.cuh"
@@ -6,13 +6,13 @@
 namespace sgmm {
 namespace {
 
-constexpr int kBlock = 32, kBlocksPerLine = kTile / kBlock;
+constexpr int kBlock = 32, kBlocksPerRow = kTile / kBlock;
 constexpr int kTileElements = kTile * kTile, kTileScales = kTileElements / kBlock;
 
 template <DType kType>
 struct Shared {
   SharedTile<kType> tile;
-  uint4 codes[kTile][kPiecesPerLine];  // first-axis elements, on their way back to row-major order
+  uint4 codes[kTile][kPiecesPerRow];  // columnwise elements, on their way back to row-major order
 };
 
 // A tile within its member, in units of tiles.
@@ -21,20 +21,20 @@ struct Spot {
   int rows, cols;
   int row, col;
 
-  __device__ int64_t element(int line, int position) const {
-    return first_tile * kTileElements + int64_t{row * kTile + line} * cols * kTile + col * kTile +
-           position;
+  __device__ int64_t element(int tile_row, int position) const {
+    return first_tile * kTileElements + int64_t{row * kTile + tile_row} * cols * kTile +
+           col * kTile + position;
   }
 
-  // Of block `block` in line `line` of this tile.
-  __device__ int64_t scale(Axis axis, bool swizzle, int line, int block) const {
+  // The index of the scale of `block` in `tile_row` of this tile.
+  __device__ int64_t scale(Axis axis, bool swizzle, int tile_row, int block) const {
     if (swizzle) {
-      const int tile = axis == kLastAxis ? row * cols + col : col * rows + row;
-      return (first_tile + tile) * kTileScales + line % 32 * 16 + line / 32 * 4 + block;
+      const int tile = axis == kRowwise ? row * cols + col : col * rows + row;
+      return (first_tile + tile) * kTileScales + tile_row % 32 * 16 + tile_row / 32 * 4 + block;
     }
-    if (axis == kLastAxis) return element(line, block * kBlock) / kBlock;
-    return first_tile * kTileScales + int64_t{row * kBlocksPerLine + block} * cols * kTile +
-           col * kTile + line;
+    if (axis == kRowwise) return element(tile_row, block * kBlock) / kBlock;
+    return first_tile * kTileScales + int64_t{row * kBlocksPerRow + block} * cols * kTile +
+           col * kTile + tile_row;
   }
 };
 
@@ -54,29 +54,29 @@ __device__ Spot locate(const PackedQuantization& job, bool& owned) {
 template <DType kType>
 __device__ void write_axis(Shared<kType>& shared, const PackedQuantization& job, const Spot& spot,
                            Axis axis) {
-  shared.tile.for_each_piece(axis, [&](int line, int piece, const Piece& values) {
+  shared.tile.for_each_piece(axis, [&](int tile_row, int piece, const Piece& values) {
     const Scale scale = power_of_two_scale(block_amax(values, kBlock), job.element, DType::kE8M0);
     if (piece % 2 == 0)
-      job.scales[axis][spot.scale(axis, job.swizzle, line, piece / 2)] = scale.bits;
+      job.scales[axis][spot.scale(axis, job.swizzle, tile_row, piece / 2)] = scale.bits;
     const uint4 codes = job.element == DType::kE4M3
                             ? encode_as<DType::kE4M3>(values, scale.inverse)
                             : encode_as<DType::kE5M2>(values, scale.inverse);
-    if (axis == kLastAxis) {
-      *reinterpret_cast<uint4*>(job.data[axis] + spot.element(line, piece * kPiece)) = codes;
+    if (axis == kRowwise) {
+      *reinterpret_cast<uint4*>(job.data[axis] + spot.element(tile_row, piece * kPiece)) = codes;
       return;
     }
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
       auto* bytes =
-          reinterpret_cast<uint8_t*>(&shared.codes[piece * kPiece + i][line / 16 ^ piece]);
-      bytes[line % 16] = words[i / 4] >> 8 * (i % 4);
+          reinterpret_cast<uint8_t*>(&shared.codes[piece * kPiece + i][tile_row / 16 ^ piece]);
+      bytes[tile_row % 16] = words[i / 4] >> 8 * (i % 4);
     }
   });
-  if (axis == kLastAxis) return;
+  if (axis == kRowwise) return;
   __syncthreads();
-  const int piece = threadIdx.x % kPiecesPerLine;
-  for (int row = threadIdx.x / kPiecesPerLine; row < kTile; row += kLinesAtOnce) {
+  const int piece = threadIdx.x % kPiecesPerRow;
+  for (int row = threadIdx.x / kPiecesPerRow; row < kTile; row += kRowsAtOnce) {
     *reinterpret_cast<uint4*>(job.data[axis] + spot.element(row, piece * kPiece)) =
         shared.codes[row][piece ^ row / kPiece];
   }
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 3)
                      unused_sums);
   __syncthreads();
 #pragma unroll 1
-  for (int axis = kLastAxis; axis <= kFirstAxis; ++axis) {
+  for (int axis = kRowwise; axis <= kColumnwise; ++axis) {
     if (job.data[axis]) write_axis(shared, job, spot, Axis(axis));
   }
 }

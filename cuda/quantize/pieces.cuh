@@ -1,4 +1,4 @@
-// The recipes' scale formulas, and the casts of scaled elements.
+// The amax and the scaled cast of one piece.
 #pragma once
 
 #include "common/scale_formulas.cuh"
@@ -12,7 +12,7 @@ __device__ inline float block_amax(const Piece& values, int block) {
 #pragma unroll
   for (int i = 1; i < kPiece; ++i) amax = larger(amax, fabsf(values[i]));
 #pragma unroll
-  for (int lanes = 1; lanes < kPiecesPerLine; lanes *= 2) {
+  for (int lanes = 1; lanes < kPiecesPerRow; lanes *= 2) {
     if (lanes * kPiece < block) amax = larger(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
   }
   return amax;
@@ -26,7 +26,7 @@ __device__ uint4 encode_as(const Piece& values, float inverse) {
   for (int i = 0; i < kPiece; i += 2) {
     const int bit = i * bits_of(kElement);
     words[bit / 32] |=
-        narrow_pair<kElement>(__fmul_rn(values[i], inverse), __fmul_rn(values[i + 1], inverse))
+        downcast_pair<kElement>(__fmul_rn(values[i], inverse), __fmul_rn(values[i + 1], inverse))
         << bit % 32;
   }
   return {words[0], words[1], words[2], words[3]};

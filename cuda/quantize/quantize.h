@@ -23,29 +23,30 @@ struct Source {
 
 enum class Rule : int32_t { kPowerOfTwo, kAmax, kTwoLevel };
 
-// One quantized result: lines of elements along the quantized axis.
+// One quantized result, whose rows run along the quantized axis.
 struct Output {
   void* data;
   DType element;
   Rule rule;
   int pitch;
-  void* scales;  // one for every `block` elements of a line, or of 128 lines if `square`
+  void* scales;  // one for every `block` elements of a row, or of 128 rows if `square`
   DType scale_dtype;
   int block, scale_pitch;
   bool square;
-  // A scale for each group, or each of a group's lines. Until the last kernel of a call it holds
-  // the largest magnitudes instead.
-  float* outer;
-  bool outer_per_line;
-  int64_t outer_count;
+  // A scale for each group, or each of a group's rows. Until the last kernel of a call it holds the
+  // amax values instead.
+  float* group_scale;
+  bool group_scale_per_row;
+  int64_t group_scale_count;
 };
 
 struct Quantization {
   Source source;
-  // Ragged rows where `bounds.spans` is set; otherwise `bounds.groups` members of `bounds.rows`.
+  // Ragged rows where `bounds.spans` is set; otherwise a batch of `bounds.groups` matrices of
+  // `bounds.rows`.
   Bounds bounds;
   int cols;           // a multiple of 16
-  Output outputs[2];  // along the last axis and along the first
+  Output outputs[2];  // rowwise and columnwise
   void* plain;
   float* dbias;
   float* tile_sums;  // scratch for dbias, [tiles, cols]
@@ -63,7 +64,7 @@ struct PackedQuantization {
   const int3* members;  // first tile, then rows and columns in tiles
   int member_count, tiles;
   DType element;
-  uint8_t *data[2], *scales[2];  // along the last axis and along the first
+  uint8_t *data[2], *scales[2];  // rowwise and columnwise
   bool swizzle;
 };
 

@@ -1,4 +1,4 @@
-// A 128 x 128 tile in shared memory, which a block reads along either axis.
+// A 128 x 128 tile in shared memory, which a CTA reads rowwise or columnwise.
 #pragma once
 
 #include "common/casts.cuh"
@@ -8,12 +8,12 @@ namespace sgmm {
 
 constexpr int kQuantizeThreads = 256;
 
-// A piece is what one thread quantizes at a time. Eight neighbouring lanes share a line.
-constexpr int kPiece = 16, kPiecesPerLine = kTile / kPiece;
-constexpr int kLinesAtOnce = kQuantizeThreads / kPiecesPerLine;
+// A piece is what one thread quantizes at a time. Eight neighbouring lanes share a row.
+constexpr int kPiece = 16, kPiecesPerRow = kTile / kPiece;
+constexpr int kRowsAtOnce = kQuantizeThreads / kPiecesPerRow;
 using Piece = float[kPiece];
 
-enum Axis { kLastAxis, kFirstAxis };
+enum Axis { kRowwise, kColumnwise };
 
 // Eight neighbouring values as they lie in memory.
 template <DType kType>
@@ -43,7 +43,7 @@ struct Eight {
       if constexpr (kType == DType::kF32) {
         words[i] = __float_as_uint(values[i]);
       } else {
-        words[i] = narrow_pair<kType>(values[2 * i], values[2 * i + 1]);
+        words[i] = downcast_pair<kType>(values[2 * i], values[2 * i + 1]);
       }
     }
     Eight eight;
@@ -57,7 +57,7 @@ struct Eight {
     if constexpr (kType == DType::kF32) {
       return __uint_as_float(words[index]);
     } else {
-      const float2 pair = widen_pair<kType>(words[index / 2]);
+      const float2 pair = upcast_pair<kType>(words[index / 2]);
       return index % 2 ? pair.y : pair.x;
     }
   }
@@ -84,26 +84,27 @@ class SharedTile {
     return eight;
   }
 
-  // Calls `use(line, piece, values)` for this thread's pieces, in step with the rest of its warp.
+  // Calls `use(row, piece, values)` for this thread's pieces, in step with the rest of its warp.
+  // Columnwise, a row is a column of the tile.
   template <class Use>
   __device__ void for_each_piece(Axis axis, Use use) const {
-    const unsigned piece = threadIdx.x % kPiecesPerLine;
+    const unsigned piece = threadIdx.x % kPiecesPerRow;
 #pragma unroll 1
-    for (unsigned first = 0; first < kTile; first += kLinesAtOnce) {
-      const unsigned line = first + threadIdx.x / kPiecesPerLine;
+    for (unsigned first = 0; first < kTile; first += kRowsAtOnce) {
+      const unsigned row = first + threadIdx.x / kPiecesPerRow;
       Piece values;
-      if (axis == kLastAxis) {
-        const Eight<kType> halves[] = {get(line, kPiece * piece), get(line, kPiece * piece + 8)};
+      if (axis == kRowwise) {
+        const Eight<kType> halves[] = {get(row, kPiece * piece), get(row, kPiece * piece + 8)};
 #pragma unroll
         for (int i = 0; i < kPiece; ++i) values[i] = halves[i / 8][i % 8];
       } else {
-        const uint4* column = &chunks_[kPiece * piece][swizzle(kPiece * piece, line / kPerChunk)];
+        const uint4* column = &chunks_[kPiece * piece][swizzle(kPiece * piece, row / kPerChunk)];
 #pragma unroll
         for (int i = 0; i < kPiece; ++i) {
-          values[i] = element(column[i * kTile / kPerChunk], line % kPerChunk);
+          values[i] = element(column[i * kTile / kPerChunk], row % kPerChunk);
         }
       }
-      use(int(line), int(piece), values);
+      use(int(row), int(piece), values);
     }
   }
 
@@ -117,7 +118,7 @@ class SharedTile {
     if constexpr (kType == DType::kF32) {
       return reinterpret_cast<const float*>(&chunk)[index];
     } else {
-      return widen_pair<kType>(reinterpret_cast<const uint16_t*>(&chunk)[index]).x;
+      return upcast_pair<kType>(reinterpret_cast<const uint16_t*>(&chunk)[index]).x;
     }
   }
 

@@ -11,21 +11,21 @@
 
 namespace sgmm::sm80 {
 
-constexpr int kThreads = 256, kLines = 128, kDepth = 32, kMostPlanes = 3;
+constexpr int kThreads = 256, kTileRows = 128, kStageK = 32, kMostPlanes = 3;
 
-// [line][depth] or, for a K-first operand, [depth][line]. The padding spreads the banks.
-constexpr int kLinePitch = kDepth + 8, kDepthPitch = kLines + 8;
-using Plane = uint16_t[kLines * kLinePitch];
+// [row][k] or, for an MN-major operand, [k][row]. The padding spreads the banks.
+constexpr int kKMajorPitch = kStageK + 8, kMnMajorPitch = kTileRows + 8;
+using Plane = uint16_t[kTileRows * kKMajorPitch];
 
 // The part of an operand that one tile multiplies.
 struct Panel {
-  int member;
-  Span lines;
-  Span depths;  // of the member; for a tiled operand, from the start of `member` on
+  int matrix;
+  Span rows;
+  Span ks;  // in `matrix`; for a tiled operand, from the start of that tile on
 };
 
 // In a step, each thread moves a run of this many neighbouring elements of each operand.
-constexpr int kRun = kLines * kDepth / kThreads;
+constexpr int kRun = kTileRows * kStageK / kThreads;
 
 // Each thread's raw bytes, as they arrive from memory.
 struct Landing {
@@ -38,39 +38,39 @@ class Feed {
  public:
   __device__ Feed(const Operand& operand, const Panel& panel, Landing& landing)
       : operand_(operand), landing_(landing) {
-    const int64_t member = panel.member;
-    const int line = panel.lines.start + own_line(), depth = panel.depths.start;
-    lines_left_ = panel.lines.size - own_line();
-    depths_ = panel.depths.size;
-    first_element_ = k_first() ? (member * operand.depth + depth) * operand.rows + line
-                               : (member * operand.rows + line) * operand.depth;
+    const int64_t matrix = panel.matrix;
+    const int row = panel.rows.start + own_row(), k = panel.ks.start;
+    rows_left_ = panel.rows.size - own_row();
+    k_size_ = panel.ks.size;
+    first_element_ = mn_major() ? (matrix * operand.k + k) * operand.rows + row
+                                : (matrix * operand.rows + row) * operand.k;
     const BlockScales& scales = operand.scales;
-    first_scale_ = (member * scales.rows + (line >> log2(scales.block_rows))) * scales.cols;
+    first_scale_ = (matrix * scales.rows + (row >> log2(scales.block_rows))) * scales.cols;
   }
 
   // Starts the copies. What lies outside the panel arrives as zeros.
-  __device__ void fetch(unsigned depth) {
-    depth += own_depth();
-    const bool inside = lines_left_ > 0 && depth < depths_;
-    const int count = !inside ? 0 : k_first() ? lines_left_ : depths_ - depth;
-    const unsigned tile = operand_.layout == Layout::kTiled ? depth / kTile : 0;
-    const unsigned position = depth - tile * kTile, rows = operand_.rows;
-    fetch_elements(first_element_ + uint64_t{k_first() ? position : tile * kTile} * rows +
-                       (k_first() ? 0 : position),
+  __device__ void fetch(unsigned k) {
+    k += own_k();
+    const bool inside = rows_left_ > 0 && k < k_size_;
+    const int count = !inside ? 0 : mn_major() ? rows_left_ : k_size_ - k;
+    const unsigned tile = operand_.layout == Layout::kTiled ? k / kTile : 0;
+    const unsigned position = k - tile * kTile, rows = operand_.rows;
+    fetch_elements(first_element_ + uint64_t{mn_major() ? position : tile * kTile} * rows +
+                       (mn_major() ? 0 : position),
                    count);
     const BlockScales& scales = operand_.scales;
     if (!scales.values) return;
     fetch_scale(first_scale_ + uint64_t{tile * scales.cols} * unsigned(scales.rows) +
-                    (position >> log2(scales.block_depth)),
+                    (position >> log2(scales.block_k)),
                 inside);
   }
 
   // Returns whether any plane but the first got more than zeros.
   __device__ bool deposit(Plane* planes, int count) const {
     const int at =
-        k_first() ? own_depth() * kDepthPitch + own_line() : own_line() * kLinePitch + own_depth();
+        mn_major() ? own_k() * kMnMajorPitch + own_row() : own_row() * kKMajorPitch + own_k();
     Values values;
-    widen(values);
+    upcast(values);
     uint32_t remainder_bits = 0;
 #pragma unroll
     for (int plane = 0; plane < kMostPlanes && plane < count; ++plane) {
@@ -78,7 +78,7 @@ class Feed {
       if (plane == count - 1) {
 #pragma unroll
         for (int i = 0; i < kRun / 2; ++i) {
-          pairs[i] = narrow_pair<DType::kBF16>(values[i].x, values[i].y);
+          pairs[i] = downcast_pair<DType::kBF16>(values[i].x, values[i].y);
         }
       } else {
 #pragma unroll
@@ -97,19 +97,19 @@ class Feed {
   using Values = float2[kRun / 2];
 
   __device__ static int log2(int power_of_two) { return 31 - __clz(power_of_two | 1); }
-  __device__ bool k_first() const { return operand_.layout == Layout::kKFirst; }
-  __device__ int own_line() const {
-    return k_first() ? threadIdx.x % (kLines / kRun) * kRun : threadIdx.x / (kDepth / kRun);
+  __device__ bool mn_major() const { return operand_.layout == Layout::kMnMajor; }
+  __device__ int own_row() const {
+    return mn_major() ? threadIdx.x % (kTileRows / kRun) * kRun : threadIdx.x / (kStageK / kRun);
   }
-  __device__ int own_depth() const {
-    return k_first() ? threadIdx.x / (kLines / kRun) : threadIdx.x % (kDepth / kRun) * kRun;
+  __device__ int own_k() const {
+    return mn_major() ? threadIdx.x / (kTileRows / kRun) : threadIdx.x % (kStageK / kRun) * kRun;
   }
 
   // Saturates, so that a finite value stays finite and an infinity is left in the remainder.
   __device__ static uint32_t take_leading_part(float2& values) {
     uint32_t pair;
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values.y), "f"(values.x));
-    const float2 taken = widen_pair<DType::kBF16>(pair);
+    const float2 taken = upcast_pair<DType::kBF16>(pair);
     values = {values.x - taken.x, values.y - taken.y};
     return pair;
   }
@@ -119,12 +119,11 @@ class Feed {
     const int bits = bits_of(operand_.dtype);
     const auto* source =
         static_cast<const uint8_t*>(operand_.data) + (count ? element / 8 * bits : 0);
-    if (bits == 4) return copy_async<8>(&landing_.chunks[0][threadIdx.x], source, count ? 8 : 0);
+    if (bits == 4) return cp_async<8>(&landing_.chunks[0][threadIdx.x], source, count ? 8 : 0);
 #pragma unroll
     for (int chunk = 0; chunk < kRun / 4 && 8 * chunk < bits; ++chunk) {
       const bool inside = 128 * chunk < min(count, kRun) * bits;
-      copy_async<16>(&landing_.chunks[chunk][threadIdx.x], source + 16 * chunk * inside,
-                     16 * inside);
+      cp_async<16>(&landing_.chunks[chunk][threadIdx.x], source + 16 * chunk * inside, 16 * inside);
     }
   }
 
@@ -133,17 +132,17 @@ class Feed {
     const bool wide = operand_.scales.dtype == DType::kF32;
     const auto* words = static_cast<const uint32_t*>(operand_.scales.values);
     scale_byte_ = entry % 4;
-    copy_async(&landing_.scale_words[threadIdx.x],
-               words + (!inside ? 0
-                        : wide  ? entry
-                                : entry / 4),
-               !inside ? 0
-               : wide  ? 4
-                       : scale_byte_ + 1);
+    cp_async(&landing_.scale_words[threadIdx.x],
+             words + (!inside ? 0
+                      : wide  ? entry
+                              : entry / 4),
+             !inside ? 0
+             : wide  ? 4
+                     : scale_byte_ + 1);
   }
 
   template <DType kType>
-  __device__ void widen_as(Values& values) const {
+  __device__ void upcast_as(Values& values) const {
     uint4 chunks[ceil_div(bits_of(kType), 8)];
 #pragma unroll
     for (int i = 0; 8 * i < bits_of(kType); ++i) chunks[i] = landing_.chunks[i][threadIdx.x];
@@ -155,7 +154,7 @@ class Feed {
 #pragma unroll
       for (int i = 0; i < kRun / 2; ++i) {
         const int bit = 2 * i * bits_of(kType);
-        values[i] = widen_pair<kType>(words[bit / 32] >> bit % 32);
+        values[i] = upcast_pair<kType>(words[bit / 32] >> bit % 32);
       }
     }
   }
@@ -163,32 +162,32 @@ class Feed {
   __device__ float scale() const {
     const uint32_t word = landing_.scale_words[threadIdx.x], byte = word >> 8 * scale_byte_;
     if (operand_.scales.dtype == DType::kF32) return __uint_as_float(word);
-    if (operand_.scales.dtype == DType::kE8M0) return widen_e8m0(byte);
-    return widen_pair<DType::kE4M3>(byte).x;
+    if (operand_.scales.dtype == DType::kE8M0) return upcast_e8m0(byte);
+    return upcast_pair<DType::kE4M3>(byte).x;
   }
 
-  __device__ void widen(Values& values) const {
-    if (operand_.dtype == DType::kBF16) return widen_as<DType::kBF16>(values);
-    if (operand_.dtype == DType::kF16) return widen_as<DType::kF16>(values);
-    if (operand_.dtype == DType::kF32) return widen_as<DType::kF32>(values);
+  __device__ void upcast(Values& values) const {
+    if (operand_.dtype == DType::kBF16) return upcast_as<DType::kBF16>(values);
+    if (operand_.dtype == DType::kF16) return upcast_as<DType::kF16>(values);
+    if (operand_.dtype == DType::kF32) return upcast_as<DType::kF32>(values);
     if (operand_.dtype == DType::kE4M3) {
-      widen_as<DType::kE4M3>(values);
+      upcast_as<DType::kE4M3>(values);
     } else if (operand_.dtype == DType::kE5M2) {
-      widen_as<DType::kE5M2>(values);
+      upcast_as<DType::kE5M2>(values);
     } else {
-      widen_as<DType::kE2M1>(values);
+      upcast_as<DType::kE2M1>(values);
     }
     if (!operand_.scales.values) return;
-    const float factor = scale();
+    const float group_scale = scale();
 #pragma unroll
-    for (float2& pair : values) pair = {pair.x * factor, pair.y * factor};
+    for (float2& pair : values) pair = {pair.x * group_scale, pair.y * group_scale};
   }
 
   const Operand& operand_;
   Landing& landing_;
   int64_t first_element_, first_scale_;
-  int lines_left_;
-  unsigned depths_;
+  int rows_left_;
+  unsigned k_size_;
   int scale_byte_ = 0;
 };
 

@@ -7,24 +7,24 @@ namespace {
 
 using namespace sm90;
 
-template <bool kAKFirst, bool kBKFirst>
-void launch_oriented(const Product& product, cudaStream_t stream) {
-  constexpr auto kA = kAKFirst ? gmma::Major::MN : gmma::Major::K;
-  constexpr auto kB = kBKFirst ? gmma::Major::MN : gmma::Major::K;
-  using Bf16 = Instruction<gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>, 2, kAKFirst, kBKFirst>;
-  using F16 = Instruction<gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>, 2, kAKFirst, kBKFirst>;
-  if (product.a.dtype == DType::kF16) {
-    return MatmulBlock<DirectLoop<ThreeSlabs, F16>>::launch(product, stream);
+template <bool kAMnMajor, bool kBMnMajor>
+void launch_oriented(const Gemm& gemm, cudaStream_t stream) {
+  constexpr auto kA = kAMnMajor ? gmma::Major::MN : gmma::Major::K;
+  constexpr auto kB = kBMnMajor ? gmma::Major::MN : gmma::Major::K;
+  using Bf16 = Instruction<gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>, 2, kAMnMajor, kBMnMajor>;
+  using F16 = Instruction<gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>, 2, kAMnMajor, kBMnMajor>;
+  if (gemm.a.dtype == DType::kF16) {
+    return GemmCta<DirectMainloop<ThreeSlabs, F16>>::launch(gemm, stream);
   }
-  MatmulBlock<DirectLoop<ThreeSlabs, Bf16>>::launch(product, stream);
+  GemmCta<DirectMainloop<ThreeSlabs, Bf16>>::launch(gemm, stream);
 }
 
 }  // namespace
 
-void launch_hopper_16bit(const Product& product, cudaStream_t stream) {
-  if (product.a.layout == Layout::kKFirst) return launch_oriented<true, true>(product, stream);
-  if (product.b.layout == Layout::kKFirst) return launch_oriented<false, true>(product, stream);
-  launch_oriented<false, false>(product, stream);
+void launch_hopper_16bit(const Gemm& gemm, cudaStream_t stream) {
+  if (gemm.a.layout == Layout::kMnMajor) return launch_oriented<true, true>(gemm, stream);
+  if (gemm.b.layout == Layout::kMnMajor) return launch_oriented<false, true>(gemm, stream);
+  launch_oriented<false, false>(gemm, stream);
 }
 
 }  // namespace sgmm

@@ -1,24 +1,24 @@
-// A block that multiplies both operands from shared memory: stages, a main loop and an epilogue.
+// A CTA whose wgmmas read both operands from shared memory: stages, a mainloop and an epilogue.
 #pragma once
 
 #include "gemm/sm90/store_epilogue.cuh"
 
 namespace sgmm::sm90 {
 
-template <class Loop>
-class MatmulBlock {
-  using Shape = typename Loop::Shape;
-  using OperandStages = typename Loop::OperandStages;
+template <class Mainloop>
+class GemmCta {
+  using Shape = typename Mainloop::Shape;
+  using OperandStages = typename Mainloop::OperandStages;
 
  public:
-  static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterBlocks = Shape::kClusterBlocks;
+  static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterSize = Shape::kClusterSize;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
-  static constexpr bool kDecoding = false, kStepScales = OperandStages::Scales::kPresent;
+  static constexpr bool kDecode = false, kStepScales = OperandStages::Scales::kPresent;
 
-  static void launch(const Product& product, cudaStream_t stream) {
-    launch_persistent<MatmulBlock>({OperandStages::map_a(product), OperandStages::map_b(product),
-                                    Epilogue<Shape>::map_out(product), product},
-                                   stream);
+  static void launch(const Gemm& gemm, cudaStream_t stream) {
+    launch_persistent<GemmCta>({OperandStages::map_a(gemm), OperandStages::map_b(gemm),
+                                StoreEpilogue<Shape>::map_out(gemm), gemm},
+                               stream);
   }
 
   __device__ void init() {
@@ -31,33 +31,34 @@ class MatmulBlock {
     queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, at); });
   }
 
-  __device__ void load_words(const Params& params, auto& queue) {
+  __device__ void load_scales(const Params& params, auto& queue) {
     typename OperandStages::Position stage_at;
-    Cursor<1> terms_at;
+    PipelineState<1> epilogue_at;
     queue.for_each([&](const Tile& tile) {
       if constexpr (OperandStages::Scales::kPresent) stages_.load_scales(params, tile, stage_at);
-      epilogue_.load_terms(params.product, tile, terms_at);
+      epilogue_.load_scales_and_bias(params.gemm, tile, epilogue_at);
     });
   }
 
-  __device__ void multiply(const Params& params, auto& queue, int warp) {
+  __device__ void consume(const Params& params, auto& queue, int warp) {
     typename OperandStages::Position stage_at;
-    Cursor<1> terms_at;
-    typename Epilogue<Shape>::Unsent unsent{};
+    PipelineState<1> epilogue_at;
+    typename StoreEpilogue<Shape>::Unsent unsent{};
     const auto send = [&] { epilogue_.send(unsent, results_, params.out, warp); };
     queue.for_each([&](const Tile& tile) {
-      typename Shape::Sums sums[Shape::kSlabsEach] = {};
+      typename Shape::Accumulator acc[Shape::kSlabsEach] = {};
       with_constant<Shape::kSlabsEach>(uniform(Shape::live_slabs(warp, tile.rows)), [&](auto live) {
-        Loop::template run<live.value>(sums, stages_, operands_, tile, warp, stage_at, send);
+        Mainloop::template run<live.value>(acc, stages_, operands_, tile, warp, stage_at, send);
       });
-      unsent = epilogue_.finish(sums, results_, params.product, tile, warp, terms_at);
+      unsent = epilogue_.finish(acc, results_, params.gemm, tile, warp, epilogue_at);
     });
     send();
-    Epilogue<Shape>::drain();
+    StoreEpilogue<Shape>::drain();
   }
 
  private:
-  // A branch inside the main loop would keep its instructions from overlapping.
+  // Calls `function` with `value` as a constant, since a branch inside the mainloop would keep its
+  // wgmmas from overlapping.
   template <int kMost, class Function>
   __device__ static void with_constant(int value, Function function) {
     if constexpr (kMost > 0) {
@@ -68,9 +69,9 @@ class MatmulBlock {
 
   // Swizzled boxes need 1024-byte alignment, so they come first.
   typename OperandStages::Buffers operands_[Shape::kStages];
-  typename Epilogue<Shape>::Buffers results_;
+  typename StoreEpilogue<Shape>::Buffers results_;
   OperandStages stages_;
-  Epilogue<Shape> epilogue_;
+  StoreEpilogue<Shape> epilogue_;
 };
 
 }  // namespace sgmm::sm90

@@ -6,12 +6,12 @@
 
 namespace sgmm::sm90 {
 
-inline CUtensorMap map_operand(const Operand& operand, int box_bytes, int box_lines,
+inline CUtensorMap map_operand(const Operand& operand, int box_bytes, int box_rows,
                                CUtensorMapL2promotion fetch = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
-  int64_t width = operand.depth, lines = operand.rows;
-  if (operand.layout == Layout::kKFirst) std::swap(width, lines);
-  return map_boxes(operand.data, operand.dtype, {width, lines, operand.members},
-                   {width, width * lines}, box_bytes, box_lines, fetch);
+  int64_t width = operand.k, rows = operand.rows;
+  if (operand.layout == Layout::kMnMajor) std::swap(width, rows);
+  return make_tensor_map(operand.data, operand.dtype, {width, rows, operand.batch},
+                         {width, width * rows}, box_bytes, box_rows, fetch);
 }
 
 }  // namespace sgmm::sm90

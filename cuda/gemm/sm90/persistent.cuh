@@ -1,11 +1,11 @@
-// The frame of every Hopper kernel: one block to a multiprocessor, and a role for each warp.
+// The frame of every Hopper GEMM: one persistent, warp-specialized CTA on each SM.
 //
-// A `Block` type is the kernel's shared memory. It gives the tile's shape and these roles:
-//   load_operands   one warp feeds the stages by bulk tensor copies
-//   load_words      one warp fetches scales and bias
-//   reorder         one warp rewrites what has landed; most blocks have no such role
-//   multiply        kWarpgroups warpgroups multiply and store
-// Another warp finds tiles, and the one that would reorder zeroes the dead rows.
+// A `Cta` type is the kernel's shared memory. It gives the tile's shape and these roles:
+//   load_operands   a producer warp fills the stages by TMA
+//   load_scales     a producer warp fetches scales and bias
+//   reorder         a producer warp rewrites what has landed; most CTAs have no such role
+//   consume         kWarpgroups consumer warpgroups multiply and store
+// A third producer warp schedules tiles, and the one that would reorder zeroes the dead rows.
 //
 // A small kernel first prepares the tile counter and any `kStepScales`.
 #pragma once
@@ -22,107 +22,108 @@ namespace sgmm::sm90 {
 
 struct Params {
   CUtensorMap a, b, out;
-  Product product;
+  Gemm gemm;
   BothStepScales scales;
   bool claiming;  // false if there is a cluster for every tile
 };
 
-template <class Block>
-constexpr int kThreads = 128 * (Block::kWarpgroups + 1);
+template <class Cta>
+constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
 
-template <class Block>
-using QueueOf = TileQueue<Block::kRows, Block::kCols, Block::kClusterBlocks, Block::kDecoding>;
+template <class Cta>
+using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, Cta::kDecode>;
 
-template <class Block>
-concept Reordering = requires(Block block, QueueOf<Block> queue) { block.reorder(queue); };
+template <class Cta>
+concept Reordering = requires(Cta cta, QueueOf<Cta> queue) { cta.reorder(queue); };
 
-template <class Block>
+template <class Cta>
 struct Shared {
-  Block block;
-  QueueOf<Block> queue;
+  Cta cta;
+  QueueOf<Cta> queue;
 };
 
-template <class Block>
-__device__ void assist(Shared<Block>& shared, const Params& params, int warp) {
-  const Product& product = params.product;
+template <class Cta>
+__device__ void produce(Shared<Cta>& shared, const Params& params, int warp) {
+  const Gemm& gemm = params.gemm;
   if (warp == 0) {
-    shared.block.load_operands(params, shared.queue);
+    shared.cta.load_operands(params, shared.queue);
   } else if (warp == 1) {
-    shared.block.load_words(params, shared.queue);
+    shared.cta.load_scales(params, shared.queue);
   } else if (warp == 2) {
-    if (blockIdx.x % Block::kClusterBlocks == 0) shared.queue.schedule(product, params.claiming);
+    if (blockIdx.x % Cta::kClusterSize == 0) shared.queue.schedule(gemm, params.claiming);
   } else {
-    if constexpr (Reordering<Block>) shared.block.reorder(shared.queue);
-    if (product.ragged != Ragged::kRows || !product.define_dead) return;
-    fill_dead_rows(product.bounds, product.out, bytes_of(product.out_dtype, product.out_pitch), 0,
+    if constexpr (Reordering<Cta>) shared.cta.reorder(shared.queue);
+    if (gemm.grouping != Grouping::kM || !gemm.define_dead) return;
+    fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
                    {int(blockIdx.x), int(gridDim.x)});
   }
 }
 
-// Memory would idle for the microseconds that it takes to find the first tile. So guess that every
-// group has one row of tiles: a wrong guess mostly fetches what another block wants. For one warp.
-template <class Block>
+// Prefetches weights into L2 while the first tile is being found, or memory would idle for
+// microseconds. It guesses that every group has one row of tiles: a wrong guess mostly fetches what
+// another CTA wants. For one warp.
+template <class Cta>
 __device__ void prefetch_first_weights(const Params& params) {
-  constexpr int kBytesOfEachRow = (64 << 10) / Block::kCols;
-  const Operand& weights = params.product.b;
-  const int col_tiles = ceil_div(weights.rows, Block::kCols), group = blockIdx.x / col_tiles;
+  constexpr int kBytesOfEachRow = (64 << 10) / Cta::kCols;
+  const Operand& weights = params.gemm.b;
+  const int col_tiles = ceil_div(weights.rows, Cta::kCols), group = blockIdx.x / col_tiles;
   const int start = lane_index() * bytes_of(weights.dtype, 128);
-  if (group < weights.members && start < kBytesOfEachRow) {
-    prefetch_box(params.b, {start, int(blockIdx.x % col_tiles * Block::kCols), group});
+  if (group < weights.batch && start < kBytesOfEachRow) {
+    tma_prefetch(params.b, {start, int(blockIdx.x % col_tiles * Cta::kCols), group});
   }
 }
 
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
-template <class Block>
-__global__ void __launch_bounds__(kThreads<Block>, 1) __cluster_dims__(Block::kClusterBlocks, 1, 1)
+template <class Cta>
+__global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClusterSize, 1, 1)
     persistent(const __grid_constant__ Params params) {
-  // The warpgroups share out the registers that the block starts with, in eights.
-  constexpr int kPool = 65536 / kThreads<Block> / 8 * 8 * (Block::kWarpgroups + 1);
-  constexpr int kAssistRegisters = Reordering<Block> ? 64 : Block::kWarpgroups == 2 ? 40 : 32;
-  constexpr int kMultiplyRegisters = (kPool - kAssistRegisters) / Block::kWarpgroups / 8 * 8;
-  auto& shared = *reinterpret_cast<Shared<Block>*>(shared_memory);
+  // The warpgroups share out the registers that the CTA starts with, in eights.
+  constexpr int kPool = 65536 / kThreads<Cta> / 8 * 8 * (Cta::kWarpgroups + 1);
+  constexpr int kProducerRegisters = Reordering<Cta> ? 64 : Cta::kWarpgroups == 2 ? 40 : 32;
+  constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / Cta::kWarpgroups / 8 * 8;
+  auto& shared = *reinterpret_cast<Shared<Cta>*>(shared_memory);
   if (threadIdx.x == 0) {
-    shared.block.init();
-    shared.queue.init(4 * Block::kWarpgroups + 2 + Reordering<Block>);
+    shared.cta.init();
+    shared.queue.init(4 * Cta::kWarpgroups + 2 + Reordering<Cta>);
     fence_barrier_init();
   }
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 1 && elect_one()) {
-    prefetch_map(params.a);
-    prefetch_map(params.b);
+    prefetch_tensor_map(params.a);
+    prefetch_tensor_map(params.b);
   }
-  if (Block::kDecoding && warp == 2) prefetch_first_weights<Block>(params);
-  Block::kClusterBlocks > 1 ? sync_cluster() : __syncthreads();
+  if (Cta::kDecode && warp == 2) prefetch_first_weights<Cta>(params);
+  Cta::kClusterSize > 1 ? sync_cluster() : __syncthreads();
   // Up to here, the previous kernel may still be running, so only hints may name global memory.
-  wait_for_previous_kernel();
-  if (warp >= 4 * Block::kWarpgroups) {
-    shrink_registers<kAssistRegisters>();
-    assist(shared, params, warp % 4);
+  pdl_wait();
+  if (warp >= 4 * Cta::kWarpgroups) {
+    setmaxnreg_dec<kProducerRegisters>();
+    produce(shared, params, warp % 4);
   } else {
-    grow_registers<kMultiplyRegisters>();
-    shared.block.multiply(params, shared.queue, warp);
+    setmaxnreg_inc<kConsumerRegisters>();
+    shared.cta.consume(params, shared.queue, warp);
   }
-  // No block may leave while its neighbour can still signal it.
-  if (Block::kClusterBlocks > 1) sync_cluster();
+  // No CTA may leave while its peer can still signal it.
+  if (Cta::kClusterSize > 1) sync_cluster();
 }
 
-template <class Block>
+template <class Cta>
 void launch_persistent(Params params, cudaStream_t stream) {
-  constexpr int kBlocks = Block::kClusterBlocks;
-  static_assert(sizeof(Shared<Block>) <= 227 * 1024);
-  const Product& product = params.product;
-  const int64_t most_tiles = (int64_t{product.out_rows()} / Block::kRows + product.bounds.groups) *
-                             ceil_div(product.b.rows, Block::kCols * kBlocks);
-  require(most_tiles < (1 << 30), "the product has more than 2^30 tiles");
+  constexpr int kCtas = Cta::kClusterSize;
+  static_assert(sizeof(Shared<Cta>) <= 227 * 1024);
+  const Gemm& gemm = params.gemm;
+  const int64_t most_tiles = (int64_t{gemm.out_rows()} / Cta::kRows + gemm.bounds.groups) *
+                             ceil_div(gemm.b.rows, Cta::kCols * kCtas);
+  require(most_tiles < (1 << 30), "the GEMM has more than 2^30 tiles");
   const int64_t clusters =
-      std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kBlocks);
+      std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kCtas);
   params.claiming = most_tiles > clusters;
-  if (params.claiming || Block::kStepScales) {
-    params.scales = prepare_product(product, Block::kStepScales, stream);
+  if (params.claiming || Cta::kStepScales) {
+    params.scales = prepare_gemm(gemm, Cta::kStepScales, stream);
   }
-  launch<persistent<Block>, Target::kHopper>(clusters * kBlocks, kThreads<Block>,
-                                             sizeof(Shared<Block>), stream, params);
+  launch<persistent<Cta>, Target::kHopper>(clusters * kCtas, kThreads<Cta>, sizeof(Shared<Cta>),
+                                           stream, params);
 }
 
 }  // namespace sgmm::sm90

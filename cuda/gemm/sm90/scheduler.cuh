@@ -1,4 +1,4 @@
-// Hands out the tiles of a product to persistent clusters.
+// The tile scheduler, which hands out the tiles of a GEMM to persistent clusters.
 #pragma once
 
 #include "gemm/tile_order.cuh"
@@ -6,44 +6,44 @@
 
 namespace sgmm::sm90 {
 
-// Lives in shared memory. The first block of a cluster finds tiles and posts them to all of its
-// blocks, which take neighbouring columns of the same rows. Clusters claim every tile from a
-// counter, so one that starts late, because a collective holds its multiprocessors, owes no work.
-template <int kRows, int kCols, int kBlocks, bool kDecoding>
+// A queue of tiles in shared memory. A cluster's leader CTA finds tiles and posts them to all of
+// its CTAs, which take neighbouring columns of the same rows. Clusters claim every tile from a
+// counter, so one that starts late, because a collective holds its SMs, owes no work.
+template <int kRows, int kCols, int kClusterSize, bool kDecode>
 class TileQueue {
  public:
-  static constexpr int kSlots = 3, kDeep = 8192;
+  static constexpr int kStages = 3, kLongK = 8192;
 
-  __device__ void init(int reader_warps) { ring_.init(1, reader_warps * kBlocks); }
+  __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
-  // For one warp of the cluster's first block.
-  __device__ void schedule(const Product& product, bool claiming) {
+  // Posts tiles until none is left. For one warp of the leader CTA.
+  __device__ void schedule(const Gemm& gemm, bool claiming) {
     // The first claim is in flight while the bounds load.
-    int claimed = claiming ? claim(product.scratch) : blockIdx.x / kBlocks;
-    TileOrder<kRows, kCols * kBlocks> order(product);
-    Cursor<kSlots> at;
+    int claimed = claiming ? claim(gemm.scratch) : blockIdx.x / kClusterSize;
+    TileOrder<kRows, kCols * kClusterSize> order(gemm);
+    PipelineState<kStages> at;
     for (int round = 1;; ++round) {
       const Tile tile = order.locate(uniform(claimed));
-      if (lane_index() < kBlocks) post(tile, at.slot, lane_index());
+      if (lane_index() < kClusterSize) post(tile, at.stage, lane_index());
       if (tile.rows == 0) return;
       // Long tiles are claimed only one ahead, or a slow cluster would end with a long backlog.
-      if (kDecoding || tile.depth >= kDeep) ring_.wait_freed(at.next().next());
+      if (kDecode || tile.k >= kLongK) pipeline_.wait_empty(at.next().next());
       // The queue first fills slowly, or one cluster could race to take all of a small job.
-      if (claiming && round < kSlots) __nanosleep(500);
+      if (claiming && round < kStages) __nanosleep(500);
       at.advance();
-      ring_.wait_freed(at);
-      claimed = claiming ? claim(product.scratch) : gridDim.x;
+      pipeline_.wait_empty(at);
+      claimed = claiming ? claim(gemm.scratch) : gridDim.x;
     }
   }
 
-  // For each reading warp: calls `work(tile)` until the work runs out.
+  // Calls `work(tile)` until the work runs out. For each warp that reads the queue.
   template <class Work>
   __device__ void for_each(Work work) {
-    for (Cursor<kSlots> at;; at.advance()) {
-      ring_.wait_filled(at);
-      if (tiles_[at.slot].rows == 0) return;
-      work(tiles_[at.slot]);
-      kBlocks == 1 ? ring_.release(at.slot) : ring_.release_to_first(at.slot);
+    for (PipelineState<kStages> at;; at.advance()) {
+      pipeline_.wait_full(at);
+      if (tiles_[at.stage].rows == 0) return;
+      work(tiles_[at.stage]);
+      kClusterSize == 1 ? pipeline_.release(at.stage) : pipeline_.release_to_leader(at.stage);
     }
   }
 
@@ -53,21 +53,20 @@ class TileQueue {
     return lane_index() == 0 ? atomicAdd(counter, 1) : 0;
   }
 
-  __device__ void post(const Tile& tile, int slot, int rank) {
-    Barrier& filled = ring_.filled[slot];
-    if constexpr (kBlocks == 1) {  // asynchronous stores need a cluster of two or more
-      tiles_[slot] = tile;
-      return filled.arrive();
+  __device__ void post(const Tile& tile, int stage, int rank) {
+    Barrier& full = pipeline_.full[stage];
+    if constexpr (kClusterSize == 1) {  // asynchronous stores need a cluster of two or more
+      tiles_[stage] = tile;
+      return full.arrive();
     }
-    filled.arrive_expecting_in_block(sizeof(Tile), rank);
-    send_to_block(&tiles_[slot].group, {tile.group, tile.row, tile.rows, tile.col + rank * kCols},
-                  filled, rank);
-    send_to_block(&tiles_[slot].out_row, {tile.out_row, tile.depth_start, tile.depth}, filled,
-                  rank);
+    full.arrive_expect_tx_in_cta(sizeof(Tile), rank);
+    st_async_to_cta(&tiles_[stage].group,
+                    {tile.group, tile.row, tile.rows, tile.col + rank * kCols}, full, rank);
+    st_async_to_cta(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k}, full, rank);
   }
 
-  Tile tiles_[kSlots];
-  Ring<kSlots> ring_;
+  Tile tiles_[kStages];
+  Pipeline<kStages> pipeline_;
 };
 
 }  // namespace sgmm::sm90

@@ -32,14 +32,14 @@ class alignas(16) StageScales {
   class Source {
    public:
     __device__ Source(const Params& params, const Tile& tile)
-        : a_(params.scales.a, params.product, tile, 0, {tile.row, tile.rows}),
-          b_(params.scales.b, params.product, tile, tile.group, b_lines(params.product, tile)) {}
+        : a_(params.scales.a, params.gemm, tile, 0, {tile.row, tile.rows}),
+          b_(params.scales.b, params.gemm, tile, tile.group, b_rows(params.gemm, tile)) {}
 
     // For one thread.
-    __device__ void load(StageScales& target, Barrier& landed) const {
-      landed.arrive_expecting(a_.bytes + b_.bytes);
-      load_bytes(target.a_, a_.first, a_.bytes, landed);
-      load_bytes(target.b_, b_.first, b_.bytes, landed);
+    __device__ void load(StageScales& target, Barrier& full) const {
+      full.arrive_expect_tx(a_.bytes + b_.bytes);
+      bulk_load(target.a_, a_.first, a_.bytes, full);
+      bulk_load(target.b_, b_.first, b_.bytes, full);
     }
 
     __device__ void advance(const Params& params) {
@@ -52,19 +52,19 @@ class alignas(16) StageScales {
       const float* first;
       int bytes;
 
-      __device__ Run(const StepScales& scales, const Product& product, const Tile& tile,
-                     int64_t member, Span lines)
-          : bytes(16 * ceil_div(lines.start % 4 + lines.size, 4)) {
-        if (product.ragged == Ragged::kContraction)
-          member = first_tile(tile.group, tile.depth_start);
-        first = scales.values + member * scales.steps * scales.pitch + (lines.start & ~3);
+      __device__ Run(const StepScales& scales, const Gemm& gemm, const Tile& tile, int64_t matrix,
+                     Span rows)
+          : bytes(16 * ceil_div(rows.start % 4 + rows.size, 4)) {
+        if (gemm.grouping == Grouping::kK) matrix = first_tile(tile.group, tile.k_start);
+        first = scales.values + matrix * scales.steps * scales.pitch + (rows.start & ~3);
       }
     };
 
-    // A cluster's second block may lie past the last column. It stores nothing, so any will do.
-    __device__ static Span b_lines(const Product& product, const Tile& tile) {
-      const int col = tile.col < product.b.rows ? tile.col : 0;
-      if (kByColumn) return {col, min(product.b.rows - col, Shape::kCols)};
+    // A cluster's second CTA may lie past the last column. It stores nothing, so any scales will
+    // do.
+    __device__ static Span b_rows(const Gemm& gemm, const Tile& tile) {
+      const int col = tile.col < gemm.b.rows ? tile.col : 0;
+      if (kByColumn) return {col, min(gemm.b.rows - col, Shape::kCols)};
       return {col / Shape::kCols, 1};
     }
 

@@ -1,4 +1,4 @@
-// The ring of operand stages, for kernels that multiply both operands from shared memory.
+// The pipeline of operand stages, for kernels whose wgmmas read both operands from shared memory.
 #pragma once
 
 #include "gemm/sm90/operand_map.h"
@@ -7,7 +7,7 @@
 
 namespace sgmm::sm90 {
 
-// How a block's tile is cut. Slab s belongs to warpgroup s % kWarpgroups, so that a group's short
+// How a CTA's tile is cut. Slab s belongs to warpgroup s % kWarpgroups, so that a group's short
 // last tile is shared evenly; slabs past its end are neither loaded nor multiplied.
 template <int kWarpgroups_, int kSlabsEach_, int kCols_, int kStages_>
 struct Shape {
@@ -15,9 +15,9 @@ struct Shape {
   static constexpr int kCols = kCols_, kStages = kStages_;
   static constexpr int kWarps = 4 * kWarpgroups, kSlabs = kWarpgroups * kSlabsEach;
   static constexpr int kRows = kSlabs * kSlabRows;
-  static constexpr int kClusterBlocks = 2;
+  static constexpr int kClusterSize = 2;
 
-  using Sums = float[kCols / 2];
+  using Accumulator = float[kCols / 2];
 
   __device__ static int slab_of(int warp, int own) { return own * kWarpgroups + warp / 4; }
   __device__ static int first_row(int warp, int own) {
@@ -33,24 +33,24 @@ struct Shape {
 using ThreeSlabs = Shape<3, 1, 128, 4>;
 using FourSlabs = Shape<2, 2, 128, 3>;
 
-// An instruction, with the size and orientation of its elements.
-template <class Op_, int kElementBytes, bool kAKFirst_ = false, bool kBKFirst_ = false>
+// A wgmma, with the size and layout of its elements.
+template <class Op_, int kElementBytes, bool kAMnMajor_ = false, bool kBMnMajor_ = false>
 struct Instruction {
   using Op = Op_;
-  static constexpr bool kAKFirst = kAKFirst_, kBKFirst = kBKFirst_;
-  static constexpr int kStageDepth = kBoxWidthBytes / kElementBytes;
+  static constexpr bool kAMnMajor = kAMnMajor_, kBMnMajor = kBMnMajor_;
+  static constexpr int kStageK = kBoxWidthBytes / kElementBytes;
 };
 
 template <class Shape, class Instruction, Scaling kScaling>
 class Stages {
  public:
-  using Position = Cursor<Shape::kStages>;
+  using Position = PipelineState<Shape::kStages>;
   using Scales = StageScales<Shape, kScaling>;
-  static constexpr int kDepth = Instruction::kStageDepth;
+  static constexpr int kStageK = Instruction::kStageK;
 
-  static CUtensorMap map_a(const Product& product) { return map(product, product.a, kSlabRows); }
-  static CUtensorMap map_b(const Product& product) {
-    return map(product, product.b, Instruction::kBKFirst ? kDepth : Shape::kCols);
+  static CUtensorMap map_a(const Gemm& gemm) { return map(gemm, gemm.a, kSlabRows); }
+  static CUtensorMap map_b(const Gemm& gemm) {
+    return map(gemm, gemm.b, Instruction::kBMnMajor ? kStageK : Shape::kCols);
   }
 
   struct Buffers {
@@ -58,30 +58,30 @@ class Stages {
     uint8_t b[Shape::kCols / kSlabRows][kBoxBytes];
   };
 
-  __device__ void init() { ring_.init(Scales::kPresent ? 2 : 1, Shape::kWarps, Shape::kWarps); }
+  __device__ void init() { pipeline_.init(Scales::kPresent ? 2 : 1, Shape::kWarps, Shape::kWarps); }
 
-  // For one warp. The blocks of a cluster take turns to fetch the slabs of `a` for all.
+  // Loads a tile's stages, from one producer warp. The CTAs of a cluster take turns to multicast
+  // the slabs of `a`.
   __device__ void load(Buffers* buffers, const Params& params, const Tile tile, Position& at) {
-    const int slabs = ceil_div(tile.rows, kSlabRows), rank = blockIdx.x % Shape::kClusterBlocks;
+    const int slabs = ceil_div(tile.rows, kSlabRows), rank = blockIdx.x % Shape::kClusterSize;
     const int bytes = slabs * kBoxBytes + sizeof(Buffers::b);
-    const Path<Instruction::kAKFirst> a(params.product, tile, tile.row + rank * kSlabRows, 0);
-    const Path<Instruction::kBKFirst> b(params.product, tile, tile.col, tile.group);
+    const Path<Instruction::kAMnMajor> a(params.gemm, tile, tile.row + rank * kSlabRows, 0);
+    const Path<Instruction::kBMnMajor> b(params.gemm, tile, tile.col, tile.group);
 #pragma unroll 1
-    for (int depth = 0; depth < tile.depth; depth += kDepth, at.advance()) {
-      Buffers& stage = buffers[at.slot];
-      Barrier& filled = ring_.filled[at.slot];
-      ring_.wait_freed(at);
+    for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
+      Buffers& smem = buffers[at.stage];
+      Barrier& full = pipeline_.full[at.stage];
+      pipeline_.wait_empty(at);
       if (!elect_one()) continue;
-      filled.arrive_expecting(bytes);
+      full.arrive_expect_tx(bytes);
 #pragma unroll
-      for (int box = 0; box < (Instruction::kBKFirst ? Shape::kCols / kSlabRows : 1); ++box) {
-        load_box(stage.b[box], params.b, b.at(depth, box), filled);
+      for (int box = 0; box < (Instruction::kBMnMajor ? Shape::kCols / kSlabRows : 1); ++box) {
+        tma_load(smem.b[box], params.b, b.at(k, box), full);
       }
 #pragma unroll
-      for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterBlocks) {
+      for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterSize) {
         if (rank + slab >= slabs) break;
-        multicast_box<Shape::kClusterBlocks>(stage.a[rank + slab], params.a, a.at(depth, slab),
-                                             filled);
+        tma_load_multicast<Shape::kClusterSize>(smem.a[rank + slab], params.a, a.at(k, slab), full);
       }
     }
   }
@@ -91,71 +91,71 @@ class Stages {
     typename Scales::Source source(params, tile);
 #pragma unroll 1
     for (int steps = steps_of(tile); steps > 0; --steps, at.advance(), source.advance(params)) {
-      ring_.wait_freed(at);
-      if (elect_one()) source.load(scales_[at.slot], ring_.filled[at.slot]);
+      pipeline_.wait_empty(at);
+      if (elect_one()) source.load(scales_[at.stage], pipeline_.full[at.stage]);
     }
   }
 
-  __device__ static int steps_of(const Tile& tile) { return uniform(ceil_div(tile.depth, kDepth)); }
+  __device__ static int steps_of(const Tile& tile) { return uniform(ceil_div(tile.k, kStageK)); }
 
-  __device__ const Scales& scales(int slot) const { return scales_[slot]; }
-  __device__ void wait(Position at) { ring_.wait_filled(at); }
-  __device__ void release(int slot) { ring_.release_to_pair(slot); }
+  __device__ const Scales& scales(int stage) const { return scales_[stage]; }
+  __device__ void wait(Position at) { pipeline_.wait_full(at); }
+  __device__ void release(int stage) { pipeline_.release_to_peer(stage); }
 
-  // Starts the products of one slab over one stage.
-  __device__ static void start(typename Shape::Sums& sums, bool accumulate, const Buffers* buffers,
-                               int slot, int slab) {
-    const int boxes = slot * int(sizeof(Buffers) / kBoxBytes);
+  // Issues the wgmmas of one slab over one stage.
+  __device__ static void start(typename Shape::Accumulator& acc, bool accumulate,
+                               const Buffers* buffers, int stage, int slab) {
+    const int boxes = stage * int(sizeof(Buffers) / kBoxBytes);
 #pragma unroll
     for (int step = 0; step < kStepsPerBox; ++step) {
       mma<typename Instruction::Op>(
-          sums, accumulate || step > 0,
-          describe<Instruction::kAKFirst>(buffers, boxes + slab, step),
-          describe<Instruction::kBKFirst>(buffers, boxes + Shape::kSlabs, step));
+          acc, accumulate || step > 0,
+          smem_descriptor<Instruction::kAMnMajor>(buffers, boxes + slab, step),
+          smem_descriptor<Instruction::kBMnMajor>(buffers, boxes + Shape::kSlabs, step));
     }
   }
 
  private:
-  // Rows of a plain matrix that lie past a group's end must read as zeros, since 0 * NaN is NaN.
-  // So its map has a middle axis of one stage's depth that overlaps the outer axis: a box that
-  // starts n short of that axis's beginning gets n zero rows from the copy engine.
-  static CUtensorMap map(const Product& product, const Operand& operand, int box_lines) {
-    if (product.ragged == Ragged::kRows || operand.layout != Layout::kKFirst) {
-      return map_operand(operand, kBoxWidthBytes, box_lines);
+  // An operand's tensor map. In wgrad, rows of a plain matrix that lie past a group's end must read
+  // as zeros, since 0 * NaN is NaN. So its map has a middle axis of one stage's K that overlaps the
+  // outermost axis: a box that starts n short of that axis's beginning gets n zero rows from TMA.
+  static CUtensorMap map(const Gemm& gemm, const Operand& operand, int box_rows) {
+    if (gemm.grouping == Grouping::kM || operand.layout != Layout::kMnMajor) {
+      return map_operand(operand, kBoxWidthBytes, box_rows);
     }
-    return map_boxes(operand.data, operand.dtype, {operand.rows, kDepth, operand.depth},
-                     {operand.rows, operand.rows}, kBoxWidthBytes, kDepth);
+    return make_tensor_map(operand.data, operand.dtype, {operand.rows, kStageK, operand.k},
+                           {operand.rows, operand.rows}, kBoxWidthBytes, kStageK);
   }
 
-  // The coordinates of one operand's boxes along a tile's depth.
-  template <bool kKFirst>
+  // The TMA coordinates of one operand's boxes along a tile's K.
+  template <bool kMnMajor>
   class Path {
    public:
-    __device__ Path(const Product& product, const Tile& tile, int line, int member)
-        : ragged_(product.ragged == Ragged::kContraction),
-          line_(line),
-          outer_(!ragged_  ? member
-                 : kKFirst ? tile.depth_start
-                           : first_tile(tile.group, tile.depth_start)),
-          last_whole_(tile.depth - kDepth) {}
+    __device__ Path(const Gemm& gemm, const Tile& tile, int row, int matrix)
+        : k_grouped_(gemm.grouping == Grouping::kK),
+          row_(row),
+          outermost_(!k_grouped_ ? matrix
+                     : kMnMajor  ? tile.k_start
+                                 : first_tile(tile.group, tile.k_start)),
+          last_whole_(tile.k - kStageK) {}
 
-    __device__ int3 at(int depth, int slab) const {
-      const int line = line_ + slab * kSlabRows;
-      if (kKFirst) {
-        return ragged_ ? int3{line, min(last_whole_ - depth, 0), outer_ + depth}
-                       : int3{line, depth, outer_};
+    __device__ int3 at(int k, int slab) const {
+      const int row = row_ + slab * kSlabRows;
+      if (kMnMajor) {
+        return k_grouped_ ? int3{row, min(last_whole_ - k, 0), outermost_ + k}
+                          : int3{row, k, outermost_};
       }
-      const unsigned in_tiles = ragged_ ? depth & -kTile : 0;
-      return {int(depth - in_tiles), line, int(outer_ + in_tiles / kTile)};
+      const unsigned in_tiles = k_grouped_ ? k & -kTile : 0;
+      return {int(k - in_tiles), row, int(outermost_ + in_tiles / kTile)};
     }
 
    private:
-    bool ragged_;
-    int line_, outer_, last_whole_;
+    bool k_grouped_;
+    int row_, outermost_, last_whole_;
   };
 
   Scales scales_[Shape::kStages];
-  Ring<Shape::kStages> ring_;
+  Pipeline<Shape::kStages> pipeline_;
 };
 
 }  // namespace sgmm::sm90

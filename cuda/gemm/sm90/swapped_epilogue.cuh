@@ -1,4 +1,4 @@
-// The epilogue of kernels that multiply weights by tokens, and so hold the transposed tile.
+// The epilogue of kernels that swap A and B, and so hold the transposed tile.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -6,31 +6,31 @@
 
 namespace sgmm::sm90 {
 
-// A lane's two rows of `sums` must be the result's columns `col` and `col + 1`, or with `reversed`
-// the other way round. Its columns are tokens.
+// Stores a swapped tile. A lane's two rows of `acc` must be the result's columns `col` and `col +
+// 1`, or with `reversed` the other way round. Its columns are tokens.
 template <int kCount>
-__device__ void store_transposed(const float (&sums)[kCount], const Product& product,
-                                 const Tile& tile, int col, bool reversed) {
-  if (col >= product.out_pitch) return;
-  const float2 factors = pair_or(product.b.factor, tile.group, col, product.b.rows, 1.f);
-  const float2 biases = pair_or(product.bias, tile.group, col, product.b.rows, 0.f);
+__device__ void store_swapped(const float (&acc)[kCount], const Gemm& gemm, const Tile& tile,
+                              int col, bool reversed) {
+  if (col >= gemm.out_pitch) return;
+  const float2 group_scales = pair_or(gemm.b.group_scale, tile.group, col, gemm.b.rows, 1.f);
+  const float2 biases = pair_or(gemm.bias, tile.group, col, gemm.b.rows, 0.f);
   const int row = tile.row + lane_index() % 4 * 2, rows = tile.row + tile.rows - row;
-  const float* row_factors =
-      product.a.factor.values ? product.a.factor.at(tile.group, row) : nullptr;
-  const int64_t first = (int64_t{row} * product.out_pitch + col) / 2;
-  with_result_type(product.out_dtype, [&](auto type) {
+  const float* token_scales =
+      gemm.a.group_scale.values ? gemm.a.group_scale.at(tile.group, row) : nullptr;
+  const int64_t first = (int64_t{row} * gemm.out_pitch + col) / 2;
+  with_result_type(gemm.out_dtype, [&](auto type) {
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int token = i / 2 * 8 + i % 2;
-      const float upper = sums[i / 2 * 4 + i % 2], lower = sums[i / 2 * 4 + i % 2 + 2];
+      const float upper = acc[i / 2 * 4 + i % 2], lower = acc[i / 2 * 4 + i % 2 + 2];
       const float2 pair = reversed ? float2{lower, upper} : float2{upper, lower};
-      const float factor = row_factors && token < rows
-                               ? __ldg(row_factors + token * product.a.factor.line_stride)
-                               : 1.f;
+      const float group_scale = token_scales && token < rows
+                                    ? __ldg(token_scales + token * gemm.a.group_scale.row_stride)
+                                    : 1.f;
       if (token >= rows) continue;
-      store_pair<type.value>(
-          product.out, first + int64_t{token} * (product.out_pitch / 2),
-          {fmaf(pair.x * factor, factors.x, biases.x), fmaf(pair.y * factor, factors.y, biases.y)});
+      store_pair<type.value>(gemm.out, first + int64_t{token} * (gemm.out_pitch / 2),
+                             {fmaf(pair.x * group_scale, group_scales.x, biases.x),
+                              fmaf(pair.y * group_scale, group_scales.y, biases.y)});
     }
   });
 }

@@ -1,4 +1,4 @@
-// Block-scaled FP8 and FP4 weights, widened exactly to bfloat16 in registers.
+// Block-scaled FP8 and FP4 weights, upcast exactly to bfloat16 in registers.
 #pragma once
 
 #include "common/casts.cuh"
@@ -28,9 +28,9 @@ __device__ inline uint32_t power_pair(uint32_t exponent) { return exponent * 0x0
 
 // A scale byte, in both halves of a bfloat16 pair.
 template <DType kScale>
-__device__ uint32_t widen_scale(uint32_t byte) {
+__device__ uint32_t upcast_scale(uint32_t byte) {
   if constexpr (kScale == DType::kE4M3) {
-    const float scale = widen_pair<kScale>(byte).x;
+    const float scale = upcast_pair<kScale>(byte).x;
     return truncate_pair({scale, scale});
   } else {
     // Byte 0 is the subnormal 2^-127. Byte 255 lands on infinity, and 0 * s + s makes that NaN.
@@ -56,14 +56,14 @@ __device__ inline void spread_e2m1_word(uint32_t word, uint32_t (&pairs)[4]) {
 template <DType kElement, DType kScale, bool kReordered>
 class WeightRow {
  public:
-  static constexpr int kDepth = 128, kBytes = bytes_of(kElement, kDepth);
+  static constexpr int kStageK = 128, kBytes = bytes_of(kElement, kStageK);
   static constexpr int kBlock = kScale == DType::kE8M0 ? 32 : 16;
 
   __device__ explicit WeightRow(int row)
       : offset_((row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) ^
                 (kReordered ? lane_index() % 4 * 16 : 0)) {}
 
-  // The scale byte of one of the pairs that `widen` gives.
+  // The scale byte of one of the pairs that `upcast` gives.
   __device__ static uint32_t scale_of(const uint8_t* scales, int step, int pair) {
     if (kReordered) return scales[lane_index() % 4 * (32 / kBlock) + 8 * step / kBlock];
     return scales[(32 * step + 8 * pair) / kBlock];
@@ -75,8 +75,8 @@ class WeightRow {
 
   // What this lane supplies against token elements 32 * step and on: a pair for each eight.
   template <bool kFolding>
-  __device__ void widen(const uint8_t* box, const uint8_t* scales, int step,
-                        uint32_t (&pairs)[4]) const {
+  __device__ void upcast(const uint8_t* box, const uint8_t* scales, int step,
+                         uint32_t (&pairs)[4]) const {
     read(box, step, pairs);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -84,7 +84,7 @@ class WeightRow {
       if (kElement == DType::kE2M1 && !kFolding)
         pairs[i] = multiply_pairs(pairs[i], power_pair(253));
       pairs[i] =
-          multiply_pairs(pairs[i], kFolding ? power_pair(byte + 126) : widen_scale<kScale>(byte));
+          multiply_pairs(pairs[i], kFolding ? power_pair(byte + 126) : upcast_scale<kScale>(byte));
     }
   }
 
@@ -106,7 +106,7 @@ class WeightRow {
       for (int i = 0; i < 4; ++i) {
         const int at = ((offset_ + lane_index() % 4 * 2) ^ 16 * (2 * step + i / 2)) + i % 2 * 8;
         pairs[i] =
-            truncate_pair(widen_pair<kElement>(*reinterpret_cast<const uint16_t*>(box + at)));
+            truncate_pair(upcast_pair<kElement>(*reinterpret_cast<const uint16_t*>(box + at)));
       }
     }
   }
