@@ -128,7 +128,7 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         "mxfp8": _forward("mxfp8", "mxfp8", FP8),
         "nvfp4": _forward("nvfp4", "nvfp4", FP4),
         "mxfp4 weights": _forward(None, "mxfp4", FP4),
-        "portable": _BLOCKWISE._replace(context=cuda.portable_only),
+        "portable": _BLOCKWISE._replace(context=lambda: cuda.using_kernel("portable")),
         "DeepGEMM": TorchPeer("deepgemm", "deepgemm", "forward", FP8),
         "DeepGEMM masked": TorchPeer("deepgemm", "deepgemm", "masked_forward", FP8),
         "torch FP8": TorchPeer("torch-fp8", "pytorch", "fp8_forward", FP8),

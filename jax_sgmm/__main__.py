@@ -32,7 +32,9 @@ def _server(device: Any, recipe: str | None) -> str:
             return Operand(x), Operand(w, layout=Layout.K_FIRST)
         return as_operand(quantize(x, recipe)), as_operand(quantize(w, recipe, axis=-2))
 
-    return cuda.kernel_for(cuda.capability_of(device), *jax.eval_shape(operands))
+    capability = cuda.capability_of(device)
+    plan = cuda.plan_gemm(*jax.eval_shape(operands), m_grouped=True, capability=capability)
+    return "{} (tokens: {.value}; weights: {.value})".format(plan.kernel, *plan.conversions)
 
 
 def _error(device: Any, recipe: str | None) -> float:
@@ -70,7 +72,7 @@ def _report(device: Any) -> bool:
         error = _error(device, recipe)
         within = error <= BOUNDS.get(recipe, FP8_BOUND)
         verdict = "ok" if within else "FAILED"
-        print(f"  {recipe!s:<11} {_server(device, recipe):<16} error {error:.4f}  {verdict}")
+        print(f"  {recipe!s:<11} error {error:.4f}  {verdict:<6} {_server(device, recipe)}")
         passed &= within
     return passed
 

@@ -127,6 +127,6 @@ def _gpu_for(name):
 def activated(name):
     """Make a backend the default, or skip the test if this machine lacks it."""
     device = jax.devices("cpu")[0] if name == "cpu" else _gpu_for(name)
-    kernels = cuda.portable_only() if name == "portable" else contextlib.nullcontext()
+    kernels = cuda.using_kernel("portable") if name == "portable" else contextlib.nullcontext()
     with jax.default_device(device), kernels:
         yield Backend(name, device)

@@ -15,6 +15,7 @@ from jax_sgmm import __main__ as self_check
 from jax_sgmm import backends
 from jax_sgmm.backends import cuda
 from jax_sgmm.backends.cuda import extension
+from jax_sgmm.backends.cuda.operands import Conversion
 from jax_sgmm.backends.specs import Layout, Operand
 
 needs_extension = pytest.mark.skipif(extension.kernels is None, reason="needs the CUDA extension")
@@ -52,14 +53,51 @@ ON_HOPPER = [
 ]
 
 
+def plan(capability, a, b, kernel=None):
+    return cuda.plan_gemm(a, b, m_grouped=True, capability=capability, kernel=kernel)
+
+
+def kernel_for(capability, a, b):
+    return plan(capability, a, b).kernel
+
+
+@needs_extension
+def test_operands_are_converted_only_for_a_kernel_that_needs_it():
+    assert plan(90, MXFP8, MXFP4).conversions == (Conversion.UPCAST, Conversion.KEEP)
+    assert plan(100, MXFP8, MXFP4).conversions == (Conversion.KEEP, Conversion.KEEP)
+
+
+@needs_extension
+def test_a_kernel_can_be_named():
+    assert plan(90, MXFP8, MXFP8, "hopper_16bit").conversions == (Conversion.UPCAST,) * 2
+    assert plan(90, TOKENS, WEIGHTS, "portable").kernel == "portable"
+    for capability, name in ((80, "hopper_fp8"), (90, "hopper_16bit"), (90, "fastest")):
+        with pytest.raises(ValueError, match=f"kernel '{name}' cannot multiply"):
+            plan(capability, TOKENS, WEIGHTS, name)
+
+
+@needs_extension
+@pytest.mark.parametrize("capability", ["8.0", "9.0", "10.0", None])
+def test_lowering_needs_no_gpu(monkeypatch, capability):
+    """Only Hopper upcasts MX tokens first, and a plan for it serves a GPU that is not known."""
+    monkeypatch.setattr(extension, "_local_gpus", lambda: [Gpu(capability)] if capability else [])
+    monkeypatch.setattr(extension.kernels, "driver_version", lambda: 13000)
+    jax.clear_caches()
+    x, w = np.ones((300, 128), F32), np.ones((2, 128, 8), F32)
+    product = jax.jit(lambda x, w: jax_sgmm.ragged_dot(x, w, [2, 5], recipe="mxfp8"))
+    text = product.trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
+    assert "jax_sgmm_product_v1" in text
+    assert ("300x128xbf16" in text) == (capability in ("9.0", None))
+
+
 @needs_extension
 def test_hopper_code_is_chosen_on_9_0_only():
     for a, b, on_hopper in ON_HOPPER:
         for capability in (80, 86, 87, 89, 90, 91, 100, 103, 110, 120, 121, 130):
             expected = on_hopper if capability == 90 else "portable"
-            assert cuda.kernel_for(capability, a, b) == expected
+            assert kernel_for(capability, a, b) == expected
     with pytest.raises(ValueError, match=r"8\.0 or later"):
-        cuda.kernel_for(75, TOKENS, WEIGHTS)
+        kernel_for(75, TOKENS, WEIGHTS)
 
 
 @needs_extension
@@ -67,15 +105,14 @@ def test_few_rows_take_a_decode_kernel():
     def tokens(operand):
         return jax.tree.map(lambda x: x.update(shape=(1, 32, x.shape[2])), operand)
 
-    assert cuda.kernel_for(90, tokens(TOKENS), WEIGHTS) == "hopper_fp8_decode"
-    assert cuda.kernel_for(90, tokens(stack(BF16)), NVFP4) == "hopper_fp4_decode"
+    assert kernel_for(90, tokens(TOKENS), WEIGHTS) == "hopper_fp8_decode"
+    assert kernel_for(90, tokens(stack(BF16)), NVFP4) == "hopper_fp4_decode"
 
 
 @needs_extension
 def test_other_dtypes_are_refused_by_name():
     with pytest.raises(ValueError, match="float8_e4m3fnuz"):
-        formats = ("float8_e4m3fnuz", 0, None), ("bfloat16", 0, None)
-        extension.kernels.kernel_for(90, True, *formats, 128)
+        kernel_for(90, stack(np.dtype(jnp.float8_e4m3fnuz)), stack(BF16))
 
 
 class Gpu:

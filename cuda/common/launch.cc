@@ -26,7 +26,7 @@ void load_kernels() {
   const std::lock_guard lock(mutex);
   if (loaded_devices.contains(device)) return;
   for (const auto& [kernel, target] : registered_kernels()) {
-    if (target == Target::kHopper && capability_of(device) != 90) continue;
+    if (!runs_on(target, capability_of(device))) continue;
     cudaFuncAttributes attributes;  // asking for them loads the kernel
     check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   }

@@ -28,6 +28,16 @@ inline int capability_of(int device) {
 // Which GPUs a kernel is built for. sm_90a code runs on compute capability 9.0 alone.
 enum class Target { kAnyGpu, kHopper };
 
+inline bool runs_on(Target target, int capability) {
+  switch (target) {
+    case Target::kAnyGpu:
+      return capability >= 80;
+    case Target::kHopper:
+      return capability == 90;
+  }
+  return false;
+}
+
 // Adds a kernel to those that `load_kernels` loads.
 bool register_kernel(const void* kernel, Target target);
 

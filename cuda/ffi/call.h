@@ -42,6 +42,8 @@ class Call {
   const Buffer* find(std::string_view name) const;
   const Buffer& get(std::string_view name) const;
 
+  bool has_attribute(std::string_view name) const { return attributes_.contains(name); }
+
   template <class T>
   T attribute(std::string_view name) const {
     const auto value = attributes_.get<T>(name);

@@ -1,25 +1,12 @@
 #include <bit>
 
-#include "common/launch.h"
 #include "ffi/handlers.h"
+#include "gemm/registry.h"
 
 namespace sgmm {
 namespace {
 
 using enum DType;
-
-struct KernelEntry {
-  std::string_view name;
-  void (*launch)(const Gemm&, cudaStream_t);
-};
-
-// In the order of `Kernel`.
-constexpr KernelEntry kKernels[] = {{"hopper_fp8_decode", launch_hopper_fp8_decode},
-                                    {"hopper_fp8", launch_hopper_fp8},
-                                    {"hopper_16bit", launch_hopper_16bit},
-                                    {"hopper_fp4_decode", launch_hopper_fp4_decode},
-                                    {"hopper_upcast", launch_hopper_upcast},
-                                    {"portable", launch_portable}};
 
 GroupVector read_group_vector(const Buffer* buffer, int groups, int rows) {
   if (!buffer) return {};
@@ -37,11 +24,12 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
   for (const int extent : {block_rows, block_k / 16}) {
     require(extent > 0 && extent <= (1 << 16) && std::has_single_bit(unsigned(extent)) &&
                 block_k % 16 == 0,
-            "a block's sides must be powers of two, and its depth at least 16");
+            "a block's sides must be powers of two, and at least 16 along K");
   }
-  const int rows = ceil_div(operand.rows, block_rows), cols = ceil_div(operand.k, block_k);
-  buffer->expect({kF32, kE8M0, kE4M3}, {operand.batch, rows, cols});
-  return {buffer->data, buffer->dtype, block_rows, block_k, rows, cols};
+  BlockScales scales = block_scales_of(operand, buffer->dtype, block_rows, block_k);
+  scales.values =
+      buffer->expect({kF32, kE8M0, kE4M3}, {operand.batch, scales.rows, scales.cols}).data;
+  return scales;
 }
 
 Operand read_operand(const Call& call, const std::string& side) {
@@ -49,7 +37,7 @@ Operand read_operand(const Call& call, const std::string& side) {
       call.get(side).expect({kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1}, {-1, -1, -1});
   Operand operand{data.data,
                   data.dtype,
-                  call.choice<Layout>(side + "_layout", {"K_LAST", "K_FIRST", "TILED"}),
+                  layout_named(call.attribute<std::string_view>(side + "_layout")),
                   data.shape[0],
                   data.shape[1],
                   data.shape[2]};
@@ -90,9 +78,20 @@ Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
   return bounds;
 }
 
+// Programs exported by version 0.1.0 can name only the portable kernel, by a flag.
+std::string_view named_kernel(const Call& call) {
+  if (call.has_attribute("kernel")) return call.attribute<std::string_view>("kernel");
+  return call.attribute<bool>("portable") ? "portable" : "";
+}
+
 }  // namespace
 
-std::string_view name_of(Kernel kernel) { return kKernels[static_cast<int>(kernel)].name; }
+Layout layout_named(std::string_view name) {
+  if (name == "K_LAST") return Layout::kKMajor;
+  if (name == "K_FIRST") return Layout::kMnMajor;
+  if (name == "TILED") return Layout::kTiled;
+  Call::refuse("layout", name, "is not known");
+}
 
 std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   Gemm gemm{call.choice<Grouping>("ragged", {"rows", "contraction"}), read_operand(call, "a"),
@@ -110,15 +109,14 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   gemm.out_dtype = out.dtype;
   const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
   gemm.scratch = scratch.as<int>();
-  gemm.scratch_words = scratch.shape[0];
   gemm.fast_accum = call.attribute<bool>("fast_accum");
   gemm.full_precision = call.attribute<bool>("full_precision");
   gemm.define_dead = call.attribute<bool>("define_dead");
-  const Kernel kernel = call.attribute<bool>("portable")
-                            ? Kernel::kPortable
-                            : choose_kernel(gemm, capability_of(current_device()));
-  kKernels[static_cast<int>(kernel)].launch(gemm, stream);
-  return name_of(kernel);
+  const Kernel* kernel = select_kernel(gemm, capability_of(current_device()), named_kernel(call));
+  require(kernel, "the kernel that was named cannot serve this GEMM on this GPU");
+  require(scratch.shape[0] >= kernel->scratch_words(gemm), "'scratch' is too small");
+  kernel->launch(gemm, stream);
+  return kernel->name;
 }
 
 }  // namespace sgmm

@@ -10,6 +10,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream);
 std::string_view run_quantize_packed(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);
 
-std::string_view name_of(Kernel kernel);
+// The layout that calls name "K_LAST", "K_FIRST" or "TILED".
+Layout layout_named(std::string_view name);
 
 }  // namespace sgmm

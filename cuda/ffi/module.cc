@@ -1,15 +1,18 @@
 // The Python extension: the FFI handlers, and what tests and diagnostics ask about them.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include <map>
 #include <mutex>
 
 #include "common/launch.h"
 #include "ffi/handlers.h"
+#include "gemm/registry.h"
 
 namespace sgmm {
 namespace {
@@ -96,27 +99,38 @@ int driver_version() {
   return version;
 }
 
-// The dtype, layout number and, if there are scales, their dtype and block.
-using ScaleFormat = std::tuple<std::string_view, int, int>;
-using OperandFormat = std::tuple<std::string_view, int, std::optional<ScaleFormat>>;
+// An operand without its data: dtype, layout, [batch, rows, k], and its scales' dtype and block.
+using ScaleType = std::tuple<std::string_view, int, int>;
+using OperandType =
+    std::tuple<std::string_view, std::string_view, std::array<int, 3>, std::optional<ScaleType>>;
 
-Operand operand_like(const OperandFormat& format) {
-  const auto& [dtype, layout, scales] = format;
-  Operand operand{nullptr, dtype_named(dtype), static_cast<Layout>(layout)};
+Operand operand_of(const OperandType& type) {
+  const auto& [dtype, layout, shape, scales] = type;
+  Operand operand{nullptr, dtype_named(dtype), layout_named(layout), shape[0], shape[1], shape[2]};
   if (scales) {
     const auto& [scale_dtype, block_rows, block_k] = *scales;
-    operand.scales = {&format, dtype_named(scale_dtype), block_rows, block_k};
+    operand.scales = block_scales_of(operand, dtype_named(scale_dtype), block_rows, block_k);
   }
   return operand;
 }
 
-std::string_view kernel_for(int capability, bool m_grouped, const OperandFormat& a,
-                            const OperandFormat& b, int rows_per_group) {
-  const Grouping grouping = m_grouped ? Grouping::kM : Grouping::kK;
-  Gemm gemm{grouping, operand_like(a), operand_like(b)};
-  gemm.a.rows = rows_per_group;
-  gemm.bounds.groups = 1;
-  return name_of(choose_kernel(gemm, capability));
+// What the handler would choose: a kernel's name, whether it is tuned, and its words of scratch.
+std::optional<std::tuple<std::string_view, bool, int64_t>> select_gemm(int capability,
+                                                                       std::string_view name,
+                                                                       bool m_grouped,
+                                                                       const OperandType& a,
+                                                                       const OperandType& b) {
+  Gemm gemm{m_grouped ? Grouping::kM : Grouping::kK, operand_of(a), operand_of(b)};
+  gemm.bounds.groups = gemm.b.batch;
+  const Kernel* kernel = select_kernel(gemm, capability, name);
+  if (!kernel) return {};
+  return {{kernel->name, kernel->tuned, kernel->scratch_words(gemm)}};
+}
+
+std::vector<std::string_view> gemm_names() {
+  std::vector<std::string_view> names;
+  for (const Kernel& kernel : registered_gemms()) names.push_back(kernel.name);
+  return names;
 }
 
 }  // namespace
@@ -125,7 +139,8 @@ NB_MODULE(_kernels, module) {
   module.def("handlers", handlers);
   module.def("launch_counts", launch_counts);
   module.def("driver_version", driver_version);
-  module.def("kernel_for", kernel_for);
+  module.def("select_gemm", select_gemm);
+  module.def("gemm_names", gemm_names);
   module.attr("runtime_version") = CUDART_VERSION;
 }
 

@@ -28,6 +28,8 @@ struct BlockScales {
   DType dtype;
   int block_rows, block_k;
   int rows, cols;
+
+  __host__ __device__ bool present() const { return block_k > 0; }
 };
 
 struct Operand {
@@ -38,6 +40,17 @@ struct Operand {
   BlockScales scales;
   GroupVector group_scale;  // the scales that are constant along K
 };
+
+// The geometry of an operand's block scales, with no values yet.
+inline BlockScales block_scales_of(const Operand& operand, DType dtype, int block_rows,
+                                   int block_k) {
+  return {nullptr,
+          dtype,
+          block_rows,
+          block_k,
+          ceil_div(operand.rows, block_rows),
+          ceil_div(operand.k, block_k)};
+}
 
 // out = a.group_scale * b.group_scale * (a @ b.T) + bias, as one matrix whose rows are `out_pitch`
 // apart.
@@ -51,35 +64,10 @@ struct Gemm {
   int out_pitch;
   bool fast_accum, full_precision, define_dead;
   int* scratch;  // a counter of tiles; from word 4 on, room to rearrange scales
-  int scratch_words;
 
   __host__ __device__ int out_rows() const {
     return grouping == Grouping::kM ? a.rows : bounds.groups * a.rows;
   }
-
-  // Whether tokens are so few that the call is little more than a stream of weights.
-  bool is_decode() const {
-    return grouping == Grouping::kM && a.rows <= int64_t{32} * bounds.groups;
-  }
 };
-
-enum class Kernel {
-  kHopperFp8Decode,
-  kHopperFp8,
-  kHopper16Bit,
-  kHopperFp4Decode,
-  kHopperUpcast,
-  kPortable
-};
-
-// Reads only the formats, layouts and sizes of `gemm`. Throws below capability 80.
-Kernel choose_kernel(const Gemm& gemm, int capability);
-
-void launch_hopper_fp8(const Gemm& gemm, cudaStream_t stream);
-void launch_hopper_fp8_decode(const Gemm& gemm, cudaStream_t stream);
-void launch_hopper_16bit(const Gemm& gemm, cudaStream_t stream);
-void launch_hopper_upcast(const Gemm& gemm, cudaStream_t stream);
-void launch_hopper_fp4_decode(const Gemm& gemm, cudaStream_t stream);
-void launch_portable(const Gemm& gemm, cudaStream_t stream);
 
 }  // namespace sgmm

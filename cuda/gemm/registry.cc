@@ -1,56 +1,87 @@
-#include "common/errors.h"
-#include "gemm/problem.h"
+#include "gemm/registry.h"
+
+#include "gemm/sm90/prepare.h"
 
 namespace sgmm {
+
+// Each is defined in the file of its kernel.
+using Launcher = void(const Gemm&, cudaStream_t);
+Launcher launch_hopper_fp8_decode, launch_hopper_fp8, launch_hopper_16bit, launch_hopper_fp4_decode,
+    launch_hopper_upcast, launch_portable;
+
 namespace {
+
+using enum DType;
 
 bool has_scales(const Operand& operand, DType dtype, int block_rows, int block_k) {
   const BlockScales& scales = operand.scales;
-  return scales.values && scales.dtype == dtype && scales.block_rows == block_rows &&
+  return scales.present() && scales.dtype == dtype && scales.block_rows == block_rows &&
          scales.block_k == block_k;
 }
 
-bool unscaled(const Gemm& gemm) { return !gemm.a.scales.values && !gemm.b.scales.values; }
+bool unscaled(const Gemm& gemm) { return !gemm.a.scales.present() && !gemm.b.scales.present(); }
 
-bool suits_fp8(const Gemm& gemm) {
+// Whether tokens are so few that the call is little more than a stream of weights.
+bool is_decode(const Gemm& gemm) {
+  return gemm.grouping == Grouping::kM && gemm.a.rows <= int64_t{32} * gemm.bounds.groups;
+}
+
+bool accepts_fp8(const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
   const bool promoted_scales =
-      has_scales(a, DType::kF32, 1, 128) &&
-      (has_scales(b, DType::kF32, 1, 128) || has_scales(b, DType::kF32, 128, 128));
+      has_scales(a, kF32, 1, 128) && (has_scales(b, kF32, 1, 128) || has_scales(b, kF32, 128, 128));
   return is_fp8(a.dtype) && is_fp8(b.dtype) && a.layout != Layout::kMnMajor &&
          b.layout == a.layout && (unscaled(gemm) || promoted_scales);
 }
 
-bool suits_16bit(const Gemm& gemm) {
+bool accepts_fp8_decode(const Gemm& gemm) {
+  return is_decode(gemm) && accepts_fp8(gemm) && has_scales(gemm.b, kF32, 128, 128);
+}
+
+bool accepts_16bit(const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
-  return bits_of(a.dtype) == 16 && b.dtype == a.dtype && unscaled(gemm) &&
+  return (a.dtype == kBF16 || a.dtype == kF16) && b.dtype == a.dtype && unscaled(gemm) &&
          (gemm.grouping == Grouping::kM || b.layout == a.layout);
 }
 
-bool suits_upcast(const Gemm& gemm) {
+bool accepts_upcast(const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
-  const bool mx = bits_of(b.dtype) <= 8 && has_scales(b, DType::kE8M0, 1, 32);
-  const bool nvfp4 = b.dtype == DType::kE2M1 && has_scales(b, DType::kE4M3, 1, 16);
-  return gemm.grouping == Grouping::kM && a.dtype == DType::kBF16 && !a.scales.values &&
-         b.layout == Layout::kKMajor && (mx || nvfp4);
+  const bool mx = (is_fp8(b.dtype) || b.dtype == kE2M1) && has_scales(b, kE8M0, 1, 32);
+  const bool nvfp4 = b.dtype == kE2M1 && has_scales(b, kE4M3, 1, 16);
+  return gemm.grouping == Grouping::kM && a.dtype == kBF16 && b.layout == Layout::kKMajor &&
+         (mx || nvfp4);
 }
+
+bool accepts_fp4_decode(const Gemm& gemm) {
+  return is_decode(gemm) && accepts_upcast(gemm) && gemm.b.dtype == kE2M1;
+}
+
+bool accepts_all(const Gemm&) { return true; }
+
+int64_t tile_counter(const Gemm&) { return 1; }
+
+constexpr Kernel kKernels[] = {
+    {"hopper_fp8_decode", Target::kHopper, true, accepts_fp8_decode, tile_counter,
+     launch_hopper_fp8_decode},
+    {"hopper_fp8", Target::kHopper, true, accepts_fp8, sm90::step_scale_words, launch_hopper_fp8},
+    {"hopper_16bit", Target::kHopper, true, accepts_16bit, tile_counter, launch_hopper_16bit},
+    {"hopper_fp4_decode", Target::kHopper, true, accepts_fp4_decode, tile_counter,
+     launch_hopper_fp4_decode},
+    {"hopper_upcast", Target::kHopper, true, accepts_upcast, tile_counter, launch_hopper_upcast},
+    {"portable", Target::kAnyGpu, false, accepts_all, tile_counter, launch_portable},
+};
 
 }  // namespace
 
-Kernel choose_kernel(const Gemm& gemm, int capability) {
+std::span<const Kernel> registered_gemms() { return kKernels; }
+
+const Kernel* select_kernel(const Gemm& gemm, int capability, std::string_view name) {
   require(capability >= 80, "the kernels need compute capability 8.0 or later");
-  // sm_90a code runs on 9.0 and on nothing later.
-  if (capability != 90) return Kernel::kPortable;
-  if (suits_fp8(gemm)) {
-    const bool decode = gemm.is_decode() && gemm.b.scales.block_rows == 128;
-    return decode ? Kernel::kHopperFp8Decode : Kernel::kHopperFp8;
+  for (const Kernel& kernel : kKernels) {
+    const bool allowed = name.empty() || name == kernel.name;
+    if (allowed && runs_on(kernel.target, capability) && kernel.accepts(gemm)) return &kernel;
   }
-  if (suits_16bit(gemm)) return Kernel::kHopper16Bit;
-  if (suits_upcast(gemm)) {
-    const bool decode = gemm.is_decode() && gemm.b.dtype == DType::kE2M1;
-    return decode ? Kernel::kHopperFp4Decode : Kernel::kHopperUpcast;
-  }
-  return Kernel::kPortable;
+  return nullptr;
 }
 
 }  // namespace sgmm

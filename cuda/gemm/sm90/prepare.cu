@@ -68,15 +68,22 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Takes its target from the front of `scratch`. The scales of tiles are usually in order already.
-Transposition plan(const Operand& operand, float*& scratch) {
+constexpr int kCounterWords = 4;  // keeps what follows aligned
+
+int pitch_of(const BlockScales& scales) { return ceil_div(scales.rows, 4) * 4; }
+
+// The size of an operand's transposed scales. Those of tiles are usually in order already.
+int64_t transposed_words(const Operand& operand) {
   const BlockScales& scales = operand.scales;
-  const int pitch = ceil_div(scales.rows, 4) * 4;
-  if (scales.cols == 1 && pitch == scales.rows) return {scales, nullptr, pitch, 0};
-  float* target = scratch;
-  scratch += int64_t{operand.batch} * scales.cols * pitch;
+  if (!scales.present() || (scales.cols == 1 && pitch_of(scales) == scales.rows)) return 0;
+  return int64_t{operand.batch} * scales.cols * pitch_of(scales);
+}
+
+Transposition plan(const Operand& operand, float* target) {
+  const BlockScales& scales = operand.scales;
+  if (transposed_words(operand) == 0) return {scales, nullptr, pitch_of(scales), 0};
   return {
-      scales, target, pitch,
+      scales, target, pitch_of(scales),
       int64_t{operand.batch} * ceil_div(scales.rows, kTileRows) * ceil_div(scales.cols, kSteps)};
 }
 
@@ -87,14 +94,16 @@ StepScales result_of(const Transposition& job) {
 
 }  // namespace
 
+int64_t step_scale_words(const Gemm& gemm) {
+  return kCounterWords + transposed_words(gemm.a) + transposed_words(gemm.b);
+}
+
 BothStepScales prepare_gemm(const Gemm& gemm, bool with_scales, cudaStream_t stream) {
-  float* const scratch = reinterpret_cast<float*>(gemm.scratch);
   Transposition a{}, b{};
   if (with_scales) {
-    float* free = scratch + 4;
-    a = plan(gemm.a, free);
-    b = plan(gemm.b, free);
-    require(free - scratch <= gemm.scratch_words, "'scratch' is too small for the scales");
+    float* const room = reinterpret_cast<float*>(gemm.scratch) + kCounterWords;
+    a = plan(gemm.a, room);
+    b = plan(gemm.b, room + transposed_words(gemm.a));
   }
   const int64_t ctas = std::max<int64_t>(a.patches + b.patches, 1);
   launch<prepare, Target::kHopper>(ctas, kThreads, 0, stream, gemm, a, b);

@@ -19,6 +19,9 @@ struct BothStepScales {
   StepScales a, b;
 };
 
+// The scratch of a GEMM whose block scales, if it has any, are made MN-major.
+int64_t step_scale_words(const Gemm& gemm);
+
 BothStepScales prepare_gemm(const Gemm& gemm, bool with_scales, cudaStream_t stream);
 
 }  // namespace sgmm::sm90

@@ -15,7 +15,7 @@ TARGETS = QUANTIZE, QUANTIZE_PACKED, PRODUCT = (
     "jax_sgmm_quantize_packed_v1",
     "jax_sgmm_product_v1",
 )
-LEAST_CAPABILITY = 80
+LEAST_CAPABILITY, HOPPER = 80, 90
 
 kernels: ModuleType | None = None
 _import_error = None
@@ -39,6 +39,12 @@ def _local_gpus() -> list[Any]:
         return jax.local_devices(backend="cuda")
     except RuntimeError:  # lowering for a GPU elsewhere, as jax.export may
         return []
+
+
+def target_capability() -> int:
+    """The GPU to plan for. With none present, or unlike ones, a plan for Hopper serves them all."""
+    capabilities = set(map(capability_of, _local_gpus()))
+    return capabilities.pop() if len(capabilities) == 1 else HOPPER
 
 
 def obstacle(dtypes: Iterable[np.dtype] = ()) -> str | None:

@@ -1,5 +1,6 @@
-"""Brings a product's operands into the formats and alignment that the kernels read."""
+"""Exact conversions of a GEMM's operands, and the alignment that the kernels need."""
 
+import enum
 import math
 from dataclasses import replace
 
@@ -9,28 +10,47 @@ import jax.numpy as jnp
 from jax_sgmm.backends.cuda.extension import pad_axis, round_up
 from jax_sgmm.backends.specs import Layout, Operand
 from jax_sgmm.backends.xla.operands import dequantize
-from jax_sgmm.recipes import E2M1, E4M3, E5M2, E8M0, F32, NARROW_SCALES
+from jax_sgmm.recipes import F32, NARROW_SCALES
 
 PROMOTION_DEPTH = 128
 LARGEST_BLOCK = 1 << 16
-# The kernel widens a weight anew for every 128 rows. From this many a group, one pass is cheaper.
-ROWS_THAT_REPAY_WIDENING = 1536
 
 
-def prepare(a: Operand, b: Operand, ragged_rows: bool) -> tuple[Operand, Operand]:
-    """Both operands as aligned stacks, in the formats of the fastest kernel that is exact."""
-    a, b = _split_outer_scale(_as_stack(a)), _split_outer_scale(_as_stack(b))
-    if _promotes(a) and _promotes(b):
-        if a.scale is not None or b.scale is not None:
-            a, b = _reblock(a, 1), _reblock(b, _shared_rows(b))
-    elif _fits_bfloat16(a) and _fits_bfloat16(b):
-        b = b if ragged_rows and _widens_in_kernel(a, b) else _widen(b, jnp.bfloat16)
-        a = _widen(a, jnp.bfloat16)
-    a, b = _with_simple_blocks(a), _with_simple_blocks(b)
-    if ragged_rows:
+class Conversion(enum.Enum):
+    """What is done to an operand's scales along K. None changes its value."""
+
+    KEEP = "as stored"
+    ROW_SCALES = "float32 scales for 1x128 blocks"
+    TILE_SCALES = "float32 scales for 128x128 blocks"
+    UPCAST = "upcast to bfloat16"
+
+
+def normalize(operand: Operand) -> Operand:
+    """`operand` as a stack, with any scale that spans K moved into `group_scale`."""
+    return _split_outer_scale(_as_stack(operand))
+
+
+def convert(
+    a: Operand, b: Operand, conversions: tuple[Conversion, Conversion], m_grouped: bool
+) -> tuple[Operand, Operand]:
+    """Two normalized operands after their `conversions`, padded for the kernels."""
+    a, b = map(_with_simple_blocks, map(_converted, (a, b), conversions))
+    if m_grouped:
         multiple = max(_alignment(each) for each in (a, b) if each.layout is Layout.K_LAST)
         a, b = _pad_depth(a, multiple), _pad_depth(b, multiple)
     return _pad_lines(a), _pad_lines(b)
+
+
+def _converted(operand: Operand, conversion: Conversion) -> Operand:
+    match conversion:
+        case Conversion.KEEP:
+            return operand
+        case Conversion.ROW_SCALES:
+            return _reblock(operand, 1)
+        case Conversion.TILE_SCALES:
+            return _reblock(operand, 128)
+        case Conversion.UPCAST:
+            return _widen(operand, jnp.bfloat16)
 
 
 def lines_of(operand: Operand) -> int:
@@ -73,17 +93,6 @@ def _repeat(scale: jax.Array, axis: int, times: int, count: int) -> jax.Array:
     return jax.lax.slice_in_dim(repeated, 0, count, axis=axis)
 
 
-def _promotes(operand: Operand) -> bool:
-    """Whether its scales can be applied to the FP8 tensor cores' partial sums."""
-    is_fp8 = operand.data.dtype in (E4M3, E5M2)
-    return is_fp8 and (operand.scale is None or _block(operand)[1] % PROMOTION_DEPTH == 0)
-
-
-def _shared_rows(b: Operand) -> int:
-    """One scale for a whole tile of `b` is cheaper than one for each of its columns."""
-    return 128 if b.scale is None or _block(b)[0] % 128 == 0 else 1
-
-
 def _reblock(operand: Operand, rows: int, depth: int = PROMOTION_DEPTH) -> Operand:
     """The same value, with float32 scales for blocks that divide the ones it has."""
     members, height, width = operand.data.shape
@@ -94,21 +103,6 @@ def _reblock(operand: Operand, rows: int, depth: int = PROMOTION_DEPTH) -> Opera
     scale = _repeat(operand.scale.astype(F32), 1, old_rows // rows, shape[1])
     scale = _repeat(scale, 2, old_depth // depth, shape[2])
     return replace(operand, scale=scale, block=(rows, depth))
-
-
-def _fits_bfloat16(operand: Operand) -> bool:
-    if operand.scale is not None:
-        return operand.scale.dtype in NARROW_SCALES
-    return operand.data.dtype in (jnp.bfloat16, E4M3, E5M2, E2M1)
-
-
-def _widens_in_kernel(a: Operand, b: Operand) -> bool:
-    """Plain tokens mean serving, where a widened copy of the weights might not even fit."""
-    many_rows = lines_of(a) >= ROWS_THAT_REPAY_WIDENING * len(b.data)
-    if b.scale is None or (many_rows and a.scale is not None):
-        return False
-    is_nvfp4 = (b.data.dtype, b.scale.dtype, b.block) == (E2M1, E4M3, (1, 16))
-    return is_nvfp4 or (b.scale.dtype, b.block) == (E8M0, (1, 32))
 
 
 def _widen(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:

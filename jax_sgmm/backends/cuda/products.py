@@ -1,7 +1,5 @@
 """The two grouped products as FFI calls."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,23 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmm.backends.cuda import extension
-from jax_sgmm.backends.cuda.operands import lines_of, pad_terms, prepare
-from jax_sgmm.backends.specs import Layout, Operand, ProductSpec
-
-_portable_only = False
-
-
-@contextlib.contextmanager
-def portable_only() -> Iterator[None]:
-    """Lower products to the portable kernel on any GPU, so that Hopper can test it."""
-    global _portable_only
-    before, _portable_only = _portable_only, True
-    jax.clear_caches()
-    try:
-        yield
-    finally:
-        _portable_only = before
-        jax.clear_caches()
+from jax_sgmm.backends.cuda.operands import convert, lines_of, normalize, pad_terms
+from jax_sgmm.backends.cuda.plan import named_kernel, plan_gemm
+from jax_sgmm.backends.specs import Operand, ProductSpec
 
 
 def rows_product(
@@ -40,21 +24,6 @@ def contraction_product(
     return _product(False, a, b, bounds, bias, spec)
 
 
-def kernel_for(capability: int, a: Operand, b: Operand, ragged_rows: bool = True) -> str:
-    """The kernel that the handler would choose for operands of these shapes and dtypes."""
-    assert extension.kernels is not None
-    prepared = jax.eval_shape(lambda a, b: prepare(a, b, ragged_rows), a, b)
-    rows = -(-lines_of(prepared[0]) // prepared[1].data.shape[0])
-    formats = map(_format_of, prepared)
-    return str(extension.kernels.kernel_for(capability, ragged_rows, *formats, rows))
-
-
-def _format_of(operand: Operand) -> tuple[Any, ...]:
-    scale, block = operand.scale, operand.block or ()
-    scales = None if scale is None else (scale.dtype.name, *block)
-    return operand.data.dtype.name, list(Layout).index(operand.layout), scales
-
-
 def _product(
     ragged_rows: bool,
     a: Operand,
@@ -64,7 +33,9 @@ def _product(
     spec: ProductSpec,
 ) -> jax.Array:
     rows, cols = lines_of(a), lines_of(b)
-    a, b = prepare(a, b, ragged_rows)
+    kernel, capability = named_kernel(), extension.target_capability()
+    plan = plan_gemm(a, b, m_grouped=ragged_rows, capability=capability, kernel=kernel)
+    a, b = convert(normalize(a), normalize(b), plan.conversions, ragged_rows)
     members, pitch = 1 if ragged_rows else len(bounds), extension.round_up(cols, 8)
     out = extension.call(
         extension.PRODUCT,
@@ -76,7 +47,7 @@ def _product(
         },
         {
             "out": jax.ShapeDtypeStruct((members * lines_of(a), pitch), spec.out_dtype),
-            "scratch": jax.ShapeDtypeStruct((4 + _scale_room(a) + _scale_room(b),), jnp.int32),
+            "scratch": jax.ShapeDtypeStruct((plan.scratch_words,), jnp.int32),
         },
         **_attributes("a", a),
         **_attributes("b", b),
@@ -84,18 +55,9 @@ def _product(
         fast_accum=bool(spec.fast_accum),
         full_precision=spec.full_precision,
         define_dead=spec.define_dead,
-        portable=_portable_only,
+        kernel=kernel or "",
     )["out"]
     return out.reshape(members, -1, pitch)[:, :rows, :cols]
-
-
-def _scale_room(operand: Operand) -> int:
-    """The words in which Hopper's FP8 kernel transposes float32 scales and aligns their rows."""
-    if operand.scale is None or operand.scale.dtype != jnp.float32:
-        return 0
-    members, lines, steps = operand.scale.shape
-    in_order = steps == 1 and lines % 4 == 0
-    return 0 if in_order else members * steps * extension.round_up(lines, 4)
 
 
 def _buffers(side: str, operand: Operand) -> dict[str, jax.Array | None]:
