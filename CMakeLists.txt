@@ -30,6 +30,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 include_directories(cuda)
 include_directories(SYSTEM ${TOOLKIT}/include ${CUTLASS}/source/include ${JAXLIB}/include)
+# A switch over an enum must name every value.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror=switch>"
+                    "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Werror=switch>")
 add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
 add_library(hopper OBJECT
@@ -54,7 +57,7 @@ nanobind_add_module(_kernels STABLE_ABI
   cuda/common/launch.cc
   cuda/gemm/registry.cc
   cuda/pipeline/tensor_map.cc
-  cuda/ffi/activation_names.cc)
+  cuda/ffi/activation.cc)
 # A static runtime finds the driver only when used, so the module imports without one.
 target_link_libraries(_kernels PRIVATE hopper portable ${TOOLKIT}/lib/libcudart_static.a rt dl pthread)
 install(TARGETS _kernels LIBRARY DESTINATION jax_sgmm)

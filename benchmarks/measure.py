@@ -1,10 +1,9 @@
 """Compiling, checking and timing contenders."""
 
-import contextlib
 import functools
 import multiprocessing
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -70,8 +69,8 @@ def compile_program(entry: Entry) -> Executables:
     inputs, _ = jax.eval_shape(problem.make, SEED)
     prepare = _compile_untimed(program.prepare, *inputs, problem.routing())
     operands = prepare.out_info
-    # A new function object, so that no lowering made under another context is reused.
-    step = jax.jit(lambda *args: program.step(*args)).lower(*operands).compile()
+    with program.context():
+        step = jax.jit(program.step).lower(*operands).compile()
     residual_bytes = None
     if program.residuals:
         residuals = jax.tree.leaves(jax.eval_shape(program.residuals, *operands))
@@ -89,18 +88,11 @@ def _compile_ahead(
     problems: list[Problem], entries: list[Entry]
 ) -> tuple[dict[Problem, Future], dict[Entry, Future]]:
     """Compile everything in parallel, and finish before anything is timed."""
-    by_context: dict[Any, list[Entry]] = {contextlib.nullcontext: []}
-    for entry in entries:
-        if isinstance(entry.contender, Program):
-            by_context.setdefault(entry.contender.context, []).append(entry)
-    programs = {}
     with ThreadPoolExecutor() as pool:
         peers = pool.submit(_compile_peers, entries)
         makers = {p: pool.submit(_compile_untimed, p.make, SEED) for p in problems}
-        for context, members in by_context.items():
-            with context():
-                programs.update({entry: pool.submit(compile_program, entry) for entry in members})
-                wait([*makers.values(), *programs.values()])
+        ours = [entry for entry in entries if isinstance(entry.contender, Program)]
+        programs = {entry: pool.submit(compile_program, entry) for entry in ours}
     if peers.exception():
         print(f"Peers will compile one by one, after {peers.exception()!r}", flush=True)
     return makers, programs

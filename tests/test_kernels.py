@@ -180,6 +180,7 @@ def test_a_handler_answers_a_bad_call_with_an_error(gpu):
         ({"a": np.ones((1, 8, 16), np.int8)}, "'a' has the unsupported dtype S8"),
         ({"out": ShapeDtypeStruct((7, 8), F32)}, "buffer 'out'"),
         ({"bias": np.ones((2, 5), F32)}, "buffer 'bias'"),
+        ({"baias": np.ones((2, 8), F32)}, "'baias' has no meaning"),
         ({"bounds": None}, "'bounds' is missing"),
         ({"ragged": "columns"}, "'ragged' has an unknown value"),
     ]

@@ -73,15 +73,19 @@ __device__ inline Point clip_up(const SigmoidUnit& unit, float up) {
 
 template <class Use>
 __device__ void with_function(const Activation& activation, Use use) {
-  if (activation.family == Activation::Family::kSwish) {
-    use(Swish{activation.linear});
-  } else if (activation.family == Activation::Family::kSigmoid) {
-    use(SigmoidUnit{activation});
-  } else if (activation.family == Activation::Family::kRelu) {
-    use(Relu{});
-  } else {
-    use(SquaredRelu{});
+  switch (activation.family) {
+    case Activation::Family::kSwish:
+      return use(Swish{activation.linear});
+    case Activation::Family::kSigmoid:
+      return use(SigmoidUnit{activation});
+    case Activation::Family::kRelu:
+      return use(Relu{});
+    case Activation::Family::kSquaredRelu:
+      return use(SquaredRelu{});
+    case Activation::Family::kNone:
+      break;
   }
+  unsupported();
 }
 
 }  // namespace sgmm

@@ -15,9 +15,10 @@ struct Scale {
 };
 
 __device__ inline float exact_scale(float amax, DType element) {
-  return __fmul_rn(amax, element == DType::kE4M3   ? 1.f / MiniFloat<DType::kE4M3>::kLargest
-                         : element == DType::kE5M2 ? 1.f / MiniFloat<DType::kE5M2>::kLargest
-                                                   : 1.f / MiniFloat<DType::kE2M1>::kLargest);
+  float per_largest;
+  with_format<DType::kE4M3, DType::kE5M2, DType::kE2M1>(
+      element, [&](auto type) { per_largest = 1.f / MiniFloat<type.value>::kLargest; });
+  return __fmul_rn(amax, per_largest);
 }
 
 // Rounds the exponent up by adding just under one to it. Only E8M0 goes down to 2^-127.

@@ -83,7 +83,15 @@ Call::Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Diction
 
 const Buffer* Call::find(std::string_view name) const {
   const auto found = std::ranges::find(buffers_, name, &Buffer::name);
-  return found == buffers_.end() ? nullptr : &*found;
+  if (found == buffers_.end()) return nullptr;
+  found->read = true;
+  return &*found;
+}
+
+void Call::require_all_read() const {
+  for (const Buffer& buffer : buffers_) {
+    if (!buffer.read) refuse("buffer", buffer.name, "has no meaning in this call");
+  }
 }
 
 const Buffer& Call::get(std::string_view name) const {

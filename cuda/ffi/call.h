@@ -21,6 +21,7 @@ struct Buffer {
   void* data;
   DType dtype;
   std::vector<int> shape;
+  mutable bool read = false;  // whether the handler has asked for it
 
   // Throws unless the dtype is among `dtypes` and the shape is `expected`, where -1 is any size.
   const Buffer& expect(std::initializer_list<DType> dtypes,
@@ -41,6 +42,9 @@ class Call {
 
   const Buffer* find(std::string_view name) const;
   const Buffer& get(std::string_view name) const;
+
+  // Throws for a buffer that the handler never asked for, and so would silently ignore.
+  void require_all_read() const;
 
   bool has_attribute(std::string_view name) const { return attributes_.contains(name); }
 

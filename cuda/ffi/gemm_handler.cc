@@ -115,6 +115,7 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   const Kernel* kernel = select_kernel(gemm, capability_of(current_device()), named_kernel(call));
   require(kernel, "the kernel that was named cannot serve this GEMM on this GPU");
   require(scratch.shape[0] >= kernel->scratch_words(gemm), "'scratch' is too small");
+  call.require_all_read();
   kernel->launch(gemm, stream);
   return kernel->name;
 }

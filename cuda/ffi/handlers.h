@@ -1,6 +1,7 @@
 // The bodies of the FFI handlers. Each checks its call, launches, and returns its kernel's name.
 #pragma once
 
+#include "common/activation.h"
 #include "ffi/call.h"
 #include "gemm/problem.h"
 
@@ -9,6 +10,9 @@ namespace sgmm {
 std::string_view run_quantize(const Call& call, cudaStream_t stream);
 std::string_view run_quantize_packed(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);
+
+// The activation that a call's attributes describe.
+Activation read_activation(const Call& call);
 
 // The layout that calls name "K_LAST", "K_FIRST" or "TILED".
 Layout layout_named(std::string_view name);

@@ -9,12 +9,6 @@ namespace {
 
 using enum DType;
 
-Activation read_activation(const Call& call) {
-  return activation_named(call.attribute<std::string_view>("activation"),
-                          call.attribute<bool>("gated"), call.attribute<float>("limit"),
-                          call.attribute<float>("alpha"), call.attribute<float>("offset"));
-}
-
 // Also sets `cols`, the width of the value to quantize.
 Source read_source(const Call& call, const Buffer& x, int& cols) {
   Source source{x.data, nullptr, nullptr, x.dtype, read_activation(call), x.shape[2]};
@@ -45,30 +39,31 @@ bool is_known(const Output& output) {
                   : blocks && output.scale_dtype == kE8M0 && output.block == 32);
     case Rule::kAmax:
       return fp8 && output.group_scale && !output.scales;
-    default:
-      return !fp8 && blocks && output.scale_dtype == kE4M3 && output.block == 16 &&
-             output.group_scale && !output.group_scale_per_row;
+    case Rule::kTwoLevel:
+      return output.element == kE2M1 && blocks && output.scale_dtype == kE4M3 &&
+             output.block == 16 && output.group_scale && !output.group_scale_per_row;
   }
+  return false;
 }
 
 // Reads one quantized result of shape [batch, out_rows, length]. If each row has a group scale,
 // those are [scaled_groups, out_rows].
-Output read_output(const Call& call, const std::string& axis, int groups, int members,
+Output read_output(const Call& call, const std::string& axis, int groups, int batch,
                    int scaled_groups, int out_rows, int length) {
   const Buffer* data = call.find(axis);
   if (!data) return {};
   const int pitch = ceil_div(length, 16) * 16;
-  data->expect({kE4M3, kE5M2, kE2M1}, {members, out_rows, pitch});
+  data->expect({kE4M3, kE5M2, kE2M1}, {batch, out_rows, pitch});
   Output output{data->data, data->dtype,
                 call.choice<Rule>(axis + "_rule", {"power_of_two", "amax", "two_level"}), pitch};
   if (const Buffer* scales = call.find(axis + "_scale")) {
     output.block = call.attribute<int32_t>(axis + "_block");
     output.square = call.attribute<bool>(axis + "_square");
-    require(output.block > 0 && output.block <= kTile, "a block holds 1 to 128 elements of a line");
+    require(output.block > 0 && output.block <= kTile, "a block holds 1 to 128 elements of a row");
     output.scale_pitch = ceil_div(length, output.block);
     scales->expect(
         {kF32, kE8M0, kE4M3},
-        {members, output.square ? ceil_div(out_rows, kTile) : out_rows, output.scale_pitch});
+        {batch, output.square ? ceil_div(out_rows, kTile) : out_rows, output.scale_pitch});
     output.scales = scales->data;
     output.scale_dtype = scales->dtype;
   }
@@ -88,26 +83,27 @@ Output read_output(const Call& call, const std::string& axis, int groups, int me
 
 std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, -1, -1});
-  const int members = x.shape[0], rows = x.shape[1];
+  const int batch = x.shape[0], rows = x.shape[1];
   const bool ragged = call.find("bounds");
-  require(!ragged || members == 1, "'bounds' splits one matrix, not a stack");
-  require(int64_t{members} * rows <= kLongestAxis, "the stack has too many rows");
+  require(!ragged || batch == 1, "'bounds' splits one matrix, not a stack");
+  require(int64_t{batch} * rows <= kLongestAxis, "the stack has too many rows");
   Quantization job{};
   job.source = read_source(call, x, job.cols);
-  job.bounds = ragged ? call.bounds(rows) : Bounds{nullptr, members, rows};
+  job.bounds = ragged ? call.bounds(rows) : Bounds{nullptr, batch, rows};
   const int groups = job.bounds.groups;
-  job.outputs[0] = read_output(call, "last", groups, members, members, rows, job.cols);
-  job.outputs[1] = read_output(call, "first", groups, ragged ? job.tiles() : members, groups,
+  job.outputs[0] = read_output(call, "last", groups, batch, batch, rows, job.cols);
+  job.outputs[1] = read_output(call, "first", groups, ragged ? job.tiles() : batch, groups,
                                job.cols, ragged ? kTile : rows);
   require(!ragged || !job.outputs[0].square, "a square block would span groups");
   if (const Buffer* plain = call.find("plain")) {
-    job.plain = plain->expect({x.dtype}, {members, rows, job.cols}).data;
+    job.plain = plain->expect({x.dtype}, {batch, rows, job.cols}).data;
   }
   if (const Buffer* dbias = call.find("dbias")) {
     job.dbias = dbias->expect({kF32}, {groups, job.cols}).as<float>();
     job.tile_sums = call.get("tile_sums").expect({kF32}, {job.tiles(), job.cols}).as<float>();
   }
   job.define_dead = call.attribute<bool>("define_dead");
+  call.require_all_read();
   launch_quantize(job, stream);
   return "quantize";
 }
@@ -135,6 +131,7 @@ std::string_view run_quantize_packed(const Call& call, cudaStream_t stream) {
         call.get(name + "_scale").expect({kE8M0}, {job.tiles, kElements / 32}).as<uint8_t>();
   }
   job.swizzle = call.attribute<bool>("swizzle");
+  call.require_all_read();
   launch_quantize_packed(job, stream);
   return "quantize_packed";
 }

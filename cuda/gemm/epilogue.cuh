@@ -1,8 +1,6 @@
 // What every GEMM epilogue needs: group scales, bias, and stores in the result's type.
 #pragma once
 
-#include <type_traits>
-
 #include "common/casts.cuh"
 #include "gemm/problem.h"
 
@@ -27,13 +25,6 @@ __device__ void store_pair(void* array, int64_t index, float2 pair) {
   } else {
     static_cast<uint32_t*>(array)[index] = downcast_pair<kType>(pair.x, pair.y);
   }
-}
-
-template <class Use>
-__device__ void with_result_type(DType dtype, Use use) {
-  if (dtype == DType::kBF16) return use(std::integral_constant<DType, DType::kBF16>());
-  if (dtype == DType::kF16) return use(std::integral_constant<DType, DType::kF16>());
-  use(std::integral_constant<DType, DType::kF32>());
 }
 
 }  // namespace sgmm

@@ -154,18 +154,18 @@ void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) 
 }  // namespace
 
 void launch_quantize(const Quantization& job, cudaStream_t stream) {
-  const auto pass = job.source.dtype == DType::kBF16  ? launch_tiles<DType::kBF16>
-                    : job.source.dtype == DType::kF16 ? launch_tiles<DType::kF16>
-                                                      : launch_tiles<DType::kF32>;
+  const auto pass = [&](bool measuring) {
+    with_plain_format(job.source.dtype,
+                      [&](auto type) { launch_tiles<type.value>(job, measuring, stream); });
+  };
   for (const Output& output : job.outputs) {
     if (!output.group_scale) continue;
     check_cuda(
         cudaMemsetAsync(output.group_scale, 0, output.group_scale_count * sizeof(float), stream),
         "cudaMemsetAsync");
   }
-  if (job.outputs[kRowwise].group_scale || job.outputs[kColumnwise].group_scale)
-    pass(job, true, stream);
-  pass(job, false, stream);
+  if (job.outputs[kRowwise].group_scale || job.outputs[kColumnwise].group_scale) pass(true);
+  pass(false);
   for (const Output& output : job.outputs) {
     if (!output.group_scale) continue;
     launch<finish_group_scales>(ceil_div(output.group_scale_count, 256), 256, 0, stream, output);

@@ -92,7 +92,7 @@ struct WholeTile {
 template <DType kElement, DType kType, class Scaler>
 __device__ void write_scaled(const SharedTile<kType>& tile, Axis axis, const Output& output,
                              const Placement& place, Scaler scaler) {
-  using Codes = std::conditional_t<kElement == DType::kE2M1, uint2, uint4>;
+  using Codes = std::conditional_t<bits_of(kElement) == 4, uint2, uint4>;
   const unsigned offset = threadIdx.x % kPiecesPerRow * kPiece, position = place.position + offset;
   const int rows = offset < place.length ? place.rows : 0;
   const unsigned pitch = unsigned(output.pitch) / kPiece;
@@ -132,21 +132,27 @@ __device__ void write_fp8(const SharedTile<kType>& tile, Axis axis, const Output
   write(WholeTile{scale});
 }
 
+template <DType kElement, DType kType>
+__device__ void write_fp4(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                          const Placement& place) {
+  if (output.rule == Rule::kTwoLevel) {
+    const Scale group_scale = two_level_group_scale(output.group_scale[place.group]);
+    return write_scaled<kElement>(tile, axis, output, place, TwoLevelBlocks{group_scale});
+  }
+  write_scaled<kElement>(tile, axis, output, place, PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
+}
+
 // `square_amax` is the tile's largest magnitude, where the output has square blocks.
 template <DType kType>
 __device__ void write_rows(const SharedTile<kType>& tile, Axis axis, const Output& output,
                            const Placement& place, float square_amax) {
-  constexpr DType kFp4 = DType::kE2M1;
-  if (output.element == DType::kE4M3) {
-    write_fp8<DType::kE4M3>(tile, axis, output, place, square_amax);
-  } else if (output.element == DType::kE5M2) {
-    write_fp8<DType::kE5M2>(tile, axis, output, place, square_amax);
-  } else if (output.rule == Rule::kTwoLevel) {
-    const Scale group_scale = two_level_group_scale(output.group_scale[place.group]);
-    write_scaled<kFp4>(tile, axis, output, place, TwoLevelBlocks{group_scale});
-  } else {
-    write_scaled<kFp4>(tile, axis, output, place, PowerOfTwoBlocks<kFp4, DType::kE8M0, 32>{});
-  }
+  with_format<DType::kE4M3, DType::kE5M2, DType::kE2M1>(output.element, [&](auto element) {
+    if constexpr (is_fp8(element.value)) {
+      write_fp8<element.value>(tile, axis, output, place, square_amax);
+    } else {
+      write_fp4<element.value>(tile, axis, output, place);
+    }
+  });
 }
 
 // Dead rows look like rows of zeros: zero elements and the smallest scale.

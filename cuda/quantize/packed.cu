@@ -58,9 +58,9 @@ __device__ void write_axis(Shared<kType>& shared, const PackedQuantization& job,
     const Scale scale = power_of_two_scale(block_amax(values, kBlock), job.element, DType::kE8M0);
     if (piece % 2 == 0)
       job.scales[axis][spot.scale(axis, job.swizzle, tile_row, piece / 2)] = scale.bits;
-    const uint4 codes = job.element == DType::kE4M3
-                            ? encode_as<DType::kE4M3>(values, scale.inverse)
-                            : encode_as<DType::kE5M2>(values, scale.inverse);
+    uint4 codes;
+    with_fp8_format(job.element,
+                    [&](auto element) { codes = encode_as<element.value>(values, scale.inverse); });
     if (axis == kRowwise) {
       *reinterpret_cast<uint4*>(job.data[axis] + spot.element(tile_row, piece * kPiece)) = codes;
       return;
@@ -106,17 +106,13 @@ __global__ void __launch_bounds__(kQuantizeThreads, 3)
   }
 }
 
-template <DType kType>
-void launch_as(const PackedQuantization& job, cudaStream_t stream) {
-  launch<quantize_packed<kType>>(job.tiles, kQuantizeThreads, sizeof(Shared<kType>), stream, job);
-}
-
 }  // namespace
 
 void launch_quantize_packed(const PackedQuantization& job, cudaStream_t stream) {
-  if (job.source.dtype == DType::kBF16) return launch_as<DType::kBF16>(job, stream);
-  if (job.source.dtype == DType::kF16) return launch_as<DType::kF16>(job, stream);
-  launch_as<DType::kF32>(job, stream);
+  with_plain_format(job.source.dtype, [&](auto type) {
+    launch<quantize_packed<type.value>>(job.tiles, kQuantizeThreads, sizeof(Shared<type.value>),
+                                        stream, job);
+  });
 }
 
 }  // namespace sgmm

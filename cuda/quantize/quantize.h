@@ -1,16 +1,10 @@
 // Grouped quantization as the kernels see it.
 #pragma once
 
-#include <string_view>
-
 #include "common/activation.h"
 #include "common/groups.h"
 
 namespace sgmm {
-
-// Throws for an unknown name. Only "clamped_silu" reads the three numbers.
-Activation activation_named(std::string_view name, bool gated, float limit, float alpha,
-                            float offset);
 
 // The value to quantize: x, activation(x), or with `dy` the gradient with respect to x.
 struct Source {

@@ -161,22 +161,18 @@ class Feed {
 
   __device__ float scale() const {
     const uint32_t word = landing_.scale_words[threadIdx.x], byte = word >> 8 * scale_byte_;
-    if (operand_.scales.dtype == DType::kF32) return __uint_as_float(word);
-    if (operand_.scales.dtype == DType::kE8M0) return upcast_e8m0(byte);
-    return upcast_pair<DType::kE4M3>(byte).x;
+    float value;
+    with_format<DType::kF32, DType::kE8M0, DType::kE4M3>(operand_.scales.dtype, [&](auto type) {
+      if constexpr (type.value == DType::kF32) value = __uint_as_float(word);
+      if constexpr (type.value == DType::kE8M0) value = upcast_e8m0(byte);
+      if constexpr (type.value == DType::kE4M3) value = upcast_pair<type.value>(byte).x;
+    });
+    return value;
   }
 
   __device__ void upcast(Values& values) const {
-    if (operand_.dtype == DType::kBF16) return upcast_as<DType::kBF16>(values);
-    if (operand_.dtype == DType::kF16) return upcast_as<DType::kF16>(values);
-    if (operand_.dtype == DType::kF32) return upcast_as<DType::kF32>(values);
-    if (operand_.dtype == DType::kE4M3) {
-      upcast_as<DType::kE4M3>(values);
-    } else if (operand_.dtype == DType::kE5M2) {
-      upcast_as<DType::kE5M2>(values);
-    } else {
-      upcast_as<DType::kE2M1>(values);
-    }
+    with_format<DType::kBF16, DType::kF16, DType::kF32, DType::kE4M3, DType::kE5M2, DType::kE2M1>(
+        operand_.dtype, [&](auto type) { upcast_as<type.value>(values); });
     if (!operand_.scales.values) return;
     const float group_scale = scale();
 #pragma unroll

@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
   }
-  with_result_type(gemm.out_dtype, [&](auto type) { store<type.value>(acc, gemm, tile); });
+  with_plain_format(gemm.out_dtype, [&](auto type) { store<type.value>(acc, gemm, tile); });
   cp_async_wait_all();
 }
 

@@ -13,10 +13,10 @@ void launch_oriented(const Gemm& gemm, cudaStream_t stream) {
   constexpr auto kB = kBMnMajor ? gmma::Major::MN : gmma::Major::K;
   using Bf16 = Instruction<gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>, 2, kAMnMajor, kBMnMajor>;
   using F16 = Instruction<gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>, 2, kAMnMajor, kBMnMajor>;
-  if (gemm.a.dtype == DType::kF16) {
-    return GemmCta<DirectMainloop<ThreeSlabs, F16>>::launch(gemm, stream);
-  }
-  GemmCta<DirectMainloop<ThreeSlabs, Bf16>>::launch(gemm, stream);
+  with_format<DType::kBF16, DType::kF16>(gemm.a.dtype, [&](auto type) {
+    using Wgmma = std::conditional_t<type.value == DType::kBF16, Bf16, F16>;
+    GemmCta<DirectMainloop<ThreeSlabs, Wgmma>>::launch(gemm, stream);
+  });
 }
 
 }  // namespace

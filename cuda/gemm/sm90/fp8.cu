@@ -24,13 +24,11 @@ void launch_pair(const Gemm& gemm, cudaStream_t stream) {
 }  // namespace
 
 void launch_hopper_fp8(const Gemm& gemm, cudaStream_t stream) {
-  const bool b_is_e4m3 = gemm.b.dtype == DType::kE4M3;
-  if (gemm.a.dtype == DType::kE4M3) {
-    if (b_is_e4m3) return launch_pair<gmma::MMA_64x128x32_F32E4M3E4M3_SS_TN<>>(gemm, stream);
-    return launch_pair<gmma::MMA_64x128x32_F32E4M3E5M2_SS_TN<>>(gemm, stream);
-  }
-  if (b_is_e4m3) return launch_pair<gmma::MMA_64x128x32_F32E5M2E4M3_SS_TN<>>(gemm, stream);
-  launch_pair<gmma::MMA_64x128x32_F32E5M2E5M2_SS_TN<>>(gemm, stream);
+  with_fp8_format(gemm.a.dtype, [&](auto a) {
+    with_fp8_format(gemm.b.dtype, [&](auto b) {
+      launch_pair<typename Fp8Wgmma<decltype(a)::value, b.value, 128>::Op>(gemm, stream);
+    });
+  });
 }
 
 }  // namespace sgmm

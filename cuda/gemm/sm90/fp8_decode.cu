@@ -12,8 +12,7 @@ namespace {
 
 using namespace sm90;
 
-// The three wgmma shapes are for up to 16, 32 and 64 tokens.
-template <class Narrow, class Middle, class Wide>
+template <DType kTokens, DType kWeights>
 class Fp8DecodeCta {
   // Memory delivers 256 bytes of a row faster than twice 128, so a stage has two blocks of scales.
   static constexpr int kBlockK = 128, kBlocks = 2, kStageK = kBlocks * kBlockK;
@@ -88,9 +87,9 @@ class Fp8DecodeCta {
     PipelineState<kStages> at;
     queue.for_each([&](const Tile& tile) {
       const int tokens = uniform(tile.rows);
-      if (tokens <= 16) return run<Narrow>(params.gemm, tile, warp, at);
-      if (tokens <= 32) return run<Middle>(params.gemm, tile, warp, at);
-      run<Wide>(params.gemm, tile, warp, at);
+      if (tokens <= 16) return run<16>(params.gemm, tile, warp, at);
+      if (tokens <= 32) return run<32>(params.gemm, tile, warp, at);
+      run<64>(params.gemm, tile, warp, at);
     });
   }
 
@@ -104,8 +103,9 @@ class Fp8DecodeCta {
     float tokens[kRows], weights;
   };
 
-  template <class Op>
+  template <int kMostTokens>
   __device__ void run(const Gemm& gemm, const Tile& tile, int warp, PipelineState<kStages>& at) {
+    using Op = typename Fp8Wgmma<kWeights, kTokens, kMostTokens>::Op;
     typename Op::CRegisters acc = {};
 #pragma unroll 1
     for (int k = 0; k < gemm.a.k; k += kStageK, at.advance()) {
@@ -166,16 +166,11 @@ class Fp8DecodeCta {
 }  // namespace
 
 void launch_hopper_fp8_decode(const Gemm& gemm, cudaStream_t stream) {
-#define SGMM_LAUNCH(weights, tokens)                              \
-  Fp8DecodeCta<gmma::MMA_64x16x32_F32##weights##tokens##_SS_TN<>, \
-               gmma::MMA_64x32x32_F32##weights##tokens##_SS_TN<>, \
-               gmma::MMA_64x64x32_F32##weights##tokens##_SS_TN<>>::launch(gemm, stream)
-  const bool tokens_are_e4m3 = gemm.a.dtype == DType::kE4M3;
-  if (gemm.b.dtype == DType::kE4M3) {
-    return tokens_are_e4m3 ? SGMM_LAUNCH(E4M3, E4M3) : SGMM_LAUNCH(E4M3, E5M2);
-  }
-  tokens_are_e4m3 ? SGMM_LAUNCH(E5M2, E4M3) : SGMM_LAUNCH(E5M2, E5M2);
-#undef SGMM_LAUNCH
+  with_fp8_format(gemm.a.dtype, [&](auto tokens) {
+    with_fp8_format(gemm.b.dtype, [&](auto weights) {
+      Fp8DecodeCta<decltype(tokens)::value, weights.value>::launch(gemm, stream);
+    });
+  });
 }
 
 }  // namespace sgmm

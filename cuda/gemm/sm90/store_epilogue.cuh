@@ -67,7 +67,7 @@ class StoreEpilogue {
       unsent.slabs += Shape::first_row(warp, own) + kWarpRows <= boxed_rows;
     }
     drain();
-    with_result_type(gemm.out_dtype, [&](auto type) {
+    with_plain_format(gemm.out_dtype, [&](auto type) {
 #pragma unroll
       for (int own = 0; own < Shape::kSlabsEach; ++own) {
         const Span rows{unsent.row + Shape::first_row(0, own),

@@ -18,7 +18,7 @@ __device__ void store_swapped(const float (&acc)[kCount], const Gemm& gemm, cons
   const float* token_scales =
       gemm.a.group_scale.values ? gemm.a.group_scale.at(tile.group, row) : nullptr;
   const int64_t first = (int64_t{row} * gemm.out_pitch + col) / 2;
-  with_result_type(gemm.out_dtype, [&](auto type) {
+  with_plain_format(gemm.out_dtype, [&](auto type) {
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const int token = i / 2 * 8 + i % 2;

@@ -239,22 +239,22 @@ class UpcastCta {
 }  // namespace
 
 void launch_hopper_fp4_decode(const Gemm& gemm, cudaStream_t stream) {
-  if (gemm.b.scales.dtype == DType::kE4M3) {
-    return UpcastCta<DType::kE2M1, DType::kE4M3, true>::launch(gemm, stream);
-  }
-  UpcastCta<DType::kE2M1, DType::kE8M0, true>::launch(gemm, stream);
+  with_format<DType::kE4M3, DType::kE8M0>(gemm.b.scales.dtype, [&](auto scale) {
+    with_format<DType::kE2M1>(gemm.b.dtype, [&](auto element) {
+      UpcastCta<element.value, decltype(scale)::value, true>::launch(gemm, stream);
+    });
+  });
 }
 
 void launch_hopper_upcast(const Gemm& gemm, cudaStream_t stream) {
   if (gemm.b.scales.dtype == DType::kE4M3) {
-    UpcastCta<DType::kE2M1, DType::kE4M3>::launch(gemm, stream);
-  } else if (gemm.b.dtype == DType::kE2M1) {
-    UpcastCta<DType::kE2M1, DType::kE8M0>::launch(gemm, stream);
-  } else if (gemm.b.dtype == DType::kE4M3) {
-    UpcastCta<DType::kE4M3, DType::kE8M0>::launch(gemm, stream);
-  } else {
-    UpcastCta<DType::kE5M2, DType::kE8M0>::launch(gemm, stream);
+    return with_format<DType::kE2M1>(gemm.b.dtype, [&](auto element) {
+      UpcastCta<element.value, DType::kE4M3>::launch(gemm, stream);
+    });
   }
+  with_format<DType::kE2M1, DType::kE4M3, DType::kE5M2>(gemm.b.dtype, [&](auto element) {
+    UpcastCta<element.value, DType::kE8M0>::launch(gemm, stream);
+  });
 }
 
 }  // namespace sgmm

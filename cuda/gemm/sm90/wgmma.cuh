@@ -8,11 +8,31 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
+#include "common/formats.h"
 #include "pipeline/cp_async.cuh"
 
 namespace sgmm::sm90 {
 
 namespace gmma = cute::SM90::GMMA;
+
+// The FP8 wgmma of shape 64 x kN x 32, with both operands in shared memory.
+template <DType kA, DType kB, int kN>
+struct Fp8Wgmma;
+
+#define SGMM_FP8_WGMMA(a, b, n)                           \
+  template <>                                             \
+  struct Fp8Wgmma<DType::k##a, DType::k##b, n> {          \
+    using Op = gmma::MMA_64x##n##x32_F32##a##b##_SS_TN<>; \
+  };
+#define SGMM_FP8_WGMMAS(a, b) \
+  SGMM_FP8_WGMMA(a, b, 16)    \
+  SGMM_FP8_WGMMA(a, b, 32) SGMM_FP8_WGMMA(a, b, 64) SGMM_FP8_WGMMA(a, b, 128)
+SGMM_FP8_WGMMAS(E4M3, E4M3)
+SGMM_FP8_WGMMAS(E4M3, E5M2)
+SGMM_FP8_WGMMAS(E5M2, E4M3)
+SGMM_FP8_WGMMAS(E5M2, E5M2)
+#undef SGMM_FP8_WGMMAS
+#undef SGMM_FP8_WGMMA
 
 // A slab is the 64 rows of one wgmma. A TMA box holds 128 bytes of each, or if MN-major of 64
 // values of K.
