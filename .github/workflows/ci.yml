@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "0 5 * * 1" # a new JAX can break the library without any commit
 
 jobs:
   test:
@@ -11,11 +13,14 @@ jobs:
     timeout-minutes: 40
     strategy:
       matrix:
-        # Python 3.11 gets jax 0.10.2, the oldest supported; 3.12 gets the newest.
+        # The extras pin one JAX for Python 3.11 and another for later ones.
         python: ["3.11", "3.12"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          # The last is the default. The newest JAX may need the first.
+          python-version: |
+            3.x
+            ${{ matrix.python }}
       - run: bash .ci/run
