@@ -9,7 +9,7 @@ import numpy as np
 import oracle
 import pytest
 import training
-from harness import assert_same_bits, to_host
+from harness import activated, assert_same_bits, to_host
 from inputs import device_sizes
 from oracle import BF16
 
@@ -91,7 +91,8 @@ def test_calls_from_several_threads(backend, rng, stress):
     step = jax.jit(mlp_step)
 
     def work(order):
-        return [(index, to_host(step(arrays, dy, routings[index]))) for index in order]
+        with activated(backend.name):
+            return [(index, to_host(step(arrays, dy, routings[index]))) for index in order]
 
     orders = rng.integers(ROUTINGS, size=(4, 100 if stress else 10))
     with backend.launching("product"), concurrent.futures.ThreadPoolExecutor(4) as pool:
