@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import export
+from jax.typing import DTypeLike
 
 # The kernels count rows, columns and tiles in 32 bits, and round them up. Offsets have 64 bits.
 MAX_DIMENSION = 2**31 - 2**20 - 1
@@ -21,16 +23,37 @@ def one_of(choices: Sequence[Any]) -> str:
     return f"{', '.join(others)} or {last}" if others else last
 
 
+def unwrap(value: Any) -> Any:
+    """What a box such as a Flax variable holds, which may be a pytree; anything else as it is."""
+    is_box = not isinstance(value, jax.Array) and hasattr(type(value), "__jax_array__")
+    return value.__jax_array__() if is_box else value
+
+
+def check_static(name: str, shape: tuple[Any, ...]) -> None:
+    """Refuse the symbolic dimensions of `jax.export`."""
+    if any(map(export.is_symbolic_dim, shape)):
+        raise ValueError(
+            f"{name} has the symbolic shape {shape}, but jax_sgmm needs every dimension when it is "
+            "traced; export once for each size, and pad the tokens up to one of them"
+        )
+
+
+def promote(first: DTypeLike, second: DTypeLike) -> np.dtype:
+    """`jnp.promote_types`, also where the program forbids implicit promotion in its own code."""
+    with jax.numpy_dtype_promotion("standard"):
+        return np.dtype(jnp.promote_types(first, second))
+
+
 def as_array(name: str, value: Any) -> Any:
     """A JAX array as it is, and host data as NumPy, in the dtype that JAX would give it."""
-    if isinstance(value, jax.Array):
-        return value
-    if hasattr(value, "__jax_array__"):  # such as a Flax parameter
-        return value.__jax_array__()
+    value = unwrap(value)
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
     ):
-        return jnp.asarray(value)
+        value = jnp.asarray(value)
+    if isinstance(value, jax.Array):
+        check_static(name, value.shape)
+        return value
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -86,6 +109,7 @@ def is_halves(weight: Any) -> bool:
 
 def check_rank(name: str, shape: tuple[int, ...], *layouts: str) -> None:
     """Require one of `layouts`, such as "[M, K]", and a size within the limits."""
+    check_static(name, shape)
     if len(shape) not in [layout.count(",") + 1 for layout in layouts]:
         raise ValueError(f"{name} must be {one_of(layouts)}, but has shape {shape}")
     if len(shape) == 3:

@@ -13,8 +13,7 @@ from jax_sgmm.backends.specs import TILE, Layout, Operand
 from jax_sgmm.backends.xla import operands as values
 from jax_sgmm.backends.xla import tiles
 from jax_sgmm.gradient_guards import constant
-from jax_sgmm.quantized import Quantized, parts_of, structure_of
-from jax_sgmm.recipes import F32
+from jax_sgmm.quantized import Quantized, check_leaves, parts_of, structure_of
 
 
 def is_tiled(quantized: Quantized) -> bool:
@@ -34,7 +33,7 @@ def own_bounds(quantized: Quantized) -> jax.Array | None:
 
 def as_operand(quantized: Quantized) -> Operand:
     """Its data and scales as they are stored, whatever the view, and with no gradient."""
-    parts = constant(parts_of(quantized))
+    parts = meshes.untagged(constant(parts_of(quantized)))
     if is_tiled(quantized):
         return operands.from_tiles(parts, quantized.block)
     if quantized.ndim == 3:
@@ -62,6 +61,7 @@ def dequantize(quantized: Quantized, dtype: np.dtype) -> jax.Array:
     """`Quantized.dequantize`."""
     if quantized.ndim > (3 if quantized.group_sizes is None else 2):
         return jax.vmap(lambda member: dequantize(member, dtype))(quantized)
+    check_leaves("the Quantized", quantized)
     stored = _stored_value(quantized, dtype)
     if quantized.value is not None:
         stored, value = meshes.vary_together((stored, quantized.value.astype(dtype)))
@@ -87,7 +87,7 @@ def _stored_value(quantized: Quantized, dtype: np.dtype) -> jax.Array:
     def compute(operand: Operand, bounds: Any) -> jax.Array:
         if 0 in shape or (bounds is not None and len(bounds) == 0):
             return jnp.zeros(shape, dtype)
-        value = values.dequantize(operand, np.promote_types(dtype, F32), bounds).astype(dtype)
+        value = values.dequantize(operand, dtype, bounds)
         if length is not None:
             return tiles.from_tiles(value, bounds, length).T
         return value if bounds is None else tiles.zero_dead_rows(value, bounds)

@@ -8,6 +8,11 @@ from jax_sgmm import checks
 from jax_sgmm.backends.specs import Target
 from jax_sgmm.recipes import RECIPES, Recipe
 
+_SKIP_THE_CALL = (
+    "to leave an array unquantized, pass it as it is to scaled_grouped_mm, or to a layer with "
+    "recipe=None"
+)
+
 
 class Formats(NamedTuple):
     """The formats of `y = x @ w`, `dx = dy @ w_for_dx.T` and `dw = x_for_dw.T @ dy`."""
@@ -30,14 +35,22 @@ def float_dtypes(formats: Formats | None) -> tuple[np.dtype, ...]:
     return checks.FLOATS if formats else checks.FLOATS_AND_DOUBLE
 
 
-def find_recipe(name: Any) -> Recipe:
-    """The recipe that a user named."""
+def find_recipe(name: Any, remedy: str = _SKIP_THE_CALL) -> Recipe:
+    """The recipe that a user named. `remedy` says how to do without one."""
     choices = checks.one_of([repr(known) for known in RECIPES])
     if not isinstance(name, str):
-        raise TypeError(f"recipe must be a string, {choices}, but was {name!r}")
+        raise TypeError(f"recipe must be a string, {choices}, but was {name!r}; {remedy}")
     if name not in RECIPES:
-        raise ValueError(f"recipe must be {choices}, but was {name!r}")
+        raise ValueError(f"recipe must be {choices}, but was {name!r}; {remedy}")
     return RECIPES[name]
+
+
+def optional_formats(name: Any) -> Formats | None:
+    """`training_formats` for the functions that also take `recipe=None`."""
+    if name is None:
+        return None
+    find_recipe(name, "pass recipe=None to multiply unquantized, in the arrays' own dtypes")
+    return training_formats(name)
 
 
 def training_formats(name: Any) -> Formats:

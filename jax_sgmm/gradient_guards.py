@@ -7,8 +7,9 @@ from jax.custom_derivatives import SymbolicZero
 
 NO_GRADIENT_FOR_QUANTIZED = (
     "cannot differentiate with respect to the data or scales of a Quantized. Keep it out of the "
-    "differentiated arguments or apply jax.lax.stop_gradient to it; to train, differentiate with "
-    "respect to the unquantized array, through grouped_dense or quantize(differentiable=True)."
+    "differentiated arguments and of the optimizer's parameters, and pass it as an argument of its "
+    "own: even a zero update turns E8M0 scales into NaN. To train, differentiate with respect to "
+    "the unquantized array, through grouped_dense or quantize(differentiable=True)."
 )
 
 

@@ -21,10 +21,13 @@ def _within_int64(number: Any) -> Any:
 
 def integers(name: str, value: Any) -> Any:
     """An integer array. Host data keeps its width, so that no value wraps before it is checked."""
+    value = checks.unwrap(value)
     if all(isinstance(leaf, numbers.Integral) for leaf in jax.tree.leaves(value)):
         value = jax.tree.map(_within_int64, value)
     array = checks.as_array(name, value)
-    if not isinstance(array, jax.Array):
+    if isinstance(array, jax.Array):
+        array = meshes.untagged(array)
+    else:
         array = np.asarray(value, np.int32 if array.size == 0 else None)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(
@@ -93,8 +96,22 @@ def bounds_of(
 
     if total <= _PAIRWISE_GROUPS:
         counted = lax.broadcasted_iota(jnp.int32, (1, 1, total), 2) < jnp.expand_dims(before, -1)
-        return lax.reduce(jnp.where(counted, sizes[None, None], 0), np.int32(0), add, (2,))
-    return jnp.pad(lax.associative_scan(add, sizes), (1, 0))[jnp.clip(before, 0, total)]
+        return _sum_up_to(jnp.where(counted, sizes[None, None], 0), rows)
+    return meshes.take(
+        jnp.pad(lax.associative_scan(add, sizes), (1, 0)), jnp.clip(before, 0, total)
+    )
+
+
+def _sum_up_to(terms: jax.Array, limit: int) -> jax.Array:
+    """The sum over the last axis of terms from 0 to `limit`, stopping at `limit`.
+
+    It uses plain sums, since XLA cannot partition a reduction with a reducer of our own.
+    """
+    if terms.shape[-1] * limit < 2**31:
+        return jnp.minimum(terms.sum(-1, dtype=jnp.int32), limit)
+    high, low = (half.sum(-1, dtype=jnp.int32) for half in (terms >> 16, terms & 0xFFFF))
+    high += low >> 16
+    return jnp.where(high < 2**15, jnp.minimum(high << 16 | low & 0xFFFF, limit), limit)
 
 
 def one_group(rows: int) -> jax.Array:

@@ -16,7 +16,7 @@ from jax_sgmm.backends.specs import Layout, Operand, ProductSpec
 from jax_sgmm.dequantization import as_operand, exact_value, is_tiled
 from jax_sgmm.gradient_guards import NO_GRADIENT_FOR_QUANTIZED
 from jax_sgmm.primitives import Mode, Product
-from jax_sgmm.quantized import Quantized, parts_of, structure_of
+from jax_sgmm.quantized import Quantized, check_leaves, parts_of, structure_of
 from jax_sgmm.recipes import F32
 
 Matrix = jax.Array | Quantized
@@ -29,7 +29,7 @@ def scaled_grouped_mm(
     *,
     bias: ArrayLike | None = None,
     group_offset: Any = None,
-    out_dtype: DTypeLike = jnp.bfloat16,
+    out_dtype: DTypeLike | None = jnp.bfloat16,
     fast_accum: bool = False,
 ) -> jax.Array:
     """Multiply quantized or plain operands group by group, accumulating in float32.
@@ -49,7 +49,7 @@ def scaled_grouped_mm(
         group_sizes: How many positions each group owns. Those in no group count as zeros.
         bias: Added before the result is rounded.
         group_offset: In the first form, the group that `b[0]` serves.
-        out_dtype: bfloat16, float16 or float32.
+        out_dtype: bfloat16 (also for None), float16 or float32.
         fast_accum: Lets the tensor cores' short accumulator run over the whole contraction.
     """
     left, right = (
@@ -67,6 +67,7 @@ def scaled_grouped_mm(
         count = right.shape[:-2] or (sizes.shape if sizes is not None and left.ndim == 2 else ())
         why = f"for a {left.shape} and b {right.shape}"
         checks.check_shape("bias", jnp.shape(bias), (*count, right.shape[-1]), why)
+    out_dtype = jnp.bfloat16 if out_dtype is None else out_dtype
     spec = ProductSpec(checks.as_dtype("out_dtype", out_dtype, checks.FLOATS), bool(fast_accum))
     return _scaled_grouped_mm(spec, left, right, bias, sizes, offset)
 
@@ -75,6 +76,7 @@ def check_operand(
     name: str, operand: Any, *layouts: str, dtypes: tuple[np.dtype, ...] = checks.FLOATS
 ) -> Any:
     """A plain array or a `Quantized` in one of `layouts`, which show where K is."""
+    operand = checks.unwrap(operand)
     if not isinstance(operand, Quantized):
         operand = checks.as_array(name, operand)
         if operand.dtype.itemsize == 1 and jnp.issubdtype(operand.dtype, jnp.floating):
@@ -84,6 +86,8 @@ def check_operand(
             )
         operand = checks.typed_array(name, operand, dtypes)
     checks.check_rank(name, operand.shape, *layouts)
+    if isinstance(operand, Quantized):
+        check_leaves(name, operand)
     k_last = layouts[0].endswith("K]")
     if isinstance(operand, Quantized) and structure_of(operand).transposed == k_last:
         wanted, found = (-1, -2) if k_last else (-2, -1)

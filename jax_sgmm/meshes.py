@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
@@ -25,7 +26,34 @@ def mesh_of(tree: Any) -> AbstractMesh:
 
 def spec_of(array: Any) -> PartitionSpec:
     """How `array` is split over Explicit axes, with one entry for each dimension."""
-    return jax.typeof(array).sharding.spec
+    return PartitionSpec(*jax.typeof(array).sharding.spec.partitions)
+
+
+def keep_reduced(spec: PartitionSpec, array: Any) -> PartitionSpec:
+    """`spec` with the `reduced` tags of `array`, on those axes that `spec` does not split over."""
+    split = {axis for entry in spec for axis in axes_of(entry)}
+    return PartitionSpec(*spec, reduced=jax.typeof(array).sharding.spec.reduced - split)
+
+
+def gradient_type(primal: Any) -> Any:
+    """The type of the gradient for the type `primal`: `unreduced` where that is `reduced`.
+
+    It leaves a gradient's type as it is, since JAX's versions give a transpose rule either one.
+    """
+    spec = primal.sharding.spec
+    swapped = PartitionSpec(*spec.partitions, unreduced=spec.reduced | spec.unreduced)
+    return primal.update(sharding=primal.sharding.update(spec=swapped))
+
+
+def untagged(tree: Tree) -> Tree:
+    """The arrays without `reduced` or `unreduced` tags, which most of JAX's operations refuse."""
+
+    def untag(array: jax.Array) -> jax.Array:
+        spec = jax.typeof(array).sharding.spec
+        tagged = spec.reduced or spec.unreduced
+        return reshard(array, mesh_of(array), spec_of(array)) if tagged else array
+
+    return jax.tree.map(untag, tree)
 
 
 def axes_of(entry: Any) -> tuple[str, ...]:
@@ -75,13 +103,30 @@ def left_to_partitioner(function: Callable, result: NamedSharding) -> Callable:
     return jax.sharding.auto_axes(function, axes=result.mesh.explicit_axes, out_sharding=result)
 
 
+def take(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`array[index]` for indices in bounds, with the result's sharding named on Explicit axes.
+
+    JAX cannot infer it if `array` is split, or if `vmap` splits a batch of `index` alone.
+    """
+    array, mesh, sharding = untagged(jnp.asarray(array)), mesh_of((array, index)), None
+    if mesh.explicit_axes:
+        index = replicate(index)
+        sharding = NamedSharding(mesh, PartitionSpec(*spec_of(index), *spec_of(array)[1:]))
+    return array.at[index].get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=sharding
+    )
+
+
 def vary_together(tree: Tree) -> Tree:
     """Inside `shard_map`, make every array vary over all the axes that any of them does."""
-    leaves = jax.tree.leaves(tree)
-    axes = frozenset().union(*(jax.typeof(leaf).mat.varying for leaf in leaves))
+    kinds = [jax.typeof(leaf).mat for leaf in jax.tree.leaves(tree)]
+    axes = frozenset().union(*(kind.varying | kind.reduced for kind in kinds))
 
     def vary(leaf: jax.Array) -> jax.Array:
-        missing = tuple(sorted(axes - jax.typeof(leaf).mat.varying))
-        return lax.pcast(leaf, missing, to="varying") if missing else leaf
+        kind = jax.typeof(leaf).mat
+        # One cast takes either `reduced` axes or invariant ones.
+        for missing in (kind.reduced, axes - kind.varying - kind.reduced):
+            leaf = lax.pcast(leaf, tuple(sorted(missing)), to="varying") if missing else leaf
+        return leaf
 
     return jax.tree.map(vary, tree)

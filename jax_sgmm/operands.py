@@ -10,9 +10,7 @@ import numpy as np
 from jax_sgmm.backends.specs import TILE, Layout, Operand, Parts
 from jax_sgmm.backends.xla import tiles
 from jax_sgmm.backends.xla.operands import dequantize
-from jax_sgmm.recipes import E2M1, E4M3, E8M0, F32, NARROW_SCALES, Block
-
-BF16 = np.dtype(jnp.bfloat16)
+from jax_sgmm.recipes import BF16, E2M1, E4M3, E8M0, F32, NARROW_SCALES, Block
 
 
 def is_plain(operand: Operand) -> bool:

@@ -105,6 +105,7 @@ def quantize_weights(w: Any, recipe: str = "blockwise") -> Any:
         `(forward, backward)`: the right operands of `x @ w` and of `dy @ w.mT`, with no gradient.
         For a tuple `(gate, up)` of weights, one such pair for each.
     """
+    w = checks.unwrap(w)
     if checks.is_halves(w):
         return tuple(quantize_weights(half, recipe) for half in w)
     formats, w = training_formats(recipe), checks.typed_array("w", w, checks.FLOATS)

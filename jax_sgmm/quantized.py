@@ -1,16 +1,18 @@
 """`Quantized`, the pytree of elements and scales."""
 
 import dataclasses
+import json
 import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import export
 from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sgmm import checks, groups
+from jax_sgmm import checks, cuts, groups
 from jax_sgmm.backends.specs import Parts
 from jax_sgmm.gradient_guards import rounded_from
 from jax_sgmm.recipes import E2M1, E4M3, E5M2, F32, NARROW_SCALES, Block
@@ -71,16 +73,23 @@ class Quantized:
     def _fill(self, structure: Structure, leaves: Any) -> None:
         vars(self).update(zip(_LEAVES, (*leaves, None), strict=False), _structure=structure)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure | cuts.Tracked]:
         names = _LEAVES if self._structure.differentiable else _LEAVES[:-1]
         keyed = [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in names]
-        return keyed, self._structure
+        extent, origin = _extent(self), vars(self).get("_origin")
+        if extent is None or not (origin or cuts.can_hide_a_cut(extent, self.block)):
+            return keyed, self._structure
+        return keyed, cuts.Tracked(self._structure, origin or extent, origin is not None)
 
     @classmethod
-    def tree_unflatten(cls, structure: Structure, leaves: Any) -> "Quantized":
+    def tree_unflatten(cls, structure: Structure | cuts.Tracked, leaves: Any) -> "Quantized":
         # Unchecked, since transformations pass placeholders and extra leading axes.
         quantized = object.__new__(cls)
-        quantized._fill(structure, leaves)
+        quantized._fill(_bare(structure), leaves)
+        if isinstance(structure, cuts.Tracked):
+            extent = _extent(quantized)
+            if extent and cuts.is_displaced(structure.origin, extent, quantized.block):
+                vars(quantized)["_origin"] = structure.origin
         return quantized
 
     def __getattribute__(self, name: str) -> Any:
@@ -113,12 +122,16 @@ class Quantized:
     def mT(self) -> "Quantized":
         """The view with the last two axes swapped. No data moves."""
         structure = self._structure._replace(transposed=not self._structure.transposed)
-        return self.tree_unflatten(structure, [vars(self)[name] for name in _LEAVES])
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), _structure=structure)
+        return view
 
-    def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    def dequantize(self, dtype: DTypeLike | None = jnp.float32) -> jax.Array:
         """The value as an ordinary array, computed in float32 and rounded to `dtype`."""
         from jax_sgmm.dequantization import dequantize  # which imports this module
 
+        checks.check_static("the Quantized", parts_of(self).data.shape)
+        dtype = F32 if dtype is None else dtype
         return dequantize(self, checks.as_dtype("dtype", dtype, checks.FLOATS_AND_DOUBLE))
 
     def __repr__(self) -> str:
@@ -140,6 +153,42 @@ def structure_of(quantized: Quantized) -> Structure:
 def parts_of(quantized: Quantized) -> Parts:
     """The data and scales of `quantized`, without the guard that users get on their gradient."""
     return Parts(*(vars(quantized)[name] for name in Parts._fields))
+
+
+def _bare(structure: Structure | cuts.Tracked) -> Structure:
+    return structure.structure if isinstance(structure, cuts.Tracked) else structure
+
+
+def _extent(quantized: Quantized) -> cuts.Extent | None:
+    fields = vars(quantized)
+    splits_rows = fields["_structure"].ragged_length is None
+    return cuts.extent_of(parts_of(quantized), fields["group_sizes"] if splits_rows else None)
+
+
+def check_leaves(name: str, quantized: Quantized) -> None:
+    """Refuse a matrix or stack whose leaves were sliced or sharded out of step with its blocks."""
+    block, _, length, _ = structure_of(quantized)
+    parts, sizes = parts_of(quantized), quantized.group_sizes
+    cuts.check_shapes(name, parts, sizes, quantized.value, block, length)
+    if (origin := vars(quantized).get("_origin")) and (extent := _extent(quantized)):
+        cuts.check_origin(name, origin, extent, block)
+
+
+def _serialize(structure: Structure | cuts.Tracked) -> bytes:
+    return json.dumps(_bare(structure)._asdict()).encode()
+
+
+def _deserialize(serialized: bytes) -> Structure:
+    fields = json.loads(serialized)
+    return Structure(**fields | {"block": check_block(fields["block"])})
+
+
+export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jax_sgmm.Quantized",
+    serialize_auxdata=_serialize,
+    deserialize_auxdata=_deserialize,
+)
 
 
 def check_block(block: Any) -> Block | None:
@@ -180,8 +229,7 @@ def _check_scale(scale: Any, block: Block | None, shape: tuple[int, ...]) -> Any
             "scale needs block=(r, k), the extent of one of its entries; pass a scale for whole "
             "matrices as group_scale"
         )
-    scale, (r, k) = checks.scale_array("scale", scale, SCALES), block
-    expected = (*shape[:-2], -(-shape[-2] // r), -(-shape[-1] // k) if k else 1)
+    scale, expected = checks.scale_array("scale", scale, SCALES), cuts.scale_shape(shape, block)
     checks.check_shape("scale", scale.shape, expected, f"for data {shape} and block={block}")
     return scale
 

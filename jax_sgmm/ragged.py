@@ -4,14 +4,13 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm import checks, groups
 from jax_sgmm.backends.specs import Layout, Operand, ProductSpec
 from jax_sgmm.dequantization import as_operand, exact_dtype
-from jax_sgmm.formats import float_dtypes, training_formats
+from jax_sgmm.formats import float_dtypes, optional_formats
 from jax_sgmm.matmul import check_operand
 from jax_sgmm.primitives import Mode, Product
 from jax_sgmm.quantized import Quantized
@@ -41,7 +40,7 @@ def ragged_dot(
         out_sharding: The result's sharding on Explicit mesh axes.
         recipe: How to quantize the operands, or None not to.
     """
-    formats = None if recipe is None else training_formats(recipe)
+    formats = optional_formats(recipe)
     dtypes = float_dtypes(formats)
     x = checks.typed_array("lhs", lhs, dtypes)
     checks.check_rank("lhs", x.shape, "[M, K]")
@@ -52,7 +51,7 @@ def ragged_dot(
     offset = groups.check_offset(group_offset, sizes, "rhs", w.shape[0])
     frozen = isinstance(w, Quantized)
     if preferred_element_type is None:
-        preferred_element_type = x.dtype if frozen else jnp.promote_types(x.dtype, w.dtype)
+        preferred_element_type = x.dtype if frozen else checks.promote(x.dtype, w.dtype)
     dtype = checks.as_dtype("preferred_element_type", preferred_element_type, dtypes)
     spec = ProductSpec(dtype, full_precision=_keeps_all_bits(precision) or formats is not None)
     result = _ragged_dot(Product(Mode.Y, spec, formats, frozen), x, w, sizes, offset)
@@ -81,5 +80,5 @@ def _ragged_dot(product: Product, x: jax.Array, w: Any, sizes: Any, offset: Any)
         if w.value is None:
             return product(Operand(x), as_operand(w), bounds)
         # Its gradient passes through this dtype, and must not be rounded on the way.
-        w = w.dequantize(jnp.promote_types(exact_dtype(w), w.value.dtype))
+        w = w.dequantize(checks.promote(exact_dtype(w), w.value.dtype))
     return product(Operand(x), Operand(w, layout=Layout.K_FIRST), bounds)

@@ -46,4 +46,4 @@ def _tile_scales(scale: jax.Array, width: int, bounds: jax.Array, count: int) ->
     tile = jnp.arange(count, dtype=jnp.int32)[:, None] - first_tile
     column = start + tile * (TILE // width) + jnp.arange(TILE // width, dtype=jnp.int32)[None]
     column = jnp.where(column < end, column, scale.shape[1])
-    return jnp.take(scale.T, column, axis=0, mode="fill", fill_value=1).mT
+    return tiles.take_or_fill(scale.T, column, 1).mT

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sgmm import checks, groups, primitives
+from jax_sgmm import checks, groups, meshes, primitives
 from jax_sgmm.activations import find_activation
 from jax_sgmm.backends.specs import TILE, PackedSpec
 from jax_sgmm.quantization import check_axes
@@ -105,7 +105,8 @@ def _members(heights: jax.Array, widths: jax.Array, capacity: int) -> jax.Array:
 def _quantize(
     x: jax.Array, dy: jax.Array | None, heights: jax.Array, widths: jax.Array, spec: PackedSpec
 ) -> list[Any]:
-    size = x.size
+    x, dy = meshes.untagged((x, dy))
+    size, (heights, widths) = x.size, map(meshes.replicate, (heights, widths))
     x, dy = jax.tree.map(lambda array: jnp.pad(array, (0, -size % TILE**2)), (x, dy))
     results: Any = primitives.quantize_packed(
         x, dy, _members(heights, widths, size // TILE**2), spec

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sgmm import checks, groups, matmul
+from jax_sgmm import checks, groups, matmul, meshes
 from jax_sgmm.interop.scaling import Scales, Side, check_scales, to_quantized
 from jax_sgmm.interop.storage import BYTE, unpack_fp4
 from jax_sgmm.quantized import ELEMENTS
@@ -29,8 +29,8 @@ def scaled_grouped_mm(
     swizzle_b: Any = None,
     bias: ArrayLike | None = None,
     offs: Any = None,
-    output_dtype: DTypeLike = jnp.bfloat16,
-    contraction_dim: Sequence[int] = (),
+    output_dtype: DTypeLike | None = jnp.bfloat16,
+    contraction_dim: Sequence[int] | None = (),
     use_fast_accum: bool = False,
 ) -> jax.Array:
     """`torch.nn.functional.scaled_grouped_mm`, which here takes a bias and zeroes dead rows.
@@ -42,7 +42,8 @@ def scaled_grouped_mm(
         mat_b: `[K, N]` or `[G, K, N]`, likewise. The kernels read its transpose, so under `jit`
             pass `w.mT` for weights that are stored `[G, N, K]`, and nothing is moved.
         offs: The end of each group along the split axis. Two stacks take none.
-        contraction_dim: Empty, or `(-1, -2)`.
+        output_dtype: bfloat16 (also for None), float16 or float32.
+        contraction_dim: Empty, None, or `(-1, -2)`.
     """
     a, a_shape = _check_matrix("mat_a", mat_a, -1, "[M, K]", "[G, M, K]")
     b, b_shape = _check_matrix("mat_b", mat_b, -2, "[K, N]", "[G, K, N]")
@@ -51,13 +52,14 @@ def scaled_grouped_mm(
             f"mat_a {a.shape} has K = {a_shape[-1]} and mat_b {b.shape} has K = {b_shape[-1]}, but "
             "they must be equal; mat_b is [..., K, N], and a uint8 holds two elements"
         )
-    if np.ravel(contraction_dim).tolist() not in ([], [-1, -2]):
+    if np.ravel(np.asarray(contraction_dim)).tolist() not in ([], [None], [-1, -2]):
         raise ValueError(f"contraction_dim must be () or (-1, -2), but was {contraction_dim!r}")
     sizes = _sizes_from_ends(offs, a_shape, b_shape)
     count, splits_k = _group_count(sizes, a_shape, b_shape), a.ndim == b.ndim == 2
     left, right = Side("a", a_shape, count, splits_k), Side("b", b_shape, count, splits_k)
     scales_a = check_scales(left, scale_a, scale_recipe_a, swizzle_a, sizes)
     scales_b = check_scales(right, scale_b, scale_recipe_b, swizzle_b, sizes)
+    output_dtype = jnp.bfloat16 if output_dtype is None else output_dtype
     dtype = checks.as_dtype("output_dtype", output_dtype, checks.FLOATS)
     bias = None if bias is None else checks.as_array("bias", bias)
     return _multiply(a, scales_a, b, scales_b, sizes, bias, dtype, bool(use_fast_accum))
@@ -85,6 +87,7 @@ def _sizes_from_ends(offs: Any, a: Shape, b: Shape) -> Any:
     checks.check_group_count("offs", len(ends))
     length = a[0] if len(b) == 3 else b[0] if len(a) == 3 else a[1]
     if isinstance(ends, jax.Array):
+        ends = meshes.replicate(ends)
         return jnp.diff(jnp.pad(lax.cummax(groups.clip_to_int32(ends, 0, length)), (1, 0)))
     sizes = np.diff(groups.clip_to_int32(ends, -1, length + 1), prepend=0)
     if (sizes < 0).any() or sizes.sum() > length:
@@ -117,6 +120,7 @@ def _multiply(
     out_dtype: np.dtype,
     fast_accum: bool,
 ) -> jax.Array:
+    a, scales_a, b, scales_b = meshes.untagged((a, scales_a, b, scales_b))
     left, right = (
         to_quantized(unpack_fp4(data) if data.dtype == BYTE else data, scales, sizes)
         for data, scales in ((a, scales_a), (b.mT, scales_b))

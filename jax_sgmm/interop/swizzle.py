@@ -85,5 +85,4 @@ def _position(row: jax.Array, column: jax.Array, width: Any) -> jax.Array:
 
 def _gather(flat: jax.Array, positions: jax.Array) -> jax.Array:
     """Sizes on the device cannot raise, so a scale past the end of `flat` reads as NaN."""
-    padded = jnp.pad(flat.view(BYTE), (0, 1), constant_values=_NAN_BYTE)
-    return jnp.take(padded, positions, mode="clip").view(flat.dtype)
+    return tiles.take_or_fill(flat.view(BYTE), positions, _NAN_BYTE).view(flat.dtype)

@@ -234,7 +234,12 @@ def _weight_gradients(
 ) -> tuple[Any, Any]:
     dw = dbias = None
     if x is not None and dy.columns is not None:
-        product = Product(Mode.DW, ProductSpec(wanted.dw.dtype), chain.formats)
+        product = Product(
+            Mode.DW,
+            ProductSpec(wanted.dw.dtype),
+            chain.formats,
+            unreduced=wanted.dw.sharding.spec.unreduced,
+        )
         dw = product(x, dy.columns, bounds, model=model, like=wanted.dw)
     if dy.dbias is not None:
         dbias = meshes.shard_like(dy.dbias.astype(wanted.dbias.dtype), wanted.dbias)
@@ -248,7 +253,8 @@ def _chain(chain: Chain, x: jax.Array, stages: Any, bounds: jax.Array) -> jax.Ar
 
 def _chain_forward(chain: Chain, x: Any, stages: Any, bounds: Any) -> tuple[jax.Array, Any]:
     def owed(primal: Any) -> Any:
-        return jax.typeof(primal.value) if primal is not None and primal.perturbed else None
+        wanted = primal is not None and primal.perturbed
+        return meshes.gradient_type(jax.typeof(primal.value)) if wanted else None
 
     demand = _Demand(
         x.value.dtype,

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_sgmm import checks, groups
+from jax_sgmm import checks, groups, meshes
 from jax_sgmm.activations import ClampedSwiGLU, find_activation
-from jax_sgmm.formats import Formats, float_dtypes, training_formats
+from jax_sgmm.backends.specs import Activation
+from jax_sgmm.formats import Formats, float_dtypes, optional_formats
 from jax_sgmm.layers import layout
 from jax_sgmm.layers.chain import Chain, run_chain
 from jax_sgmm.layers.stages import Branch, Names, Stage, check_stage
@@ -87,7 +88,7 @@ def moe_mlp(
 
 def check_tokens(x: Any, recipe: Any) -> tuple[Formats | None, Any]:
     """The formats of `recipe`, and `x` as an array that they apply to."""
-    formats = None if recipe is None else training_formats(recipe)
+    formats = optional_formats(recipe)
     x = checks.typed_array("x", x, float_dtypes(formats))
     checks.check_rank("x", x.shape, "[tokens, features]")
     return formats, x
@@ -98,7 +99,7 @@ def check_mlp(
 ) -> tuple[Chain, tuple[Stage, Stage]]:
     """The two stages of an MLP on rows like `x`."""
     function = find_activation(activation)
-    prepared = (None, None) if prepared is None else prepared
+    prepared = (None, None) if prepared is None else checks.unwrap(prepared)
     if not isinstance(prepared, tuple | list) or len(prepared) != 2:
         raise TypeError(
             "w_quantized must be (quantize_weights(w_in, recipe), quantize_weights(w_out, recipe))"
@@ -107,10 +108,24 @@ def check_mlp(
     inner, outer = map(Branch, weights, biases, prepared)
     names = Names("w_in", "b_in", "w_quantized[0]"), Names("w_out", "b_out", "w_quantized[1]")
     first, width = check_stage(names[0], inner, x.shape[1], function, formats)
-    second, columns = check_stage(names[1], outer, width, None, formats)
+    origin = _origin_of_width(first, function)
+    second, columns = check_stage(names[1], outer, width, None, formats, origin)
     expected = (expert_count((first,)), width, columns)
     checks.check_shape("w_out", second[0].weight.shape, expected, "to have the experts of w_in")
     return Chain("moe_mlp", (function, None), formats), (first, second)
+
+
+def _origin_of_width(first: Stage, activation: Activation | None) -> str:
+    """How the hidden rows come by their width, for an error message."""
+    columns = first[0].weight.shape[2]
+    if activation is None or not activation.gated:
+        return " (the width of w_in, which only a gated activation such as 'swiglu' would halve)"
+    if len(first) == 2:
+        return " (the width of each of gate and up)"
+    return (
+        f" (the gated activation halves the width {columns} of w_in; to keep it, pass "
+        "w_in=(gate, up) or an activation without a gate, such as 'gelu')"
+    )
 
 
 def expert_count(stages: tuple[Stage, ...]) -> int:
@@ -120,6 +135,7 @@ def expert_count(stages: tuple[Stage, ...]) -> int:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run(chain: Chain, x: jax.Array, stages: Any, sizes: Any, offset: Any) -> jax.Array:
+    x = meshes.untagged(x)
     bounds = groups.bounds_of(sizes, len(x), offset, expert_count(stages))
     found = layout.find_layout(x, stages, chain.formats)
     if found is None:

@@ -60,17 +60,20 @@ def run_on_shards(
     """The sum over the expert axes of `body(*by_row, by_expert)`, sharded like `by_row[0]`."""
     mesh, rows, experts = layout
 
-    def place(tree: Any, axes: tuple[str, ...]) -> Any:
-        def spec(leaf: jax.Array) -> PartitionSpec:
-            return PartitionSpec(axes or None, *[None] * (leaf.ndim - 1))
+    def spec(leaf: jax.Array, axes: tuple[str, ...]) -> PartitionSpec:
+        return PartitionSpec(axes or None, *[None] * (leaf.ndim - 1))
 
-        return jax.tree.map(lambda leaf: meshes.reshard(leaf, mesh, spec(leaf)), tree)
+    def expert_spec(leaf: jax.Array) -> PartitionSpec:
+        """Weights that are `reduced` over the rows' axes get a gradient without an all-reduce."""
+        tags = jax.typeof(leaf).sharding.spec.reduced & set(rows)
+        return PartitionSpec(*spec(leaf, experts), reduced=tags)
 
     def add_up(by_row: Any, by_expert: Any) -> jax.Array:
         share = body(*by_row, by_expert)
         return (lax.psum(share, experts) if experts else share).astype(by_row[0].dtype)
 
-    per_row, per_expert = PartitionSpec(rows or None), PartitionSpec(experts or None)
-    on_shards = jax.shard_map(add_up, mesh=mesh, in_specs=(per_row, per_expert), out_specs=per_row)
-    result = on_shards(place(by_row, rows), place(by_expert, experts))
+    specs = tuple(spec(leaf, rows) for leaf in by_row), jax.tree.map(expert_spec, by_expert)
+    placed = jax.tree.map(lambda x, spec: meshes.reshard(x, mesh, spec), (by_row, by_expert), specs)
+    per_row = PartitionSpec(rows or None)
+    result = jax.shard_map(add_up, mesh=mesh, in_specs=specs, out_specs=per_row)(*placed)
     return meshes.reshard(result, mesh, PartitionSpec(meshes.spec_of(by_row[0])[0], None))

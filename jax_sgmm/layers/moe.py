@@ -75,7 +75,7 @@ def _device_count(axis_name: Any) -> int:
 def _moe_layer(
     chain: Chain, axis_name: Any, x: jax.Array, ids: jax.Array, gates: jax.Array, stages: Any
 ) -> jax.Array:
-    ids = groups.clip_to_int32(ids, -1, _LARGEST_ID)
+    ids, (x, gates) = groups.clip_to_int32(ids, -1, _LARGEST_ID), meshes.untagged((x, gates))
     mesh = meshes.mesh_of((x, stages))
     rows = NamedSharding(mesh, PartitionSpec(meshes.spec_of(x)[0], None))
     if axis_name is not None or mesh.manual_axes:
@@ -113,7 +113,7 @@ def _mixture(
     """What this device's experts add to each token, unrounded if others along `axes` add more."""
     experts, dtype = (
         expert_count(stages),
-        jnp.promote_types(x.dtype, "float32") if axes else x.dtype,
+        checks.promote(x.dtype, "float32") if axes else x.dtype,
     )
     ids -= layout.first_index(axes, experts)
     x, ids, gates, stages = meshes.vary_together((x, ids, gates, stages))

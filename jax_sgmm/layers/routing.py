@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_sgmm.backends.xla.activations import widen
+from jax_sgmm.meshes import take
 
 
 class Routes(NamedTuple):
@@ -26,18 +27,16 @@ def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
     keys, choice = lax.sort((keys, positions), num_keys=1, is_stable=True)
     row = jnp.zeros_like(choice).at[choice].set(positions, unique_indices=True)
     # The last row of each expert marks its end. An expert without rows ends where it starts.
-    marks = jnp.where(keys < jnp.append(keys[1:], experts), keys + 1, experts + 1)
-    edges = lax.cummax(jnp.zeros(experts + 1, jnp.int32).at[marks].set(positions + 1, mode="drop"))
+    # All other rows write to a spare last entry.
+    following = lax.pad(keys, jnp.int32(experts), [(-1, 1, 0)])
+    marks = jnp.where(keys < following, keys + 1, experts + 1)
+    edges = lax.cummax(jnp.zeros_like(keys, shape=experts + 2).at[marks].set(positions + 1)[:-1])
     bounds = jnp.stack([edges[:-1], edges[1:]], axis=1)
     return Routes(choice, row.reshape(ids.shape), edges[-1]), bounds
 
 
-def _take(array: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def _to_rows(tokens: jax.Array, routes: Routes) -> jax.Array:
-    return _take(tokens, routes.choice // routes.row.shape[1])
+    return take(tokens, routes.choice // routes.row.shape[1])
 
 
 def _to_tokens(rows: jax.Array, routes: Routes, gates: jax.Array | None = None) -> jax.Array:
@@ -45,7 +44,7 @@ def _to_tokens(rows: jax.Array, routes: Routes, gates: jax.Array | None = None) 
 
     def term(j: int) -> jax.Array:
         live = routes.row[:, j, None] < routes.live_rows
-        value = jnp.where(live, widen(_take(rows, routes.row[:, j])), 0)
+        value = jnp.where(live, widen(take(rows, routes.row[:, j])), 0)
         return value if gates is None else value * jnp.where(live, widen(gates[:, j, None]), 0)
 
     # A chain of additions fuses with its gathers into one pass, which a reduction may not.
@@ -78,9 +77,9 @@ def _combine_backward(dtype: Any, residuals: Any, dy: jax.Array) -> tuple[Any, A
     rows, gates, routes = residuals
     live = (jnp.arange(len(rows), dtype=jnp.int32) < routes.live_rows)[:, None]
     spread = widen(_to_rows(dy, routes))
-    weights = jnp.where(live, widen(_take(gates.ravel(), routes.choice))[:, None], 0)
+    weights = jnp.where(live, widen(take(gates.ravel(), routes.choice))[:, None], 0)
     dots = jnp.where(live, spread * jnp.where(live, widen(rows), 0), 0).sum(axis=1)
-    return (spread * weights).astype(rows.dtype), _take(dots, routes.row).astype(gates.dtype), None
+    return (spread * weights).astype(rows.dtype), take(dots, routes.row).astype(gates.dtype), None
 
 
 combine.defvjp(_combine_forward, _combine_backward)

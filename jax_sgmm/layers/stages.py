@@ -10,7 +10,7 @@ from jax_sgmm.activations import output_width
 from jax_sgmm.backends.specs import Activation, Target
 from jax_sgmm.formats import Formats, float_dtypes
 from jax_sgmm.matmul import check_operand
-from jax_sgmm.quantized import Quantized, parts_of, structure_of
+from jax_sgmm.quantized import Quantized, check_leaves, parts_of, structure_of
 
 
 class Branch(NamedTuple):
@@ -42,11 +42,15 @@ def check_stage(
     width: int,
     activation: Activation | None,
     formats: Formats | None,
+    origin: str = "",
 ) -> tuple[Stage, int]:
-    """The stage that takes rows of `width`, and the width that its activation gives."""
-    weight, bias, prepared = given
+    """The stage that takes rows of `width`, and the width that its activation gives.
+
+    `origin` says in an error message where `width` comes from.
+    """
+    weight, bias, prepared = map(checks.unwrap, given)
     if not checks.is_halves(weight):
-        branch = _check_branch(names, given, width, formats)
+        branch = _check_branch(names, given, width, formats, origin)
         return (branch,), output_width(activation, names.weight, branch.weight.shape)
     if len(weight) != 2 or activation is None or not activation.gated:
         raise ValueError(
@@ -68,11 +72,13 @@ def check_stage(
     return (gate, up), gate.weight.shape[2]
 
 
-def _check_branch(names: Names, given: Branch, width: int, formats: Formats | None) -> Branch:
-    (weight, bias, prepared), dtypes = given, float_dtypes(formats)
+def _check_branch(
+    names: Names, given: Branch, width: int, formats: Formats | None, origin: str = ""
+) -> Branch:
+    (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
     weight = check_operand(names.weight, weight, "[G, K, N]", dtypes=dtypes)
     count, _, columns = weight.shape
-    why = f"to multiply rows of {width}"
+    why = f"to multiply rows of {width}{origin}"
     checks.check_shape(names.weight, weight.shape, (count, width, columns), why)
     if isinstance(bias, tuple) and any(np.ndim(half) == 2 for half in bias):
         raise ValueError(
@@ -95,6 +101,7 @@ def _check_prepared(
     if formats is None or isinstance(weight, Quantized):
         reason = "recipe is None" if formats is None else f"{names.weight} is already Quantized"
         raise ValueError(f"{names.prepared} was given, but {reason}; leave it out")
+    prepared = tuple(map(checks.unwrap, prepared)) if _is_pair(prepared) else prepared
     if not _is_pair(prepared) or not all(isinstance(one, Quantized) for one in prepared):
         raise TypeError(f"{names.prepared} must be the pair from {source}, but was {prepared!r}")
     (count, k, n), (forward, backward) = weight.shape, prepared
@@ -107,6 +114,8 @@ def _check_prepared(
             f"{names.prepared} is {prepared!r}, which does not go with {names.weight} of shape "
             f"{weight.shape} and recipe {formats.name!r}; make it with {source}"
         )
+    for quantized in prepared:
+        check_leaves(names.prepared, quantized)
     return forward, backward
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import export, lax
 
 from jax_sgmm.backends.specs import Backend
 from jax_sgmm.checks import MAX_DIMENSION, MAX_GROUPS
@@ -29,6 +29,8 @@ def run(call: Call, backend: Backend, split: Split, operands: Sequence[jax.Array
     size = signature.results[0].shape[0]
     if size == 0:
         return [jnp.zeros(result.shape, result.dtype) for result in signature.results]
+    if export.is_symbolic_dim(size):
+        return _loop(run_inner, mapped, operands)
     member = call.inner.signature(
         [x.update(shape=x.shape[has:]) for x, has in zip(signature.operands, mapped, strict=True)]
     )

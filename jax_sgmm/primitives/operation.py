@@ -65,6 +65,10 @@ class Operation:
         """Whether a result's row depends on other rows of its group, which labels cannot show."""
         return False
 
+    def unreduced_axes(self, split: Split) -> frozenset[str]:
+        """The mesh axes over which `run` leaves its results as partial sums."""
+        return frozenset()
+
     def labels(self, *args: Any) -> list[str]:
         """The labels of each leaf of `args`."""
         raise NotImplementedError
@@ -81,8 +85,13 @@ class Operation:
         """The results and their tangents. A zero in `tangents` is None."""
         raise NotImplementedError
 
-    def transpose(self, args: Any, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        """The cotangent of the one array that is missing from `args`."""
+    def transpose(
+        self, args: Any, cotangent: jax.Array, dtype: np.dtype, unreduced: frozenset[str]
+    ) -> jax.Array:
+        """The cotangent of the one array that is missing from `args`.
+
+        It may be left as partial sums over the mesh axes in `unreduced`.
+        """
         raise NotImplementedError
 
 

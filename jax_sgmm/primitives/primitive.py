@@ -11,10 +11,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 
-from jax_sgmm import backends, meshes
+from jax_sgmm import backends, checks, meshes
 from jax_sgmm.primitives import batching as batched
 from jax_sgmm.primitives import sharding
-from jax_sgmm.primitives.operation import Call, Dims, Operation, Split
+from jax_sgmm.primitives.operation import Call, Dims, Operation
 
 
 def define(name: str) -> Primitive:
@@ -61,16 +61,24 @@ def _bind(
     if not mesh.explicit_axes:
         return bind(*operands)
 
-    def place(arrays: Sequence[Any], labels: list[Dims], split: Split) -> list[jax.Array]:
-        pairs = zip(arrays, labels, strict=True)
-        return [meshes.reshard(x, mesh, sharding.spec_of(dims, split)) for x, dims in pairs]
-
     signature = call.signature(operands)
     specs = [*map(meshes.spec_of, operands), *result_specs]
     split = sharding.plan(signature, mesh, specs)
-    results = bind(*place(operands, signature.operand_dims, split))
+
+    def place(operand: jax.Array, dims: Dims) -> jax.Array:
+        spec = sharding.spec_of(dims, split)
+        # `vmap`, which the rules of a batched call use, refuses tags.
+        return meshes.reshard(
+            operand, mesh, spec if call.batches else meshes.keep_reduced(spec, operand)
+        )
+
+    results = bind(*map(place, operands, signature.operand_dims))
     restored = sharding.restore_rows(signature, mesh, specs, split)
-    return place(results, signature.result_dims, restored)
+    unreduced = call.operation.unreduced_axes(split)
+    return [
+        meshes.reshard(result, mesh, sharding.spec_of(dims, restored, unreduced))
+        for result, dims in zip(results, signature.result_dims, strict=True)
+    ]
 
 
 def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
@@ -86,12 +94,13 @@ def _compiled(primitive: Primitive, **params: Any) -> Callable:
 def _result_types(*operands: Any, call: Call, devices: Any) -> list[Any]:
     signature, mesh = call.signature(operands), meshes.mesh_of_types(operands)
     split = sharding.plan(signature, mesh, [operand.sharding.spec for operand in operands])
+    unreduced = call.operation.unreduced_axes(split)
     return [
         operands[0].update(
             shape=result.shape,
             dtype=result.dtype,
             weak_type=False,
-            sharding=NamedSharding(mesh, sharding.spec_of(dims, split)),
+            sharding=NamedSharding(mesh, sharding.spec_of(dims, split, unreduced)),
         )
         for result, dims in zip(signature.results, signature.result_dims, strict=True)
     ]
@@ -131,15 +140,21 @@ def _transpose(cotangents: Any, *operands: Any, call: Call, devices: Any) -> lis
     (index,) = [index for index, x in enumerate(operands) if ad.is_undefined_primal(x)]
     if isinstance(cotangent, ad.Zero):
         return [None] * len(operands)
-    wanted = operands[index].aval
+    wanted = meshes.gradient_type(operands[index].aval)
+    shared = tuple(level for level, mapped in enumerate(call.batches) if not mapped[index])
+    # The gradients of a batch's members are added before they are rounded.
+    dtype = checks.promote(wanted.dtype, jnp.float32) if shared else wanted.dtype
 
     def rule(known: Any, cotangent: jax.Array) -> jax.Array:
-        return call.operation.transpose(call.tree.unflatten(known), cotangent, wanted.dtype)
+        return call.operation.transpose(
+            call.tree.unflatten(known), cotangent, dtype, wanted.sharding.spec.unreduced
+        )
 
     known = [None if ad.is_undefined_primal(x) else x for x in operands]
     result = _over_batches(call, rule, second_like_operands=False)(known, cotangent)
-    shared = tuple(level for level, mapped in enumerate(call.batches) if not mapped[index])
-    result = meshes.shard_like(result.sum(shared) if shared else result, wanted)
+    result = meshes.shard_like(
+        result.sum(shared).astype(wanted.dtype) if shared else result, wanted
+    )
     return [result if position == index else None for position in range(len(operands))]
 
 

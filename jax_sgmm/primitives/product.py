@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sgmm import meshes, operands
+from jax_sgmm import checks, meshes, operands
 from jax_sgmm.backends.specs import (
     TILE,
     Backend,
@@ -86,6 +86,7 @@ class Product(Operation):
     spec: ProductSpec
     formats: Formats | None = None
     frozen: bool = False  # the weights are used as they are, even if plain
+    unreduced: frozenset[str] = frozenset()  # mesh axes over which `dw` need not be added up
 
     def __call__(
         self,
@@ -96,7 +97,11 @@ class Product(Operation):
         model: jax.Array | None = None,
         **options: Any,
     ) -> jax.Array:
-        return primitive.apply(_product_p, self, (a, b, bounds, bias, model), **options)
+        # XLA's partitioner, which takes over beside Auto axes, knows no partial sums.
+        product = self
+        if self.unreduced and meshes.mesh_of((a, b)).auto_axes:
+            product = dataclasses.replace(self, unreduced=frozenset())
+        return primitive.apply(_product_p, product, (a, b, bounds, bias, model), **options)
 
     def __repr__(self) -> str:
         return f"{self.mode.name.lower()}({self.formats.name if self.formats else None})"
@@ -104,6 +109,9 @@ class Product(Operation):
     @property
     def couples_rows(self) -> bool:
         return self.formats is not None and self._targets()[0].recipe.has_group_scale
+
+    def unreduced_axes(self, split: Split) -> frozenset[str]:
+        return self.unreduced & frozenset(split.get(self.mode.value, ()))
 
     def _targets(self) -> tuple[Target, Target]:
         assert self.formats is not None
@@ -148,6 +156,7 @@ class Product(Operation):
     def run(self, backend: Backend, split: Split, *args: Any) -> jax.Array:
         a, b, bounds, bias, _ = args
         spec, partial_sums = self.spec, split.get(self.mode.value, ())
+        partial_sums = tuple(axis for axis in partial_sums if axis not in self.unreduced)
         other_groups = () if self.mode is Mode.DW else split.get("g", ())
         if partial_sums:
             spec = spec._replace(out_dtype=np.promote_types(spec.out_dtype, F32))
@@ -228,9 +237,11 @@ class Product(Operation):
         b = operands.split_by_groups(self._quantize(backend, split, b, 1, of_b, bounds), bounds)
         return backend.contraction_product(a, b, bounds, bias, spec)
 
-    def _derivative(self, mode: Mode, dtype: np.dtype) -> "Product":
+    def _derivative(
+        self, mode: Mode, dtype: np.dtype, unreduced: frozenset[str] = frozenset()
+    ) -> "Product":
         spec = self.spec._replace(out_dtype=dtype, define_dead=True)
-        return Product(mode, spec, self.formats, self.frozen and mode is not Mode.DW)
+        return Product(mode, spec, self.formats, self.frozen and mode is not Mode.DW, unreduced)
 
     def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
         (a, b, bounds, *_), (a_dot, b_dot, _, bias_dot, _) = args, tangents
@@ -239,7 +250,7 @@ class Product(Operation):
             operands.is_plain(x) for x, dot in ((a, a_dot), (b, b_dot)) if jax.tree.leaves(dot)
         )
         result = self(*args)
-        linear, terms = self._derivative(self.mode, result.dtype), []
+        linear, terms = self._derivative(self.mode, result.dtype, self.unreduced), []
         if jax.tree.leaves(a_dot):
             terms.append(linear(a_dot, b, bounds))
         if jax.tree.leaves(b_dot):
@@ -251,7 +262,9 @@ class Product(Operation):
 
     def _spread_bias(self, bias: jax.Array, bounds: jax.Array, like: jax.Array) -> jax.Array:
         if self.mode is Mode.DW:
-            return jnp.zeros_like(like) + bias[:, None].astype(like.dtype)
+            # Broadcast before rounding, so that the transpose adds the rows in float32.
+            wide, bias = checks.promote(like.dtype, F32), meshes.untagged(bias)
+            return (jnp.zeros_like(like, wide) + bias[:, None].astype(wide)).astype(like.dtype)
         # As a product, because the transpose of a gather would add with atomics.
         ones = Operand(jnp.ones((len(like), 1), like.dtype))
         weights = Operand(bias[:, None], layout=Layout.K_FIRST)
@@ -259,7 +272,9 @@ class Product(Operation):
             ones, weights, bounds, like=jax.typeof(like)
         )
 
-    def transpose(self, args: Any, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
+    def transpose(
+        self, args: Any, cotangent: jax.Array, dtype: np.dtype, unreduced: frozenset[str]
+    ) -> jax.Array:
         a, b, bounds, _, model = args
         if self.mode is Mode.DW:
             mode, tokens = (Mode.DX, b) if a.data is None else (Mode.Y, a)
@@ -270,7 +285,7 @@ class Product(Operation):
             return self._derivative(mode, dtype)(Operand(cotangent), b, bounds)
         pair = [Operand(array, layout=Layout.K_FIRST) for array in (a.data, cotangent)]
         x, dy = pair if (self.mode is Mode.Y) == (b.layout is Layout.K_FIRST) else pair[::-1]
-        return self._derivative(Mode.DW, dtype)(x, dy, bounds, model=model)
+        return self._derivative(Mode.DW, dtype, unreduced)(x, dy, bounds, model=model)
 
 
 def sum_groups(value: jax.Array, bounds: jax.Array | None, like: Any) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_sgmm import meshes
 from jax_sgmm.backends import xla
 from jax_sgmm.backends.specs import TILE, Backend, Parts, QuantizeResult, QuantizeSpec, Target
 from jax_sgmm.backends.xla import activations, tiles
@@ -127,6 +128,7 @@ class Quantize(Operation):
     def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
         if self.spec.last or self.spec.first:
             raise TypeError(NOT_DIFFERENTIABLE)
+        args, tangents = meshes.untagged((args, tangents))
         result, (*inputs, bounds) = quantize(*args, self.spec), args  # type: ignore[call-arg]
 
         def live(array: jax.Array | None) -> Any:

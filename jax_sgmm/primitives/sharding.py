@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_sgmm import meshes
 from jax_sgmm.backends.specs import Backend
 from jax_sgmm.primitives import batching
+from jax_sgmm.primitives.fingerprint import fingerprint
 from jax_sgmm.primitives.operation import Axes, Call, Dims, Signature, Split, position
 
 AnyMesh = Mesh | AbstractMesh
@@ -36,7 +38,7 @@ def _requests(signature: Signature, specs: Sequence[Any]) -> list[tuple[str, Axe
     requests = [
         (dim.name, meshes.axes_of(entry))
         for dims, spec in arrays
-        for dim, entry in zip(dims, spec, strict=False)
+        for dim, entry in zip(dims, spec.partitions, strict=False)
         if entry is not None
     ]
     return sorted(requests, key=lambda request: _rank(request[0]))
@@ -61,9 +63,9 @@ def plan(signature: Signature, mesh: AnyMesh, specs: Sequence[Any]) -> Split:
     return split
 
 
-def spec_of(dims: Dims, split: Split) -> PartitionSpec:
+def spec_of(dims: Dims, split: Split, unreduced: frozenset[str] = frozenset()) -> PartitionSpec:
     """The spec of an array under `split`."""
-    return PartitionSpec(*(split.get(dim.name) for dim in dims))
+    return PartitionSpec(*(split.get(dim.name) for dim in dims), unreduced=unreduced)
 
 
 def restore_rows(signature: Signature, mesh: AnyMesh, specs: Sequence[Any], split: Split) -> Split:
@@ -96,14 +98,15 @@ def on_explicit_axes(call: Call, backend: Backend, *operands: jax.Array) -> list
     """Run `call` as the types of its operands say."""
     signature, mesh = call.signature(operands), meshes.mesh_of(operands)
     split = plan(signature, mesh, [meshes.spec_of(operand) for operand in operands])
+    unreduced = call.operation.unreduced_axes(split)
     return jax.shard_map(
         functools.partial(_run_shard, call, backend, mesh, split),
         mesh=mesh,
         in_specs=tuple(spec_of(dims, split) for dims in signature.operand_dims),
-        out_specs=[spec_of(dims, split) for dims in signature.result_dims],
+        out_specs=[spec_of(dims, split, unreduced) for dims in signature.result_dims],
         axis_names=frozenset(mesh.explicit_axes),
         check_vma=False,
-    )(*operands)
+    )(*meshes.untagged(operands))
 
 
 def _propagation_rule(signature: Signature) -> dict[str, Any]:
@@ -144,7 +147,9 @@ def on_auto_axes(call: Call, backend: Backend, *operands: jax.Array) -> Sequence
 
     # The jit keeps constants out of the outer jaxpr, where custom_partitioning refuses them.
     whole = jax.jit(lambda *arrays: tuple(batching.run(call, backend, {}, arrays)))
-    return _partitioned(whole, partition, **_propagation_rule(signature))(*operands)
+    # The cache's key sees the program but not the callback, which alone holds the options.
+    with set_xla_metadata(jax_sgmm_call=fingerprint(call, backend)):
+        return _partitioned(whole, partition, **_propagation_rule(signature))(*operands)
 
 
 def _partitioned(function: Callable, partition: Callable | None, **rule: Any) -> Callable:

@@ -11,10 +11,11 @@ from jax import lax
 
 from jax_sgmm.backends.specs import TILE, Layout, Operand, ProductSpec
 from jax_sgmm.backends.xla import formats, tiles
-from jax_sgmm.backends.xla.operands import dequantize
+from jax_sgmm.backends.xla.operands import dequantize_with_headroom
 from jax_sgmm.recipes import F32
 
 Step = Callable[[jax.Array, jax.Array], jax.Array]
+Value = tuple[jax.Array, jax.Array | None]  # `[R, K]`, and what each row must be multiplied by
 
 
 def _accumulator_dtype(a: Operand, b: Operand, spec: ProductSpec) -> np.dtype:
@@ -65,13 +66,17 @@ def _member(stack: Operand, group: jax.Array) -> Operand:
     return dataclasses.replace(stack, data=data, scale=scale, group_scale=factor)
 
 
-def _padded_value(matrix: Operand, dtype: np.dtype, height: int) -> jax.Array:
+def _padded_value(matrix: Operand, dtype: np.dtype, height: int) -> Value:
     """A matrix with room after it for a whole tile, since a slice past the end would shift."""
-    return jnp.pad(dequantize(matrix, dtype), ((0, height), (0, 0)))
+    value = dequantize_with_headroom(matrix, dtype)
+    return jax.tree.map(lambda array: jnp.pad(array, ((0, height), (0, 0))), value)
 
 
-def _matmul(left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+def _matmul(left: Value, right: Value) -> jax.Array:
+    """`left @ right.T`."""
+    product = jnp.matmul(left[0], right[0].T, precision=lax.Precision.HIGHEST)
+    product = product if left[1] is None else product * left[1]
+    return product if right[1] is None else product * right[1].T
 
 
 def _finish(result: jax.Array, spec: ProductSpec) -> jax.Array:
@@ -90,12 +95,13 @@ def rows_product(
     left = _padded_value(a, dtype, height)
 
     def multiply_group(group: jax.Array, result: jax.Array) -> jax.Array:
-        weight = dequantize(_member(b, group), dtype)
-        weight = weight.T if b.layout is Layout.K_LAST else weight
+        weight = dequantize_with_headroom(_member(b, group), dtype)
+        weight = weight if b.layout is Layout.K_LAST else (weight[0].T, None)
 
         def multiply_tile(tile: jax.Array, result: jax.Array) -> jax.Array:
             first, live = _row_range(bounds, group, tile, height)
-            product = _matmul(lax.dynamic_slice_in_dim(left, first, height), weight)
+            tokens = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, height), left)
+            product = _matmul(tokens, weight)
             if bias is not None:
                 product += bias[group].astype(dtype)
             # The zeros may land on later groups, which then overwrite them.
@@ -107,16 +113,19 @@ def rows_product(
     return _finish(_for_each_group(bounds, multiply_group, result)[:rows], spec)
 
 
-def _tile_reader(operand: Operand, bounds: jax.Array, dtype: np.dtype, height: int) -> Step:
-    """A function from a group and a tile within it to `[height, R]` values, zero past its end."""
+def _tile_reader(
+    operand: Operand, bounds: jax.Array, dtype: np.dtype, height: int
+) -> Callable[[jax.Array, jax.Array], Value]:
+    """A function from a group and a tile within it to `[R, height]` values, zero past its end."""
     if operand.layout is Layout.TILED:
-        stack, first_tile = dequantize(operand, dtype, bounds), tiles.tile_bounds(bounds)[:, 0]
-        return lambda group, tile: stack[first_tile[group] + tile].T
-    matrix = _padded_value(operand, dtype, height)
+        stack = dequantize_with_headroom(operand, dtype, bounds)
+        first_tile = tiles.tile_bounds(bounds)[:, 0]
+        return lambda group, tile: jax.tree.map(lambda x: x[first_tile[group] + tile], stack)
+    matrix, _ = _padded_value(operand, dtype, height)
 
-    def read(group: jax.Array, tile: jax.Array) -> jax.Array:
+    def read(group: jax.Array, tile: jax.Array) -> Value:
         first, live = _row_range(bounds, group, tile, height)
-        return jnp.where(live, lax.dynamic_slice_in_dim(matrix, first, height), 0)
+        return jnp.where(live, lax.dynamic_slice_in_dim(matrix, first, height), 0).T, None
 
     return read
 
@@ -133,7 +142,7 @@ def contraction_product(
 
     def multiply_group(group: jax.Array, result: jax.Array) -> jax.Array:
         def add_tile(tile: jax.Array, total: jax.Array) -> jax.Array:
-            return total + _matmul(left(group, tile).T, right(group, tile))
+            return total + _matmul(left(group, tile), right(group, tile))
 
         zeros = _zeros(shape, dtype, a, b, bounds)
         total = _repeat(_tiles_in(bounds, group, height), add_tile, zeros)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jax_sgmm import meshes
 from jax_sgmm.backends.specs import TILE
 
 # Up to here, comparing with every edge is as quick as a binary search, and compiles faster.
@@ -37,9 +38,18 @@ def owners(bounds: jax.Array, count: int) -> jax.Array:
     return jnp.where(passed & 1, passed >> 1, len(bounds))
 
 
+def take_or_fill(values: jax.Array, index: jax.Array, fill: float) -> jax.Array:
+    """`values[index]`, with `fill` past the end. No index leaves the array, as `checkify` asks."""
+    if len(values) == 0:
+        return jnp.full((*index.shape, *values.shape[1:]), fill, values.dtype)
+    taken = meshes.take(values, jnp.clip(index, 0, len(values) - 1))
+    inside = jnp.expand_dims(index < len(values), range(index.ndim, taken.ndim))
+    return jnp.where(inside, taken, jnp.full_like(taken, fill))
+
+
 def take_or_zero(values: jax.Array, index: jax.Array) -> jax.Array:
     """`values[index]`, with zeros where the index is past the end."""
-    return jnp.take(values, index, axis=0, mode="fill", fill_value=0)
+    return take_or_fill(values, index, 0)
 
 
 def spread(per_group: jax.Array, bounds: jax.Array, count: int) -> jax.Array:
