@@ -5,9 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import assert_equal
-from oracle import BF16, F32
+from oracle import BF16, E4M3, F32
 
-from jax_sgmm import grouped_dense, moe_layer, quantize, quantize_weights, scaled_grouped_mm
+from jax_sgmm import (
+    Quantized,
+    grouped_dense,
+    interop,
+    moe_layer,
+    quantize,
+    quantize_weights,
+    scaled_grouped_mm,
+)
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -49,3 +57,48 @@ def test_implicit_promotion_may_be_forbidden():
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         dx = jax.jit(jax.grad(loss))(jnp.asarray(X, BF16))
     assert_equal(dx[:, 0], [8, 8, 8, 0])
+
+
+def test_none_stands_for_the_default_dtype():
+    a, b, kind = X.astype(E4M3), W.astype(E4M3), interop.ScalingType.TensorWise
+    options = {"offs": [1, 4], "output_dtype": None, "contraction_dim": None}
+    y = interop.scaled_grouped_mm(a, b, 1.0, kind, 2.0, kind, **options)
+    assert_equal(y, 4)
+    assert y.dtype == scaled_grouped_mm(X, W, [1, 3], out_dtype=None).dtype == BF16
+    assert Quantized(a).dequantize(None).dtype == F32
+
+
+def test_a_flax_variable_may_hold_any_weight():
+    box = pytest.importorskip("flax.nnx").Variable
+    frozen, sizes = box(Quantized(W.astype(E4M3)).mT), box(np.array([1, 3]))
+    assert_equal(scaled_grouped_mm(X, frozen, sizes), 2)
+    assert_equal(grouped_dense(X, box((frozen, W)), sizes, activation="reglu"), 4)
+    assert_equal(grouped_dense(X, box(W), sizes, w_quantized=box(quantize_weights(box(W)))), 2)
+
+
+def test_messages_name_the_remedy():
+    with pytest.raises(ValueError, match=r"'bf16'; pass recipe=None"):
+        grouped_dense(X, W, [1, 3], recipe="bf16")
+    with pytest.raises(ValueError, match=r"'bf16'; to leave an array unquantized"):
+        quantize(X, "bf16")
+    with pytest.raises(ValueError, match=r"^w_out .* activation halves the width 2 of w_in"):
+        moe_layer(X, IDS, GATES, W, W)
+
+
+def test_frozen_weights_stay_out_of_the_optimizer():
+    optax = pytest.importorskip("optax")
+    frozen = interop.from_mxfp4(
+        np.full((1, 32, 1, 16), 0x22, np.uint8), np.full((1, 32, 1), 127, np.uint8)
+    )
+    tree, optimizer = {"experts": frozen, "x": jnp.ones((1, 32))}, optax.sgd(2**-6)
+
+    def loss(tree):
+        return grouped_dense(tree["x"], tree["experts"], [1]).sum()
+
+    with pytest.raises(TypeError, match="optimizer's parameters") as refusal:
+        jax.grad(loss)(tree)
+    assert "stop_gradient" not in str(refusal.value)
+    params = {"x": tree["x"]}
+    gradients = jax.grad(lambda params, frozen: loss(params | {"experts": frozen}))(params, frozen)
+    updates, _ = optimizer.update(gradients, optimizer.init(params))
+    assert_equal(loss(tree | optax.apply_updates(params, updates)), 512)
