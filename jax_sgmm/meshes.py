@@ -67,9 +67,10 @@ def shard_count(mesh: Mesh | AbstractMesh, axes: Iterable[str]) -> int:
 
 
 def may_be_split(tree: Any) -> bool:
-    """Whether the arrays are seen from outside `shard_map` on a mesh of several devices."""
-    mesh = mesh_of(tree)
-    return shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
+    """Whether an Explicit axis splits one of the arrays, or an Auto axis might."""
+    mesh, specs = mesh_of(tree), map(spec_of, jax.tree.leaves(tree))
+    explicit = {axis for spec in specs for entry in spec for axis in axes_of(entry)}
+    return shard_count(mesh, (*mesh.auto_axes, *explicit)) > 1
 
 
 def sharding_model(array: jax.Array | None) -> jax.Array | None:

@@ -75,5 +75,7 @@ def run_on_shards(
     specs = tuple(spec(leaf, rows) for leaf in by_row), jax.tree.map(expert_spec, by_expert)
     placed = jax.tree.map(lambda x, spec: meshes.reshard(x, mesh, spec), (by_row, by_expert), specs)
     per_row = PartitionSpec(rows or None)
-    result = jax.shard_map(add_up, mesh=mesh, in_specs=specs, out_specs=per_row)(*placed)
+    # With nothing to split, a `vmap` may hold every axis of the mesh and leave `shard_map` none.
+    on_shards = jax.shard_map(add_up, mesh=mesh, in_specs=specs, out_specs=per_row)
+    result = (on_shards if rows or experts else add_up)(*placed)
     return meshes.reshard(result, mesh, PartitionSpec(meshes.spec_of(by_row[0])[0], None))
