@@ -127,6 +127,7 @@ class Call:
     operation: Operation
     tree: Any = dataclasses.field(repr=False)
     batches: tuple[tuple[bool, ...], ...] = ()
+    stacks_partial_sums: bool = False  # as leading axes, in place of an `unreduced` result
 
     @property
     def inner(self) -> "Call":

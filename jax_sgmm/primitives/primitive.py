@@ -23,6 +23,9 @@ def define(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     primitive.def_abstract_eval(_result_types)
+    vars(primitive).update(
+        is_high=_has_partial_sums, to_lojax=functools.partial(_stack_partial_sums, primitive)
+    )
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
@@ -95,7 +98,7 @@ def _result_types(*operands: Any, call: Call, devices: Any) -> list[Any]:
     signature, mesh = call.signature(operands), meshes.mesh_of_types(operands)
     split = sharding.plan(signature, mesh, [operand.sharding.spec for operand in operands])
     unreduced = call.operation.unreduced_axes(split)
-    return [
+    types = [
         operands[0].update(
             shape=result.shape,
             dtype=result.dtype,
@@ -104,6 +107,21 @@ def _result_types(*operands: Any, call: Call, devices: Any) -> list[Any]:
         )
         for result, dims in zip(signature.results, signature.result_dims, strict=True)
     ]
+    return [result.lo_ty()[0] for result in types] if call.stacks_partial_sums else types
+
+
+def _has_partial_sums(*operands: Any, call: Call, devices: Any) -> bool:
+    """From JAX 0.12 an `unreduced` type is "high": it must become a stack before it is lowered."""
+    if not any(operand.sharding.mesh.explicit_axes for operand in operands):
+        return False
+    return any(result.is_high for result in _result_types(*operands, call=call, devices=devices))
+
+
+def _stack_partial_sums(primitive: Primitive, *operands: Any, call: Call, devices: Any) -> Any:
+    types = _result_types(*map(jax.typeof, operands), call=call, devices=devices)
+    stacking = dataclasses.replace(call, stacks_partial_sums=True)
+    stacks = primitive.bind(*operands, call=stacking, devices=devices)
+    return [result.raise_val(stack) for result, stack in zip(types, stacks, strict=True)]
 
 
 def _batch(

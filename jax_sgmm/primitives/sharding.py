@@ -99,11 +99,20 @@ def on_explicit_axes(call: Call, backend: Backend, *operands: jax.Array) -> list
     signature, mesh = call.signature(operands), meshes.mesh_of(operands)
     split = plan(signature, mesh, [meshes.spec_of(operand) for operand in operands])
     unreduced = call.operation.unreduced_axes(split)
+    out_specs = [spec_of(dims, split, unreduced) for dims in signature.result_dims]
+    leading = [axis for axis in mesh.axis_names if axis in unreduced and call.stacks_partial_sums]
+    if leading:
+        out_specs = [PartitionSpec(*leading, *spec.partitions) for spec in out_specs]
+
+    def run_shard(*shards: jax.Array) -> list[jax.Array]:
+        results = _run_shard(call, backend, mesh, split, *shards)
+        return [lax.expand_dims(result, range(len(leading))) for result in results]
+
     return jax.shard_map(
-        functools.partial(_run_shard, call, backend, mesh, split),
+        run_shard,
         mesh=mesh,
         in_specs=tuple(spec_of(dims, split) for dims in signature.operand_dims),
-        out_specs=[spec_of(dims, split, unreduced) for dims in signature.result_dims],
+        out_specs=out_specs,
         axis_names=frozenset(mesh.explicit_axes),
         check_vma=False,
     )(*meshes.untagged(operands))
