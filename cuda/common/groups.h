@@ -18,4 +18,13 @@ struct Bounds {
   __host__ __device__ int tiles() const { return rows / kTile + groups; }
 };
 
+// For each row of a ragged axis, the row of a source matrix that stands there. An index outside the
+// source gives zeros.
+struct Gather {
+  const int* rows;
+  int source_rows;
+
+  __host__ __device__ bool present() const { return source_rows > 0; }
+};
+
 }  // namespace sgmm

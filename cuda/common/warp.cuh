@@ -9,6 +9,13 @@ constexpr unsigned kWholeWarp = 0xffffffffu;
 
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 
+// The same, read anew, so that what derives from it is not hoisted out of a loop into registers.
+__device__ inline int fresh_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // Tells the compiler that a warp's lanes agree, so that it can use uniform registers and branches.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 

@@ -32,7 +32,7 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
   return scales;
 }
 
-Operand read_operand(const Call& call, const std::string& side) {
+Operand read_operand(const Call& call, const std::string& side, Halves halves) {
   const Buffer& data =
       call.get(side).expect({kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1}, {-1, -1, -1});
   Operand operand{data.data,
@@ -46,6 +46,12 @@ Operand read_operand(const Call& call, const std::string& side) {
   if (operand.layout == Layout::kMnMajor) {
     require(bits_of(data.dtype) >= 16, "only plain operands can have their contracted axis first");
     std::swap(operand.rows, operand.k);
+  }
+  if (halves == Halves::kOfBAlongN || halves == Halves::kOfBAlongK) {
+    int& halved = halves == Halves::kOfBAlongN ? operand.rows : operand.k;
+    require(halved % 128 == 0 && halved <= kLongestAxis / 2,
+            "each half of 'b' must be a multiple of 128 long");
+    halved *= 2;
   }
   operand.scales = read_scales(call, side, operand);
   return operand;
@@ -78,6 +84,40 @@ Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
   return bounds;
 }
 
+Hidden read_hidden(const Call& call, const Gemm& gemm) {
+  const Buffer* data = call.find("hidden");
+  if (!data) return {};
+  Hidden hidden{read_activation(call)};
+  const int halves = hidden.activation.gated ? 2 : 1, cols = gemm.b.rows / halves;
+  require(hidden.present() && gemm.grouping == Grouping::kM && gemm.b.rows % (128 * halves) == 0 &&
+              !gemm.define_dead && !gemm.accumulate,
+          "'hidden' needs an activation of whole blocks, and leaves dead rows undefined");
+  hidden.data = data->expect({gemm.a.dtype}, {gemm.a.rows, cols}).as<uint8_t>();
+  if (gemm.a.scales.present())
+    hidden.scales =
+        call.get("hidden_scale").expect({kF32}, {gemm.a.rows, cols / 128}).as<uint32_t>();
+  return hidden;
+}
+
+// Reads the result, and the second array of whatever lies in two.
+void read_out(const Call& call, Gemm& gemm) {
+  const bool out_in_halves = gemm.halves == Halves::kOfOut;
+  require(!out_in_halves || gemm.b.rows % 256 == 0,
+          "each half of 'out' must be a multiple of 128 wide");
+  require(gemm.halves == Halves::kNone || out_in_halves == (gemm.grouping == Grouping::kK),
+          "only weights and their gradient can lie in halves");
+  gemm.out_pitch = out_in_halves ? gemm.b.rows / 2 : ceil_div(gemm.b.rows, 8) * 8;
+  gemm.out_dtype = kBF16;  // what a preactivation that is not stored is rounded to
+  if (gemm.hidden.present() && !call.find("out")) return;
+  const Buffer& out =
+      call.get("out").expect({kF32, kBF16, kF16}, {gemm.out_rows(), gemm.out_pitch});
+  gemm.out = out.data;
+  gemm.out_dtype = out.dtype;
+  if (out_in_halves)
+    gemm.second_half =
+        call.get("out_second").expect({out.dtype}, {out.shape[0], out.shape[1]}).data;
+}
+
 // Programs exported by version 0.1.0 can name only the portable kernel, by a flag.
 std::string_view named_kernel(const Call& call) {
   if (call.has_attribute("kernel")) return call.attribute<std::string_view>("kernel");
@@ -93,25 +133,56 @@ Layout layout_named(std::string_view name) {
   Call::refuse("layout", name, "is not known");
 }
 
+Halves halves_named(std::string_view name) {
+  if (name.empty()) return Halves::kNone;
+  if (name == "b_along_n") return Halves::kOfBAlongN;
+  if (name == "b_along_k") return Halves::kOfBAlongK;
+  if (name == "out") return Halves::kOfOut;
+  Call::refuse("attribute", "halves", "has an unknown value");
+}
+
 std::string_view run_gemm(const Call& call, cudaStream_t stream) {
-  Gemm gemm{call.choice<Grouping>("ragged", {"rows", "contraction"}), read_operand(call, "a"),
-            read_operand(call, "b")};
+  const Halves halves =
+      halves_named(call.has_attribute("halves") ? call.attribute<std::string_view>("halves") : "");
+  Gemm gemm{call.choice<Grouping>("ragged", {"rows", "contraction"}),
+            read_operand(call, "a", Halves::kNone), read_operand(call, "b", halves)};
+  gemm.halves = halves;
+  if (halves == Halves::kOfBAlongN || halves == Halves::kOfBAlongK) {
+    const Buffer& first = call.get("b");
+    gemm.second_half = call.get("b_second")
+                           .expect({first.dtype}, {first.shape[0], first.shape[1], first.shape[2]})
+                           .data;
+  }
   Operand &a = gemm.a, &b = gemm.b;
+  if (const Buffer* gather = gemm.grouping == Grouping::kM ? call.find("a_gather") : nullptr) {
+    a.gather = {gather->expect({kS32}, {-1}).as<int>(), a.rows};
+    a.rows = a.scales.rows = gather->shape[0];
+  }
   gemm.bounds =
       gemm.grouping == Grouping::kM ? check_m_grouped(call, a, b) : check_k_grouped(call, a, b);
   a.group_scale = read_group_vector(call.find("a_factor"), gemm.bounds.groups, a.rows);
   b.group_scale = read_group_vector(call.find("b_factor"), gemm.bounds.groups, b.rows);
   gemm.bias = read_group_vector(call.find("bias"), gemm.bounds.groups, b.rows);
-  gemm.out_pitch = ceil_div(b.rows, 8) * 8;
-  const Buffer& out =
-      call.get("out").expect({kF32, kBF16, kF16}, {gemm.out_rows(), gemm.out_pitch});
-  gemm.out = out.data;
-  gemm.out_dtype = out.dtype;
   const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
   gemm.scratch = scratch.as<int>();
   gemm.fast_accum = call.attribute<bool>("fast_accum");
   gemm.full_precision = call.attribute<bool>("full_precision");
   gemm.define_dead = call.attribute<bool>("define_dead");
+  const Buffer* add_to = call.find("add_to");
+  gemm.accumulate = add_to;
+  gemm.hidden = read_hidden(call, gemm);
+  read_out(call, gemm);
+  if (add_to) {
+    add_to->expect({gemm.out_dtype}, {gemm.out_rows(), gemm.out_pitch});
+    require(!gemm.define_dead && halves != Halves::kOfOut,
+            "'add_to' is one array, whose dead rows stay as they are");
+    // XLA aliases the two, unless one is a slice that had to be aligned.
+    if (add_to->data != gemm.out) {
+      const size_t bytes = bytes_of(gemm.out_dtype, int64_t{gemm.out_rows()} * gemm.out_pitch);
+      check_cuda(cudaMemcpyAsync(gemm.out, add_to->data, bytes, cudaMemcpyDeviceToDevice, stream),
+                 "copying 'add_to'");
+    }
+  }
   const Kernel* kernel = select_kernel(gemm, capability_of(current_device()), named_kernel(call));
   require(kernel, "the kernel that was named cannot serve this GEMM on this GPU");
   require(scratch.shape[0] >= kernel->scratch_words(gemm), "'scratch' is too small");

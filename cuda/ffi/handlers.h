@@ -9,6 +9,9 @@ namespace sgmm {
 
 std::string_view run_quantize(const Call& call, cudaStream_t stream);
 std::string_view run_quantize_packed(const Call& call, cudaStream_t stream);
+std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream);
+std::string_view run_sort(const Call& call, cudaStream_t stream);
+std::string_view run_combine(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);
 
 // The activation that a call's attributes describe.
@@ -16,5 +19,8 @@ Activation read_activation(const Call& call);
 
 // The layout that calls name "K_LAST", "K_FIRST" or "TILED".
 Layout layout_named(std::string_view name);
+
+// The `Halves` that calls name "", "b_along_n", "b_along_k" or "out".
+Halves halves_named(std::string_view name);
 
 }  // namespace sgmm

@@ -13,6 +13,7 @@
 #include "common/launch.h"
 #include "ffi/handlers.h"
 #include "gemm/registry.h"
+#include "routing/routing.h"
 
 namespace sgmm {
 namespace {
@@ -85,6 +86,9 @@ nb::dict handlers() {
   named["jax_sgmm_quantize_v1"] = stages(entry_point<run_quantize>);
   named["jax_sgmm_quantize_packed_v1"] = stages(entry_point<run_quantize_packed>);
   named["jax_sgmm_product_v1"] = stages(entry_point<run_gemm>);
+  named["jax_sgmm_hidden_gradient_v1"] = stages(entry_point<run_hidden_gradient>);
+  named["jax_sgmm_sort_v1"] = stages(entry_point<run_sort>);
+  named["jax_sgmm_combine_v1"] = stages(entry_point<run_combine>);
   return named;
 }
 
@@ -114,14 +118,26 @@ Operand operand_of(const OperandType& type) {
   return operand;
 }
 
+// What a GEMM fuses: whether `a` is gathered; its `Halves`; the dtype of the result
+// and whether it accumulates; and for an activation, whether that is gated.
+using Fusions = std::tuple<bool, std::string_view, std::string_view, bool, std::optional<bool>>;
+
+void apply(const Fusions& fusions, Gemm& gemm) {
+  const auto& [gathered, halves, out_dtype, accumulate, gated] = fusions;
+  gemm.a.gather.source_rows = gathered;
+  gemm.halves = halves_named(halves);
+  gemm.out_dtype = dtype_named(out_dtype);
+  gemm.accumulate = accumulate;
+  if (gated) gemm.hidden.activation = {Activation::Family::kRelu, *gated};
+}
+
 // What the handler would choose: a kernel's name, whether it is tuned, and its words of scratch.
-std::optional<std::tuple<std::string_view, bool, int64_t>> select_gemm(int capability,
-                                                                       std::string_view name,
-                                                                       bool m_grouped,
-                                                                       const OperandType& a,
-                                                                       const OperandType& b) {
+std::optional<std::tuple<std::string_view, bool, int64_t>> select_gemm(
+    int capability, std::string_view name, bool m_grouped, const OperandType& a,
+    const OperandType& b, const std::optional<Fusions>& fusions) {
   Gemm gemm{m_grouped ? Grouping::kM : Grouping::kK, operand_of(a), operand_of(b)};
   gemm.bounds.groups = gemm.b.batch;
+  if (fusions) apply(*fusions, gemm);
   const Kernel* kernel = select_kernel(gemm, capability, name);
   if (!kernel) return {};
   return {{kernel->name, kernel->tuned, kernel->scratch_words(gemm)}};
@@ -139,7 +155,9 @@ NB_MODULE(_kernels, module) {
   module.def("handlers", handlers);
   module.def("launch_counts", launch_counts);
   module.def("driver_version", driver_version);
-  module.def("select_gemm", select_gemm);
+  module.def("select_gemm", select_gemm, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg("fusions") = nb::none());
+  module.def("sort_scratch_words", sort_scratch_words);
   module.def("gemm_names", gemm_names);
   module.attr("runtime_version") = CUDART_VERSION;
 }

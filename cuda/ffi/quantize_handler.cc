@@ -83,12 +83,24 @@ Output read_output(const Call& call, const std::string& axis, int groups, int ba
 
 std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, -1, -1});
-  const int batch = x.shape[0], rows = x.shape[1];
+  const Buffer* gather = call.find("gather");
+  const int batch = x.shape[0], rows = gather ? gather->expect({kS32}, {-1}).shape[0] : x.shape[1];
   const bool ragged = call.find("bounds");
   require(!ragged || batch == 1, "'bounds' splits one matrix, not a stack");
   require(int64_t{batch} * rows <= kLongestAxis, "the stack has too many rows");
   Quantization job{};
   job.source = read_source(call, x, job.cols);
+  if (gather) {
+    require(ragged && job.source.activation.family == Activation::Family::kNone,
+            "'gather' needs 'bounds', and takes no activation");
+    job.source.gather = {gather->as<int>(), x.shape[1]};
+    if (const Buffer* scatter = call.find("scatter")) {
+      job.source.scatter = scatter->expect({kS32}, {x.shape[1], -1}).as<int>();
+      job.source.rows_per_token = scatter->shape[1];
+    }
+    const Buffer* weights = call.find("weights");
+    if (weights) job.source.weights = weights->expect({kF32}, {rows}).as<float>();
+  }
   job.bounds = ragged ? call.bounds(rows) : Bounds{nullptr, batch, rows};
   const int groups = job.bounds.groups;
   job.outputs[0] = read_output(call, "last", groups, batch, batch, rows, job.cols);
@@ -105,7 +117,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   job.define_dead = call.attribute<bool>("define_dead");
   call.require_all_read();
   launch_quantize(job, stream);
-  return "quantize";
+  return gather ? "quantize_gathered" : "quantize";
 }
 
 std::string_view run_quantize_packed(const Call& call, cudaStream_t stream) {

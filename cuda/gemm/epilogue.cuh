@@ -17,6 +17,16 @@ __device__ inline float2 pair_or(const GroupVector& source, int group, int row, 
           value_or(source, group, min(row + 1, rows - 1), absent)};
 }
 
+// Loads pair number `index` of a float32, bfloat16 or float16 array.
+template <DType kType>
+__device__ float2 load_pair(const void* array, int64_t index) {
+  if constexpr (kType == DType::kF32) {
+    return static_cast<const float2*>(array)[index];
+  } else {
+    return upcast_pair<kType>(static_cast<const uint32_t*>(array)[index]);
+  }
+}
+
 // Stores pair number `index` of a float32, bfloat16 or float16 array.
 template <DType kType>
 __device__ void store_pair(void* array, int64_t index, float2 pair) {

@@ -1,6 +1,7 @@
 // A grouped GEMM as the kernels see it.
 #pragma once
 
+#include "common/activation.h"
 #include "common/groups.h"
 
 namespace sgmm {
@@ -39,6 +40,22 @@ struct Operand {
   int batch, rows, k;
   BlockScales scales;
   GroupVector group_scale;  // the scales that are constant along K
+  Gather gather;            // only for the `a` of an M-grouped GEMM
+};
+
+// Gate and up weights that lie in two arrays act as one `b`, and their gradient as one result.
+enum class Halves : int32_t { kNone, kOfBAlongN, kOfBAlongK, kOfOut };
+
+// The activation of the result, in the format of `a`: bfloat16, or E4M3 with a float32 scale for
+// each 1x128 block.
+struct Hidden {
+  Activation activation;
+  uint8_t* data;
+  uint32_t* scales;
+
+  __host__ __device__ bool present() const {
+    return activation.family != Activation::Family::kNone;
+  }
 };
 
 // The geometry of an operand's block scales, with no values yet.
@@ -59,11 +76,21 @@ struct Gemm {
   Operand a, b;
   Bounds bounds;
   GroupVector bias;
-  void* out;
+  void* out;  // may be null if there is a `hidden`
   DType out_dtype;
   int out_pitch;
   bool fast_accum, full_precision, define_dead;
-  int* scratch;  // a counter of tiles; from word 4 on, room to rearrange scales
+  int* scratch;     // a counter of tiles; from word 4 on, room to rearrange scales
+  bool accumulate;  // adds to what `out` holds
+  Halves halves;
+  void* second_half;  // of `b` or of `out`
+  Hidden hidden;
+
+  // The columns that tiles are numbered over. A gated activation pairs each with one of the up
+  // half.
+  __host__ __device__ int tiled_cols() const {
+    return hidden.activation.gated ? b.rows / 2 : b.rows;
+  }
 
   __host__ __device__ int out_rows() const {
     return grouping == Grouping::kM ? a.rows : bounds.groups * a.rows;

@@ -24,7 +24,7 @@ template <int kRows, int kCols>
 class TileOrder {
  public:
   __device__ explicit TileOrder(const Gemm& gemm)
-      : gemm_(gemm), col_tiles_(ceil_div(gemm.b.rows, kCols)) {
+      : gemm_(gemm), col_tiles_(ceil_div(gemm.tiled_cols(), kCols)) {
     load_window(0, 0);
   }
 

@@ -16,6 +16,15 @@ __device__ inline void bulk_load(void* shared, const void* global, int bytes, Ba
       : "memory");
 }
 
+// Copies to the same place in CTA `rank` of the cluster, and signals that CTA's `full`.
+__device__ inline void bulk_copy_to_cta(void* shared, int bytes, Barrier& full, int rank) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(cluster_address(shared, rank)),
+      "r"(shared_address(shared)), "r"(bytes), "r"(cluster_address(&full, rank))
+      : "memory");
+}
+
 // What is read only once should be the first to leave L2.
 enum class Reuse { kLikely, kNone };
 

@@ -7,17 +7,6 @@
 
 namespace sgmm {
 
-// The part of the value that a tile holds. The rest of the tile is zero.
-struct Window {
-  int64_t row;
-  int rows, col, cols;
-};
-
-// A thread fills eight columns of every 16th row.
-constexpr int kFillRows = kQuantizeThreads / (kTile / 8);
-__device__ inline int fill_row() { return threadIdx.x / (kTile / 8); }
-__device__ inline int fill_col() { return threadIdx.x % (kTile / 8) * 8; }
-
 template <bool kGated, bool kGradient, bool kForUp, class Function>
 __device__ float fuse(Function function, float x, float up, float dy) {
   const Point gate = function(x);
@@ -67,6 +56,46 @@ __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const 
       if (!summing) continue;
 #pragma unroll
       for (int j = 0; j < 8; ++j) sums[j] = __fadd_rn(sums[j], values[j]);
+    }
+  }
+}
+
+// Fills a tile with gathered rows, each times its weight if there are any. `sums` is as in `fill`.
+template <DType kType>
+__device__ void fill_gathered(SharedTile<kType>& tile, const Source& source, const Window& window,
+                              bool summing, float (&sums)[8]) {
+  constexpr int kBatch = 8 / Eight<kType>::kChunks;
+  const int rows = fill_col() < window.cols ? window.rows : 0;
+#pragma unroll 1
+  for (int first = fill_row(); first < kTile; first += kBatch * kFillRows) {
+    unsigned tokens[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * kFillRows;
+      tokens[i] = row < rows ? __ldg(source.gather.rows + window.row + row) : -1;
+    }
+    Eight<kType> x[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (tokens[i] >= source.gather.source_rows) continue;
+      x[i] = Eight<kType>::load(source.x,
+                                int64_t{tokens[i]} * source.x_pitch + window.col + fill_col());
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * kFillRows;
+      if (source.weights || summing) {
+        const float weight =
+            source.weights && row < rows ? __ldg(source.weights + window.row + row) : 1.f;
+        float values[8];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          values[j] = __fmul_rn(x[i][j], weight);
+          sums[j] = __fadd_rn(sums[j], values[j]);
+        }
+        x[i] = Eight<kType>::round(values);
+      }
+      tile.put(row, fill_col(), x[i]);
     }
   }
 }

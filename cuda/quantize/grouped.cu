@@ -5,11 +5,12 @@
 #include "common/launch.h"
 #include "quantize/dbias.cuh"
 #include "quantize/outputs.cuh"
+#include "quantize/schedule.cuh"
 
 namespace sgmm {
 namespace {
 
-constexpr int kZeroingCtas = 512, kCtasPerSm = 64;
+constexpr int kZeroingCtas = 512;
 
 template <DType kType>
 struct Shared {
@@ -53,10 +54,7 @@ __device__ Placement place(const Quantization& job, const Item& item, Axis axis)
 
 // Skips the tiles of a buffer's dead head and tail, unless they have to be written.
 __device__ Span tiles_to_visit(const Quantization& job, bool writing_unused) {
-  if (!job.bounds.spans || writing_unused) return {0, job.tiles()};
-  const int last = job.bounds.groups - 1;
-  const int first = first_tile(0, span_of(job.bounds, 0).start);
-  return {first, max(first_tile(last, span_of(job.bounds, last).end()) + 1 - first, 0)};
+  return !job.bounds.spans || writing_unused ? Span{0, job.tiles()} : live_tiles(job.bounds);
 }
 
 template <DType kType>
@@ -99,7 +97,7 @@ __device__ bool needs_tile_amax(const Output& output, bool measuring) {
 extern __shared__ uint4 shared_memory[];
 
 // With `measuring`, only gathers the amax values that group scales need.
-template <DType kType>
+template <DType kType, bool kGathering>
 __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4)
     quantize(const __grid_constant__ Quantization job, const bool measuring) {
   auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
@@ -113,11 +111,22 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4
   const bool summing = job.dbias && !measuring;
   const Span tiles = tiles_to_visit(job, writing_unused);
   const unsigned strips = ceil_div(job.cols, kTile);
-  for (unsigned index = blockIdx.x; index < tiles.size * strips; index += gridDim.x) {
-    const Item item = locate(job, tiles.start + index / strips, index % strips * kTile);
+  const Span items = kGathering ? own_run(tiles.size * strips)
+                                : Span{int(blockIdx.x), int(tiles.size * strips - blockIdx.x)};
+  for (unsigned index = items.start; index < items.end(); index += kGathering ? 1 : gridDim.x) {
+    int2 at{int(index / strips), int(index % strips)};
+    // Panels would scatter a result whose rows are stored whole.
+    if (kGathering && !job.plain && !job.outputs[kRowwise].data) {
+      at = gathered_item(index, tiles.size, strips, job.source.gather.source_rows, kType);
+    }
+    const Item item = locate(job, tiles.start + at.x, at.y * kTile);
     if (uniform(item.window.rows) == 0 && !writing_unused) continue;
     float sums[8] = {};
-    fill<kType, true>(shared.tile, job.source, item.window, summing, sums);
+    if constexpr (kGathering) {
+      fill_gathered(shared.tile, job.source, item.window, summing, sums);
+    } else {
+      fill<kType, true>(shared.tile, job.source, item.window, summing, sums);
+    }
     if (summing) shared.sums.post(sums);
     __syncthreads();
     const bool whole = needs_tile_amax(job.outputs[kRowwise], measuring) ||
@@ -142,18 +151,27 @@ __global__ void finish_group_scales(const Output output) {
 template <DType kType>
 void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) {
   const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
-  require(items < (int64_t{1} << 31), "the input has more than 2^31 tiles");
-  // A cap keeps a mostly dead buffer from launching idle CTAs. But CTAs that take several tiles
-  // drift apart, and the two halves of a gated gradient then no longer share their inputs in L2.
+  // CTAs that take several tiles drift apart, and the two halves of a gated gradient then no longer
+  // share their inputs in L2.
   const bool capped = job.bounds.spans && !(job.source.activation.gated && job.source.dy);
   const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
   const int64_t ctas = capped ? std::min<int64_t>(items, cap) : items;
-  launch<quantize<kType>>(ctas, kQuantizeThreads, sizeof(Shared<kType>), stream, job, measuring);
+  if (job.source.gather.present()) {
+    return launch<quantize<kType, true>>(ctas, kQuantizeThreads, sizeof(Shared<kType>), stream, job,
+                                         measuring);
+  }
+  launch<quantize<kType, false>>(ctas, kQuantizeThreads, sizeof(Shared<kType>), stream, job,
+                                 measuring);
 }
 
 }  // namespace
 
-void launch_quantize(const Quantization& job, cudaStream_t stream) {
+void launch_quantize(const Quantization& whole, cudaStream_t stream) {
+  require(int64_t{whole.tiles()} * ceil_div(whole.cols, kTile) < (int64_t{1} << 31),
+          "the input has more than 2^31 tiles");
+  const Quantization job = launch_dispatch(whole, stream);
+  if (!job.outputs[kRowwise].data && !job.outputs[kColumnwise].data && !job.plain && !job.dbias)
+    return;
   const auto pass = [&](bool measuring) {
     with_plain_format(job.source.dtype,
                       [&](auto type) { launch_tiles<type.value>(job, measuring, stream); });
@@ -170,10 +188,7 @@ void launch_quantize(const Quantization& job, cudaStream_t stream) {
     if (!output.group_scale) continue;
     launch<finish_group_scales>(ceil_div(output.group_scale_count, 256), 256, 0, stream, output);
   }
-  if (job.dbias) {
-    launch<sum_tiles>(int64_t{job.bounds.groups} * ceil_div(job.cols, 32), 32 * kSumWarps, 0,
-                      stream, job);
-  }
+  if (job.dbias) launch_sum_tiles(job.bounds, job.cols, job.tile_sums, job.dbias, stream);
 }
 
 }  // namespace sgmm

@@ -6,6 +6,8 @@
 
 namespace sgmm {
 
+enum Axis { kRowwise, kColumnwise };
+
 // The value to quantize: x, activation(x), or with `dy` the gradient with respect to x.
 struct Source {
   const void *x, *up, *dy;
@@ -13,6 +15,11 @@ struct Source {
   Activation activation;
   int x_pitch, dy_pitch;  // `up` has the pitch of `x`
   int up_from;            // the first column of a gated gradient that belongs to `up`
+  Gather gather;          // only without an activation
+  const float* weights;   // only with `gather`: a factor for each gathered row
+  // Optional, the inverse of `gather`: [source rows, rows_per_token], with -1 for no row.
+  const int* scatter;
+  int rows_per_token;
 };
 
 enum class Rule : int32_t { kPowerOfTwo, kAmax, kTwoLevel };
@@ -61,6 +68,53 @@ struct PackedQuantization {
   uint8_t *data[2], *scales[2];  // rowwise and columnwise
   bool swizzle;
 };
+
+// An E4M3 result whose scales are powers of two: float32 for blocks of 128, and E8M0 for 32.
+struct LocalOutput {
+  uint8_t* data;
+  void* scales;
+  int pitch;  // the columns of the matrix that was quantized
+  int block;
+};
+
+// The dtype of expert rows before their gate applies. In float16 they could overflow.
+constexpr DType ungated_dtype(DType dtype) { return dtype == DType::kF16 ? DType::kF32 : dtype; }
+
+// With h = activation(x, up): the gradient with respect to x and up of gates * h, given `dh`.
+struct HiddenGradient {
+  enum Value { kOfGateHalf, kOfUpHalf, kHidden };
+
+  // The forms in which one value is wanted.
+  struct Sink {
+    void* plain;
+    int pitch;
+    LocalOutput rowwise, columnwise;
+  };
+
+  const void *x, *up;
+  DType dtype;
+  int x_pitch;
+  Activation activation;
+  Bounds bounds;
+  int cols;            // of h; a multiple of 16
+  const void* dh;      // in the `ungated_dtype`
+  const float* gates;  // one for each row
+  bool gate_hidden;    // whether the hidden value is gates * h, or h
+  float* gate_sums;    // [rows, strips]: the dot product of h and dh over each 128 columns
+  Sink sinks[3];
+  float *dbias, *tile_sums;
+
+  __host__ __device__ int bias_cols() const { return activation.gated ? 2 * cols : cols; }
+};
+
+// Launches the kernels for sorted tokens that `job` has a use for, and returns what is left of it.
+Quantization launch_dispatch(Quantization job, cudaStream_t stream);
+
+void launch_hidden_gradient(const HiddenGradient& job, cudaStream_t stream);
+
+// Adds each group's `tile_sums` into `dbias`. `bounds` is as in a `Quantization`.
+void launch_sum_tiles(const Bounds& bounds, int cols, const float* tile_sums, float* dbias,
+                      cudaStream_t stream);
 
 void launch_quantize(const Quantization& job, cudaStream_t stream);
 void launch_quantize_packed(const PackedQuantization& job, cudaStream_t stream);

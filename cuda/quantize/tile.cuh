@@ -1,8 +1,9 @@
 // A 128 x 128 tile in shared memory, which a CTA reads rowwise or columnwise.
 #pragma once
 
-#include "common/casts.cuh"
 #include "common/groups.cuh"
+#include "common/vectors.cuh"
+#include "quantize/quantize.h"
 
 namespace sgmm {
 
@@ -13,55 +14,16 @@ constexpr int kPiece = 16, kPiecesPerRow = kTile / kPiece;
 constexpr int kRowsAtOnce = kQuantizeThreads / kPiecesPerRow;
 using Piece = float[kPiece];
 
-enum Axis { kRowwise, kColumnwise };
-
-// Eight neighbouring values as they lie in memory.
-template <DType kType>
-struct Eight {
-  static constexpr int kChunks = bits_of(kType) / 16;
-  uint4 chunks[kChunks];
-
-  __device__ static Eight load(const void* array, int64_t index) {
-    const uint4* source = static_cast<const uint4*>(array) + (index >> 3) * kChunks;
-    Eight eight;
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) eight.chunks[i] = __ldg(source + i);
-    return eight;
-  }
-
-  __device__ void store(void* array, int64_t index) const {
-#pragma unroll
-    for (int i = 0; i < kChunks; ++i) {
-      static_cast<uint4*>(array)[(index >> 3) * kChunks + i] = chunks[i];
-    }
-  }
-
-  __device__ static Eight round(const float (&values)[8]) {
-    uint32_t words[4 * kChunks];
-#pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i) {
-      if constexpr (kType == DType::kF32) {
-        words[i] = __float_as_uint(values[i]);
-      } else {
-        words[i] = downcast_pair<kType>(values[2 * i], values[2 * i + 1]);
-      }
-    }
-    Eight eight;
-    memcpy(eight.chunks, words, sizeof(words));
-    return eight;
-  }
-
-  __device__ float operator[](int index) const {
-    uint32_t words[4 * kChunks];
-    memcpy(words, chunks, sizeof(words));
-    if constexpr (kType == DType::kF32) {
-      return __uint_as_float(words[index]);
-    } else {
-      const float2 pair = upcast_pair<kType>(words[index / 2]);
-      return index % 2 ? pair.y : pair.x;
-    }
-  }
+// The part of the value that a tile holds. The rest of the tile is zero.
+struct Window {
+  int64_t row;
+  int rows, col, cols;
 };
+
+// A thread fills eight columns of every 16th row.
+constexpr int kFillRows = kQuantizeThreads / (kTile / 8);
+__device__ inline int fill_row() { return threadIdx.x / (kTile / 8); }
+__device__ inline int fill_col() { return threadIdx.x % (kTile / 8) * 8; }
 
 template <DType kType>
 class SharedTile {
@@ -82,6 +44,20 @@ class SharedTile {
       eight.chunks[i] = chunks_[row][swizzle(row, col / kPerChunk + i)];
     }
     return eight;
+  }
+
+  __device__ uint4* chunk_at(unsigned row, unsigned col) {
+    return &chunks_[row][swizzle(row, col / kPerChunk)];
+  }
+
+  // Reads the four values from `col` on, which is a multiple of four.
+  __device__ void get_four(unsigned row, unsigned col, Two<kType>& low, Two<kType>& high) const {
+    struct alignas(2 * sizeof(low)) Four {
+      Two<kType> low, high;
+    };
+    const Four four = reinterpret_cast<const Four*>(
+        &chunks_[row][swizzle(row, col / kPerChunk)])[col % kPerChunk / 4];
+    low = four.low, high = four.high;
   }
 
   // Calls `use(row, piece, values)` for this thread's pieces, in step with the rest of its warp.

@@ -5,10 +5,10 @@
 
 namespace sgmm::sm90 {
 
-template <class Shape_, class Instruction>
+template <class OperandStages_>
 struct DirectMainloop {
-  using Shape = Shape_;
-  using OperandStages = Stages<Shape, Instruction, Scaling::kNone>;
+  using OperandStages = OperandStages_;
+  using Shape = typename OperandStages::Shape;
 
   // Accumulates one tile, and calls `meanwhile` once. One stage's wgmmas stay in flight while the
   // next stage's start.

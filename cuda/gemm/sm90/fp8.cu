@@ -11,14 +11,16 @@ using namespace sm90;
 template <class Op>
 void launch_pair(const Gemm& gemm, cudaStream_t stream) {
   using Fp8 = Instruction<Op, 1>;
-  if (!gemm.b.scales.values) {
-    if (gemm.fast_accum) return GemmCta<DirectMainloop<ThreeSlabs, Fp8>>::launch(gemm, stream);
-    return GemmCta<PromotingMainloop<ThreeSlabs, Fp8, Scaling::kNone>>::launch(gemm, stream);
+  if (!gemm.b.scales.present()) {
+    using Unscaled = Stages<ThreeSlabs, Fp8, Scaling::kNone>;
+    if (gemm.fast_accum) return GemmCta<DirectMainloop<Unscaled>>::launch(gemm, stream);
+    return GemmCta<PromotingMainloop<Unscaled>>::launch(gemm, stream);
   }
   if (gemm.b.scales.block_rows == 1) {
-    return GemmCta<PromotingMainloop<FourSlabs, Fp8, Scaling::kColumn>>::launch(gemm, stream);
+    return GemmCta<PromotingMainloop<Stages<FourSlabs, Fp8, Scaling::kColumn>>>::launch(gemm,
+                                                                                        stream);
   }
-  GemmCta<PromotingMainloop<ThreeSlabs, Fp8, Scaling::kWholeTile>>::launch(gemm, stream);
+  GemmCta<PromotingMainloop<Stages<ThreeSlabs, Fp8, Scaling::kWholeTile>>>::launch(gemm, stream);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace sgmm::sm90 {
 
-template <class Mainloop>
+template <class Mainloop, class Epilogue = StoreEpilogue<typename Mainloop::Shape>>
 class GemmCta {
   using Shape = typename Mainloop::Shape;
   using OperandStages = typename Mainloop::OperandStages;
@@ -14,11 +14,17 @@ class GemmCta {
   static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterSize = Shape::kClusterSize;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
   static constexpr bool kDecode = false, kStepScales = OperandStages::Scales::kPresent;
+  static constexpr bool kRelaying = requires { &OperandStages::relay; };
+  static constexpr int kProducerRegisters = kRelaying ? 56 : kWarpgroups == 2 ? 40 : 32;
 
   static void launch(const Gemm& gemm, cudaStream_t stream) {
-    launch_persistent<GemmCta>({OperandStages::map_a(gemm), OperandStages::map_b(gemm),
-                                StoreEpilogue<Shape>::map_out(gemm), gemm},
-                               stream);
+    Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0),
+                  Epilogue::map_out(gemm, gemm.out), gemm};
+    if (gemm.halves != Halves::kNone) {
+      params.second_half = gemm.halves == Halves::kOfOut ? Epilogue::map_out(gemm, gemm.second_half)
+                                                         : OperandStages::map_b(gemm, 1);
+    }
+    launch_persistent<GemmCta>(params, stream);
   }
 
   __device__ void init() {
@@ -35,16 +41,23 @@ class GemmCta {
     typename OperandStages::Position stage_at;
     PipelineState<1> epilogue_at;
     queue.for_each([&](const Tile& tile) {
-      if constexpr (OperandStages::Scales::kPresent) stages_.load_scales(params, tile, stage_at);
+      stages_.load_scales(operands_, params, tile, stage_at);
       epilogue_.load_scales_and_bias(params.gemm, tile, epilogue_at);
     });
+  }
+
+  __device__ void relay(auto& queue)
+    requires kRelaying
+  {
+    typename OperandStages::Position at;
+    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, tile, at); });
   }
 
   __device__ void consume(const Params& params, auto& queue, int warp) {
     typename OperandStages::Position stage_at;
     PipelineState<1> epilogue_at;
-    typename StoreEpilogue<Shape>::Unsent unsent{};
-    const auto send = [&] { epilogue_.send(unsent, results_, params.out, warp); };
+    typename Epilogue::Unsent unsent{};
+    const auto send = [&] { epilogue_.send(unsent, results_, params, warp); };
     queue.for_each([&](const Tile& tile) {
       typename Shape::Accumulator acc[Shape::kSlabsEach] = {};
       with_constant<Shape::kSlabsEach>(uniform(Shape::live_slabs(warp, tile.rows)), [&](auto live) {
@@ -53,7 +66,7 @@ class GemmCta {
       unsent = epilogue_.finish(acc, results_, params.gemm, tile, warp, epilogue_at);
     });
     send();
-    StoreEpilogue<Shape>::drain();
+    Epilogue::drain();
   }
 
  private:
@@ -69,9 +82,9 @@ class GemmCta {
 
   // Swizzled boxes need 1024-byte alignment, so they come first.
   typename OperandStages::Buffers operands_[Shape::kStages];
-  typename StoreEpilogue<Shape>::Buffers results_;
+  typename Epilogue::Buffers results_;
   OperandStages stages_;
-  StoreEpilogue<Shape> epilogue_;
+  Epilogue epilogue_;
 };
 
 }  // namespace sgmm::sm90

@@ -3,14 +3,15 @@
 // A `Cta` type is the kernel's shared memory. It gives the tile's shape and these roles:
 //   load_operands   a producer warp fills the stages by TMA
 //   load_scales     a producer warp fetches scales and bias
-//   reorder         a producer warp rewrites what has landed; most CTAs have no such role
+//   relay           a producer warp passes on what has landed; only a `kRelaying` CTA has it
 //   consume         kWarpgroups consumer warpgroups multiply and store
-// A third producer warp schedules tiles, and the one that would reorder zeroes the dead rows.
+// A third producer warp schedules tiles, and the one that would relay zeroes the dead rows.
 //
 // A small kernel first prepares the tile counter and any `kStepScales`.
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 
 #include "common/launch.h"
 #include "gemm/sm90/prepare.h"
@@ -23,6 +24,7 @@ namespace sgmm::sm90 {
 struct Params {
   CUtensorMap a, b, out;
   Gemm gemm;
+  CUtensorMap second_half;
   BothStepScales scales;
   bool claiming;  // false if there is a cluster for every tile
 };
@@ -33,8 +35,17 @@ constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
 template <class Cta>
 using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, Cta::kDecode>;
 
+// What the frame asks of a kernel.
 template <class Cta>
-concept Reordering = requires(Cta cta, QueueOf<Cta> queue) { cta.reorder(queue); };
+concept PersistentCta = requires(Cta cta, const Params& params, QueueOf<Cta> queue, int warp) {
+  requires Cta::kWarpgroups > 0 && Cta::kProducerRegisters % 8 == 0;
+  { Cta::kStepScales } -> std::convertible_to<bool>;
+  cta.init();
+  cta.load_operands(params, queue);
+  cta.load_scales(params, queue);
+  cta.consume(params, queue, warp);
+  requires !Cta::kRelaying || requires { cta.relay(queue); };
+};
 
 template <class Cta>
 struct Shared {
@@ -52,7 +63,7 @@ __device__ void produce(Shared<Cta>& shared, const Params& params, int warp) {
   } else if (warp == 2) {
     if (blockIdx.x % Cta::kClusterSize == 0) shared.queue.schedule(gemm, params.claiming);
   } else {
-    if constexpr (Reordering<Cta>) shared.cta.reorder(shared.queue);
+    if constexpr (Cta::kRelaying) shared.cta.relay(shared.queue);
     if (gemm.grouping != Grouping::kM || !gemm.define_dead) return;
     fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
                    {int(blockIdx.x), int(gridDim.x)});
@@ -80,17 +91,17 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
     persistent(const __grid_constant__ Params params) {
   // The warpgroups share out the registers that the CTA starts with, in eights.
   constexpr int kPool = 65536 / kThreads<Cta> / 8 * 8 * (Cta::kWarpgroups + 1);
-  constexpr int kProducerRegisters = Reordering<Cta> ? 64 : Cta::kWarpgroups == 2 ? 40 : 32;
+  constexpr int kProducerRegisters = Cta::kProducerRegisters;
   constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / Cta::kWarpgroups / 8 * 8;
   auto& shared = *reinterpret_cast<Shared<Cta>*>(shared_memory);
   if (threadIdx.x == 0) {
     shared.cta.init();
-    shared.queue.init(4 * Cta::kWarpgroups + 2 + Reordering<Cta>);
+    shared.queue.init(4 * Cta::kWarpgroups + 2 + Cta::kRelaying);
     fence_barrier_init();
   }
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 1 && elect_one()) {
-    prefetch_tensor_map(params.a);
+    if (!params.gemm.a.gather.present()) prefetch_tensor_map(params.a);
     prefetch_tensor_map(params.b);
   }
   if (Cta::kDecode && warp == 2) prefetch_first_weights<Cta>(params);
@@ -108,13 +119,13 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   if (Cta::kClusterSize > 1) sync_cluster();
 }
 
-template <class Cta>
+template <PersistentCta Cta>
 void launch_persistent(Params params, cudaStream_t stream) {
   constexpr int kCtas = Cta::kClusterSize;
   static_assert(sizeof(Shared<Cta>) <= 227 * 1024);
   const Gemm& gemm = params.gemm;
   const int64_t most_tiles = (int64_t{gemm.out_rows()} / Cta::kRows + gemm.bounds.groups) *
-                             ceil_div(gemm.b.rows, Cta::kCols * kCtas);
+                             ceil_div(gemm.tiled_cols(), Cta::kCols * kCtas);
   require(most_tiles < (1 << 30), "the GEMM has more than 2^30 tiles");
   const int64_t clusters =
       std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kCtas);

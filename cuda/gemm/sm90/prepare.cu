@@ -13,6 +13,7 @@ constexpr int kTileRows = 128, kSteps = 32, kThreads = 256;
 
 struct Transposition {
   BlockScales source;
+  Gather gather;
   float* target;
   int pitch;
   int64_t patches;
@@ -25,16 +26,22 @@ __device__ void transpose(const Transposition& job, int index, Span live) {
   const int64_t matrix = index / across / down;
   const int step = index % across * kSteps, top = index / across % down * kTileRows;
   const int first_row = max(top, live.start), rows = min(top + kTileRows, live.end()) - first_row;
+  if (rows <= 0) return;
   const int steps = min(source.cols - step, kSteps);
-  const float* from = static_cast<const float*>(source.values) +
-                      (matrix * source.rows + first_row) * source.cols + step;
+  const float* from =
+      static_cast<const float*>(source.values) + matrix * source.rows * source.cols + step;
   constexpr int kWarps = kThreads / 32;
   float values[kTileRows / kWarps];
 #pragma unroll
   for (int i = 0; i < kTileRows / kWarps; ++i) {
     const int own = i * kWarps + threadIdx.x / 32;
-    const bool exists = own < rows && lane_index() < steps;
-    values[i] = exists ? from[int64_t{own} * source.cols + lane_index()] : 0.f;
+    bool exists = own < rows && lane_index() < steps;
+    unsigned row = first_row + own;
+    if (exists && job.gather.present()) {
+      row = job.gather.rows[row];
+      exists = row < job.gather.source_rows;
+    }
+    values[i] = exists ? from[int64_t{row} * source.cols + lane_index()] : 0.f;
   }
 #pragma unroll
   for (int i = 0; i < kTileRows / kWarps; ++i) {
@@ -75,15 +82,16 @@ int pitch_of(const BlockScales& scales) { return ceil_div(scales.rows, 4) * 4; }
 // The size of an operand's transposed scales. Those of tiles are usually in order already.
 int64_t transposed_words(const Operand& operand) {
   const BlockScales& scales = operand.scales;
-  if (!scales.present() || (scales.cols == 1 && pitch_of(scales) == scales.rows)) return 0;
+  const bool in_order = scales.cols == 1 && pitch_of(scales) == scales.rows;
+  if (!scales.present() || (in_order && !operand.gather.present())) return 0;
   return int64_t{operand.batch} * scales.cols * pitch_of(scales);
 }
 
 Transposition plan(const Operand& operand, float* target) {
   const BlockScales& scales = operand.scales;
-  if (transposed_words(operand) == 0) return {scales, nullptr, pitch_of(scales), 0};
+  if (transposed_words(operand) == 0) return {scales, {}, nullptr, pitch_of(scales), 0};
   return {
-      scales, target, pitch_of(scales),
+      scales, operand.gather, target, pitch_of(scales),
       int64_t{operand.batch} * ceil_div(scales.rows, kTileRows) * ceil_div(scales.cols, kSteps)};
 }
 

@@ -7,11 +7,11 @@
 
 namespace sgmm::sm90 {
 
-template <class Shape_, class Instruction, Scaling kScaling>
+template <class OperandStages_>
 class PromotingMainloop {
  public:
-  using Shape = Shape_;
-  using OperandStages = Stages<Shape, Instruction, kScaling>;
+  using OperandStages = OperandStages_;
+  using Shape = typename OperandStages::Shape;
 
   // Accumulates one tile, and calls `meanwhile` once, if it can while its first wgmmas run.
   template <int kLive, class Work>
@@ -59,7 +59,7 @@ class PromotingMainloop {
  private:
   using Scales = typename OperandStages::Scales;
   // Shared-memory reads queue behind a warp's wgmmas, where many would delay its promotion.
-  static constexpr bool kReadingFirst = kScaling == Scaling::kColumn;
+  static constexpr bool kReadingFirst = OperandStages::kScaling == Scaling::kColumn;
 
   template <bool kFirst>
   __device__ static void promote(typename Shape::Accumulator& acc,

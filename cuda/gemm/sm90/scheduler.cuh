@@ -24,8 +24,13 @@ class TileQueue {
     PipelineState<kStages> at;
     for (int round = 1;; ++round) {
       const Tile tile = order.locate(uniform(claimed));
-      if (lane_index() < kClusterSize) post(tile, at.stage, lane_index());
+      post(gemm, tile, 0, at.stage);
       if (tile.rows == 0) return;
+      if (gemm.hidden.activation.gated) {
+        at.advance();
+        pipeline_.wait_empty(at);
+        post(gemm, tile, gemm.tiled_cols(), at.stage);
+      }
       // Long tiles are claimed only one ahead, or a slow cluster would end with a long backlog.
       if (kDecode || tile.k >= kLongK) pipeline_.wait_empty(at.next().next());
       // The queue first fills slowly, or one cluster could race to take all of a small job.
@@ -53,15 +58,19 @@ class TileQueue {
     return lane_index() == 0 ? atomicAdd(counter, 1) : 0;
   }
 
-  __device__ void post(const Tile& tile, int stage, int rank) {
+  // Gives each CTA its columns of `tile`, counted from `first_col`. For the whole warp.
+  __device__ void post(const Gemm& gemm, Tile tile, int first_col, int stage) {
+    const int rank = lane_index();
+    if (rank >= kClusterSize) return;
     Barrier& full = pipeline_.full[stage];
     if constexpr (kClusterSize == 1) {  // asynchronous stores need a cluster of two or more
       tiles_[stage] = tile;
       return full.arrive();
     }
+    tile.col += rank * kCols;
+    tile.col = tile.col < gemm.tiled_cols() ? tile.col + first_col : gemm.b.rows;
     full.arrive_expect_tx_in_cta(sizeof(Tile), rank);
-    st_async_to_cta(&tiles_[stage].group,
-                    {tile.group, tile.row, tile.rows, tile.col + rank * kCols}, full, rank);
+    st_async_to_cta(&tiles_[stage].group, {tile.group, tile.row, tile.rows, tile.col}, full, rank);
     st_async_to_cta(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k}, full, rank);
   }
 

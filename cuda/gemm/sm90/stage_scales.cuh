@@ -36,15 +36,10 @@ class alignas(16) StageScales {
           b_(params.scales.b, params.gemm, tile, tile.group, b_rows(params.gemm, tile)) {}
 
     // For one thread.
-    __device__ void load(StageScales& target, Barrier& full) const {
+    __device__ void load(StageScales& target, Barrier& full, const Params& params, int step) const {
       full.arrive_expect_tx(a_.bytes + b_.bytes);
-      bulk_load(target.a_, a_.first, a_.bytes, full);
-      bulk_load(target.b_, b_.first, b_.bytes, full);
-    }
-
-    __device__ void advance(const Params& params) {
-      a_.first += params.scales.a.pitch;
-      b_.first += params.scales.b.pitch;
+      bulk_load(target.a_, a_.first + int64_t{step} * params.scales.a.pitch, a_.bytes, full);
+      bulk_load(target.b_, b_.first + int64_t{step} * params.scales.b.pitch, b_.bytes, full);
     }
 
    private:

@@ -41,16 +41,24 @@ struct Instruction {
   static constexpr int kStageK = kBoxWidthBytes / kElementBytes;
 };
 
-template <class Shape, class Instruction, Scaling kScaling>
+template <class Shape_, class Instruction, Scaling kScaling_>
 class Stages {
  public:
+  using Shape = Shape_;
+  static constexpr Scaling kScaling = kScaling_;
   using Position = PipelineState<Shape::kStages>;
   using Scales = StageScales<Shape, kScaling>;
   static constexpr int kStageK = Instruction::kStageK;
 
   static CUtensorMap map_a(const Gemm& gemm) { return map(gemm, gemm.a, kSlabRows); }
-  static CUtensorMap map_b(const Gemm& gemm) {
-    return map(gemm, gemm.b, Instruction::kBMnMajor ? kStageK : Shape::kCols);
+
+  // The map of `b`, or if it lies in two arrays of the first or the second.
+  static CUtensorMap map_b(const Gemm& gemm, int half) {
+    Operand b = gemm.b;
+    if (gemm.halves == Halves::kOfBAlongN) b.rows /= 2;
+    if (gemm.halves == Halves::kOfBAlongK) b.k /= 2;
+    if (half == 1) b.data = gemm.second_half;
+    return map(gemm, b, Instruction::kBMnMajor ? kStageK : Shape::kCols);
   }
 
   struct Buffers {
@@ -58,41 +66,33 @@ class Stages {
     uint8_t b[Shape::kCols / kSlabRows][kBoxBytes];
   };
 
-  __device__ void init() { pipeline_.init(Scales::kPresent ? 2 : 1, Shape::kWarps, Shape::kWarps); }
+  __device__ void init(int relays = 0) {
+    pipeline_.init(1 + Scales::kPresent + relays, Shape::kWarps, Shape::kWarps);
+  }
 
-  // Loads a tile's stages, from one producer warp. The CTAs of a cluster take turns to multicast
-  // the slabs of `a`.
+  // Loads a tile's stages, from one producer warp.
   __device__ void load(Buffers* buffers, const Params& params, const Tile tile, Position& at) {
-    const int slabs = ceil_div(tile.rows, kSlabRows), rank = blockIdx.x % Shape::kClusterSize;
-    const int bytes = slabs * kBoxBytes + sizeof(Buffers::b);
-    const Path<Instruction::kAMnMajor> a(params.gemm, tile, tile.row + rank * kSlabRows, 0);
-    const Path<Instruction::kBMnMajor> b(params.gemm, tile, tile.col, tile.group);
+    const int bytes = ceil_div(tile.rows, kSlabRows) * kBoxBytes + sizeof(Buffers::b);
 #pragma unroll 1
     for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
-      Buffers& smem = buffers[at.stage];
       Barrier& full = pipeline_.full[at.stage];
       pipeline_.wait_empty(at);
       if (!elect_one()) continue;
       full.arrive_expect_tx(bytes);
-#pragma unroll
-      for (int box = 0; box < (Instruction::kBMnMajor ? Shape::kCols / kSlabRows : 1); ++box) {
-        tma_load(smem.b[box], params.b, b.at(k, box), full);
-      }
-#pragma unroll
-      for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterSize) {
-        if (rank + slab >= slabs) break;
-        tma_load_multicast<Shape::kClusterSize>(smem.a[rank + slab], params.a, a.at(k, slab), full);
-      }
+      load_b(buffers[at.stage], params, tile, k, full);
+      load_a(buffers[at.stage], params, tile, k, full);
     }
   }
 
   // For another warp, since one could barely start a stage's copies as fast as it is multiplied.
-  __device__ void load_scales(const Params& params, const Tile& tile, Position& at) {
-    typename Scales::Source source(params, tile);
+  __device__ void load_scales(Buffers*, const Params& params, const Tile& tile, Position& at) {
+    if constexpr (Scales::kPresent) {
+      const typename Scales::Source source(params, tile);
 #pragma unroll 1
-    for (int steps = steps_of(tile); steps > 0; --steps, at.advance(), source.advance(params)) {
-      pipeline_.wait_empty(at);
-      if (elect_one()) source.load(scales_[at.stage], pipeline_.full[at.stage]);
+      for (int step = 0, steps = steps_of(tile); step < steps; ++step, at.advance()) {
+        pipeline_.wait_empty(at);
+        if (elect_one()) source.load(scales_[at.stage], pipeline_.full[at.stage], params, step);
+      }
     }
   }
 
@@ -115,7 +115,34 @@ class Stages {
     }
   }
 
- private:
+ protected:
+  // The CTAs of a cluster take turns to multicast the slabs of `a`. For one thread.
+  __device__ static void load_a(Buffers& smem, const Params& params, const Tile& tile, int k,
+                                Barrier& full) {
+    const int slabs = ceil_div(tile.rows, kSlabRows), rank = blockIdx.x % Shape::kClusterSize;
+    const Path<Instruction::kAMnMajor> a(params.gemm, tile, tile.row + rank * kSlabRows, 0);
+#pragma unroll
+    for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterSize) {
+      if (rank + slab >= slabs) break;
+      tma_load_multicast<Shape::kClusterSize>(smem.a[rank + slab], params.a, a.at(k, slab), full);
+    }
+  }
+
+  // For one thread.
+  __device__ static void load_b(Buffers& smem, const Params& params, const Tile& tile, int k,
+                                Barrier& full) {
+    const Gemm& gemm = params.gemm;
+    const int skipped_cols =
+        gemm.halves == Halves::kOfBAlongN && tile.col >= gemm.b.rows / 2 ? gemm.b.rows / 2 : 0;
+    const int skipped_k = gemm.halves == Halves::kOfBAlongK && k >= gemm.b.k / 2 ? gemm.b.k / 2 : 0;
+    const CUtensorMap& map = skipped_cols + skipped_k ? params.second_half : params.b;
+    const Path<Instruction::kBMnMajor> b(gemm, tile, tile.col - skipped_cols, tile.group);
+#pragma unroll
+    for (int box = 0; box < (Instruction::kBMnMajor ? Shape::kCols / kSlabRows : 1); ++box) {
+      tma_load(smem.b[box], map, b.at(k - skipped_k, box), full);
+    }
+  }
+
   // An operand's tensor map. In wgrad, rows of a plain matrix that lie past a group's end must read
   // as zeros, since 0 * NaN is NaN. So its map has a middle axis of one stage's K that overlaps the
   // outermost axis: a box that starts n short of that axis's beginning gets n zero rows from TMA.

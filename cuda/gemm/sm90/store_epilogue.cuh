@@ -19,10 +19,10 @@ class StoreEpilogue {
     Staged staged[Shape::kWarps][Shape::kSlabsEach];
   };
 
-  static CUtensorMap map_out(const Gemm& gemm) {
-    if (gemm.out_dtype == DType::kF32) return {};
+  static CUtensorMap map_out(const Gemm& gemm, void* out) {
+    if (!out || gemm.out_dtype == DType::kF32) return {};
     const int64_t pitch = gemm.out_pitch;
-    return make_tensor_map(gemm.out, gemm.out_dtype, {pitch, gemm.out_rows(), 1}, {pitch, pitch},
+    return make_tensor_map(out, gemm.out_dtype, {pitch, gemm.out_rows(), 1}, {pitch, pitch},
                            kBoxWidthBytes, kWarpRows);
   }
 
@@ -49,17 +49,19 @@ class StoreEpilogue {
   // previous tile.
   __device__ Unsent finish(Accumulator (&acc)[Shape::kSlabsEach], Buffers& buffers,
                            const Gemm& gemm, const Tile& tile, int warp, PipelineState<1>& at) {
-    if (has_scales_or_bias(gemm)) {
-      pipeline_.wait_full(at);
-#pragma unroll
-      for (int own = 0; own < Shape::kSlabsEach; ++own) {
-        apply_scales_and_bias(acc[own], gemm, Shape::first_row(warp, own));
-      }
-      pipeline_.release(0);
-    }
-    at.advance();
+    apply_scales_and_bias(acc, gemm, warp, at);
     const int live_rows = uniform(tile.col < gemm.b.rows ? tile.rows : 0);
     Unsent unsent{0, uniform(tile.out_row) + Shape::first_row(warp, 0), uniform(tile.col)};
+    if (gemm.accumulate) {
+      with_plain_format(gemm.out_dtype, [&](auto type) {
+#pragma unroll
+        for (int own = 0; own < Shape::kSlabsEach; ++own) {
+          const Span rows{unsent.row + Shape::first_row(0, own),
+                          live_rows - Shape::first_row(warp, own)};
+          add_existing<type.value>(acc[own], gemm, rows, unsent.col);
+        }
+      });
+    }
     // A box cannot stop short at the end of a group, and float32 would need twice the staging.
     const int boxed_rows = gemm.out_dtype == DType::kF32 ? 0 : live_rows;
 #pragma unroll
@@ -84,18 +86,20 @@ class StoreEpilogue {
   }
 
   // Its fence takes hundreds of cycles, so it is best called while the tensor cores are busy.
-  __device__ static void send(Unsent unsent, const Buffers& buffers, const CUtensorMap& out,
+  __device__ static void send(Unsent unsent, const Buffers& buffers, const Params& params,
                               int warp) {
     if (unsent.slabs == 0) return;
     fence_async_proxy();
     __syncwarp();
     if (elect_one()) {
+      const int col = col_in_half(params.gemm, unsent.col);
+      const CUtensorMap& out = col < unsent.col ? params.second_half : params.out;
 #pragma unroll
       for (int own = 0; own < Shape::kSlabsEach; ++own) {
         if (own > 0 && own == unsent.slabs) break;
 #pragma unroll
         for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
-          tma_store(out, {unsent.col + box * kBoxCols, unsent.row + Shape::first_row(0, own), 0},
+          tma_store(out, {col + box * kBoxCols, unsent.row + Shape::first_row(0, own), 0},
                     buffers.staged[warp][own][box]);
         }
       }
@@ -110,7 +114,24 @@ class StoreEpilogue {
     __syncwarp();
   }
 
- private:
+ protected:
+  __device__ static int col_in_half(const Gemm& gemm, int col) {
+    return gemm.halves == Halves::kOfOut && col >= gemm.out_pitch ? col - gemm.out_pitch : col;
+  }
+
+  __device__ void apply_scales_and_bias(Accumulator (&acc)[Shape::kSlabsEach], const Gemm& gemm,
+                                        int warp, PipelineState<1>& at) {
+    if (has_scales_or_bias(gemm)) {
+      pipeline_.wait_full(at);
+#pragma unroll
+      for (int own = 0; own < Shape::kSlabsEach; ++own) {
+        apply_to_slab(acc[own], gemm, Shape::first_row(warp, own));
+      }
+      pipeline_.release(0);
+    }
+    at.advance();
+  }
+
   __device__ static bool has_scales_or_bias(const Gemm& gemm) {
     return gemm.a.group_scale.values || gemm.b.group_scale.values || gemm.bias.values;
   }
@@ -124,7 +145,7 @@ class StoreEpilogue {
     }
   }
 
-  __device__ void apply_scales_and_bias(Accumulator& acc, const Gemm& gemm, int first_row) const {
+  __device__ void apply_to_slab(Accumulator& acc, const Gemm& gemm, int first_row) const {
     const int row = first_row + lane_index() / 4, col = lane_index() % 4 * 2;
     if (gemm.a.group_scale.values) {
       const float group_scales[] = {a_group_scales_[row], a_group_scales_[row + 8]};
@@ -141,36 +162,57 @@ class StoreEpilogue {
     }
   }
 
+  // This lane's address for the stmatrix or ldmatrix of accumulator entries `first` to `first + 7`.
+  __device__ static uint8_t* staged_address(Staged& staged, int first) {
+    const int row = lane_index() % 16, chunk = (first / 4 % 8 + lane_index() / 16) ^ row % 8;
+    return &staged[first / 32][row][16 * chunk];
+  }
+
   template <DType kOut>
   __device__ static void write_to_smem(const Accumulator& acc, Staged& staged) {
     if constexpr (kOut != DType::kF32) {
-      const int row = lane_index() % 16;
 #pragma unroll
       for (int i = 0; i < Shape::kCols / 2; i += 8) {
         const auto pair = [&](int at) { return downcast_pair<kOut>(acc[i + at], acc[i + at + 1]); };
-        const int chunk = (i / 4 % 8 + lane_index() / 16) ^ row % 8;
-        stmatrix(&staged[i / 32][row][16 * chunk], {pair(0), pair(2), pair(4), pair(6)});
+        stmatrix(staged_address(staged, i), {pair(0), pair(2), pair(4), pair(6)});
+      }
+    }
+  }
+
+  // Calls `use(pairs, index, entry)` for each of this lane's pairs that lies inside the result.
+  template <DType kOut, class Use>
+  __device__ static void for_each_pair(const Gemm& gemm, Span rows, int tile_col, Use use) {
+    const int col = col_in_half(gemm, tile_col), cols = gemm.out_pitch - col;
+    const unsigned lane = lane_index();
+    auto* out = static_cast<uint8_t*>(col < tile_col ? gemm.second_half : gemm.out);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = lane / 4 + 8 * half;
+      if (row >= rows.size) break;
+      const int64_t first = int64_t{rows.start + row} * gemm.out_pitch + col + lane % 4 * 2;
+#pragma unroll
+      for (int eight = 0; eight < Shape::kCols / 8; ++eight) {
+        if (8 * eight >= cols) break;
+        use(out + first * (bits_of(kOut) / 8), 4 * eight, 4 * eight + 2 * half);
       }
     }
   }
 
   template <DType kOut>
+  __device__ static void add_existing(Accumulator& acc, const Gemm& gemm, Span rows, int col) {
+    for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
+      const float2 existing = load_pair<kOut>(pairs, index);
+      acc[entry] += existing.x;
+      acc[entry + 1] += existing.y;
+    });
+  }
+
+  template <DType kOut>
   __device__ static void store_masked(const Accumulator& acc, const Gemm& gemm, Span rows,
                                       int col) {
-    const int cols = gemm.out_pitch - col;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_index() / 4 + 8 * half;
-      if (row >= rows.size) break;
-      const int64_t first = int64_t{rows.start + row} * gemm.out_pitch + col + lane_index() % 4 * 2;
-      void* pairs = static_cast<uint8_t*>(gemm.out) + first * (bits_of(kOut) / 8);
-#pragma unroll
-      for (int eight = 0; eight < Shape::kCols / 8; ++eight) {
-        if (8 * eight >= cols) break;
-        store_pair<kOut>(pairs, 4 * eight,
-                         {acc[4 * eight + 2 * half], acc[4 * eight + 2 * half + 1]});
-      }
-    }
+    for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
+      store_pair<kOut>(pairs, index, {acc[entry], acc[entry + 1]});
+    });
   }
 
   alignas(8) float a_group_scales_[Shape::kRows],

@@ -34,7 +34,8 @@ class UpcastCta {
   static constexpr int kWarpgroups = kWarps / 4, kClusterSize = 1;
   static constexpr int kRows = kDecodeTile ? 32 : 128, kCols = 256;
   static constexpr bool kDecode = kDecodeTile;
-  static constexpr bool kStepScales = false;
+  static constexpr bool kStepScales = false, kRelaying = kDecodeTile;
+  static constexpr int kProducerRegisters = kRelaying ? 64 : 32;
 
   static void launch(const Gemm& gemm, cudaStream_t stream) {
     launch_persistent<UpcastCta>({map_operand(gemm.a, kBoxWidthBytes, kBoxTokens),
@@ -99,7 +100,7 @@ class UpcastCta {
     });
   }
 
-  __device__ void reorder(auto& queue)
+  __device__ void relay(auto& queue)
     requires kDecodeTile
   {
     PipelineState<kStages> at;

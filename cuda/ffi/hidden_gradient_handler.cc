@@ -1,0 +1,86 @@
+// The handler of the backward pass between a routed layer's projections.
+#include "common/errors.h"
+#include "ffi/handlers.h"
+#include "quantize/quantize.h"
+
+namespace sgmm {
+namespace {
+
+using enum DType;
+using Sink = HiddenGradient::Sink;
+
+// Reads an E4M3 result with `cols` columns, whose scales' dtype gives its block.
+LocalOutput read_local(const Call& call, const std::string& name, const Bounds& bounds, int cols,
+                       Axis axis) {
+  const Buffer* data = call.find(name);
+  if (!data) return {};
+  const Buffer& scales = call.get(name + "_scale");
+  const int block = scales.dtype == kF32 ? kTile : 32;
+  const int batch = axis == kRowwise ? 1 : bounds.tiles();
+  const int rows = axis == kRowwise ? bounds.rows : cols, length = axis == kRowwise ? cols : kTile;
+  data->expect({kE4M3}, {batch, rows, length});
+  scales.expect({kF32, kE8M0}, {batch, rows, ceil_div(length, block)});
+  return {data->as<uint8_t>(), scales.data, cols, block};
+}
+
+Sink read_sink(const Call& call, const HiddenGradient& job, const std::string& name, int cols) {
+  const Buffer* plain = call.find(name);
+  return {plain ? plain->expect({job.dtype}, {job.bounds.rows, cols}).data : nullptr, cols,
+          name == "hidden" ? LocalOutput{}
+                           : read_local(call, name + "_rowwise", job.bounds, cols, kRowwise),
+          read_local(call, name + "_columnwise", job.bounds, cols, kColumnwise)};
+}
+
+// The part of a joined result from column `cols` on.
+Sink second_half_of(Sink sink, const HiddenGradient& job) {
+  const auto skip = [](LocalOutput& output, int64_t elements) {
+    if (!output.data) return;
+    require(elements % output.block == 0, "the halves of a joined gradient must hold whole blocks");
+    output.data += elements;
+    output.scales = static_cast<uint8_t*>(output.scales) +
+                    elements / output.block * (output.block == kTile ? 4 : 1);
+  };
+  if (sink.plain) sink.plain = static_cast<uint8_t*>(sink.plain) + bytes_of(job.dtype, job.cols);
+  skip(sink.rowwise, job.cols);
+  skip(sink.columnwise, int64_t{job.cols} * kTile);
+  return sink;
+}
+
+}  // namespace
+
+std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream) {
+  using enum HiddenGradient::Value;
+  const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, -1});
+  const Buffer* up = call.find("up");
+  HiddenGradient job{
+      x.data, nullptr, x.dtype, x.shape[1], read_activation(call), call.bounds(x.shape[0])};
+  require(!up || job.activation.gated, "'up' needs a gated activation");
+  const bool joined = job.activation.gated && !up;
+  const int rows = x.shape[0];
+  require(x.shape[1] % (joined ? 32 : 16) == 0, "each half of 'x' must be a multiple of 16 wide");
+  job.cols = joined ? x.shape[1] / 2 : x.shape[1];
+  if (up) job.up = up->expect({x.dtype}, {rows, job.cols}).data;
+  if (joined) job.up = x.as<uint8_t>() + bytes_of(x.dtype, job.cols);
+  job.dh = call.get("dh").expect({ungated_dtype(x.dtype)}, {rows, job.cols}).data;
+  job.gates = call.get("gates").expect({kF32}, {rows}).as<float>();
+  job.gate_hidden = call.attribute<bool>("gate_hidden");
+  job.gate_sums =
+      call.get("gate_sums").expect({kF32}, {rows, ceil_div(job.cols, kTile)}).as<float>();
+  job.sinks[kOfGateHalf] = read_sink(call, job, "dx", x.shape[1]);
+  if (up) job.sinks[kOfUpHalf] = read_sink(call, job, "dup", job.cols);
+  if (joined) job.sinks[kOfUpHalf] = second_half_of(job.sinks[kOfGateHalf], job);
+  require(!job.sinks[kOfUpHalf].rowwise.data ||
+              job.sinks[kOfUpHalf].rowwise.block == job.sinks[kOfGateHalf].rowwise.block,
+          "both halves of the gradient must have the same rowwise format");
+  job.sinks[kHidden] = read_sink(call, job, "hidden", job.cols);
+  if (const Buffer* dbias = call.find("dbias")) {
+    job.dbias = dbias->expect({kF32}, {job.bounds.groups, job.bias_cols()}).as<float>();
+    job.tile_sums =
+        call.get("tile_sums").expect({kF32}, {job.bounds.tiles(), job.bias_cols()}).as<float>();
+  }
+  call.require_all_read();
+  launch_hidden_gradient(job, stream);
+  return "hidden_gradient";
+}
+
+}  // namespace sgmm

@@ -1,0 +1,54 @@
+// The handlers of the sort by expert and of the combination.
+#include "common/errors.h"
+#include "ffi/handlers.h"
+#include "routing/routing.h"
+
+namespace sgmm {
+
+using enum DType;
+
+std::string_view run_sort(const Call& call, cudaStream_t stream) {
+  const Buffer& ids = call.get("ids").expect({kS32}, {-1, -1});
+  const Buffer& bounds = call.get("bounds").expect({kS32}, {-1, 2});
+  const int64_t count = int64_t{ids.shape[0]} * ids.shape[1];
+  require(count <= kLongestAxis && bounds.shape[0] <= (1 << 24),
+          "the sort has too many choices or experts");
+  const int64_t scratch = sort_scratch_words(count, bounds.shape[0]);
+  const Sort sort{ids.as<int>(),
+                  int(count),
+                  ids.shape[1],
+                  bounds.shape[0],
+                  call.get("row_of_choice").expect({kS32}, {ids.shape[0], ids.shape[1]}).as<int>(),
+                  call.get("choice_of_row").expect({kS32}, {count}).as<int>(),
+                  call.get("token_of_row").expect({kS32}, {count}).as<int>(),
+                  bounds.as<int2>(),
+                  call.get("scratch").expect({kS32}, {scratch}).as<int>()};
+  call.require_all_read();
+  launch_sort(sort, stream);
+  return "sort";
+}
+
+std::string_view run_combine(const Call& call, cudaStream_t stream) {
+  const Buffer& rows = call.get("rows").expect({kF32, kBF16, kF16}, {-1, -1});
+  const Buffer& choices = call.get("row_of_choice").expect({kS32}, {-1, -1});
+  const int cols = rows.shape[1], tokens = choices.shape[0], per_token = choices.shape[1];
+  require(cols % 8 == 0, "'rows' must be a multiple of 8 wide");
+  require(int64_t{tokens} * per_token <= kLongestAxis, "the combination has too many choices");
+  const Buffer& out = call.get("out").expect({kF32, kBF16, kF16}, {tokens, cols});
+  const Buffer* gates = call.find("gates");
+  const Combination job{rows.data,
+                        rows.dtype,
+                        rows.shape[0],
+                        cols,
+                        choices.as<int>(),
+                        gates ? gates->expect({kF32}, {tokens, per_token}).as<float>() : nullptr,
+                        tokens,
+                        per_token,
+                        out.data,
+                        out.dtype};
+  call.require_all_read();
+  launch_combine(job, stream);
+  return "combine";
+}
+
+}  // namespace sgmm

@@ -1,0 +1,203 @@
+// The backward pass between a routed layer's two projections, in one read of its inputs.
+//
+// A CTA takes 128 rows by 128 hidden columns. It recomputes the activation, and from the ungated
+// gradient of the hidden rows makes three values: the gradients of the preactivation's two halves,
+// and the gated hidden rows. It quantizes them rowwise from registers, and columnwise through
+// shared memory.
+#include <algorithm>
+
+#include "common/activations.cuh"
+#include "common/launch.h"
+#include "quantize/columns.cuh"
+#include "quantize/dbias.cuh"
+#include "quantize/schedule.cuh"
+
+namespace sgmm {
+namespace {
+
+using enum HiddenGradient::Value;
+constexpr int kValues = 3;
+
+// Three float32 tiles would not fit on every GPU, so those take a pass each.
+template <DType kType>
+constexpr int kTilesAtOnce = kType == DType::kF32 ? 1 : kValues;
+
+template <DType kType>
+union Shared {
+  SharedTile<kType> tiles[kTilesAtOnce<kType>];
+  TileSums sums[2];
+};
+
+// Quantizes this thread's eight columns of a row of both halves' gradients. For a whole warp, half
+// of which shares each row.
+template <int kBlock, DType kType>
+__device__ void write_rows(const Eight<kType> (&values)[kValues], const HiddenGradient& job,
+                           int64_t row, unsigned col, bool exists) {
+  auto largest = Two<kType>::round(values[kOfGateHalf].amax(), values[kOfUpHalf].amax());
+#pragma unroll
+  for (int lanes = 1; 8 * lanes < kBlock; lanes *= 2)
+    largest = largest.larger_magnitudes(largest.of_lane_xor(lanes));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const LocalOutput& output = job.sinks[half].rowwise;
+    if (!exists || !output.data) return;
+    const LocalScale<kBlock> local(fabsf(half == 0 ? largest.values().x : largest.values().y));
+    const auto codes = [&](int j) {
+      const float2 pair = values[half].two(j).values();
+      return downcast_pair<DType::kE4M3>(__fmul_rn(pair.x, local.scale.inverse),
+                                         __fmul_rn(pair.y, local.scale.inverse));
+    };
+    *reinterpret_cast<uint2*>(output.data + row * output.pitch + col) = {codes(0) | codes(1) << 16,
+                                                                         codes(2) | codes(3) << 16};
+    if (col % kBlock == 0)
+      local.store(output, row * ceil_div(unsigned(output.pitch), kBlock) + col / kBlock);
+  }
+}
+
+struct Identity {
+  __device__ Point operator()(float x) const { return {x, 1.f}; }
+};
+
+// Computes the three values of eight columns, and returns their share of the gate's gradient.
+template <DType kType, DType kGradientType>
+__device__ float differentiate(const Activation& activation, const Eight<kType>& x,
+                               const Eight<kType>& up, const Eight<kGradientType>& dh, float gate,
+                               float hidden_gate, float (&values)[kValues][8]) {
+  float dot = 0.f;
+  const auto apply = [&](auto function) {
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const Point first = function(x[j]);
+      const Point second = activation.gated ? clip_up(function, up[j]) : Point{1.f, 0.f};
+      const float hidden = first.value * second.value, gated = dh[j] * gate;
+      dot = fmaf(hidden, dh[j], dot);
+      values[kOfGateHalf][j] = first.slope * second.value * gated;
+      values[kOfUpHalf][j] = first.value * second.slope * gated;
+      values[kHidden][j] = hidden * hidden_gate;
+    }
+  };
+  activation.family == Activation::Family::kNone ? apply(Identity{})
+                                                 : with_function(activation, apply);
+  return dot;
+}
+
+// Writes all that is not columnwise in pass 0, and leaves this pass's values in shared memory.
+template <DType kType, DType kGradientType, bool kSumming>
+__device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, const Window& window,
+                           int pass, float (&sums)[2][8]) {
+  constexpr int kBatch = bits_of(kGradientType) == 16 && !kSumming ? 4 : 2;  // rows in flight
+  const int col = window.col + fill_col(), rows = fill_col() < window.cols ? window.rows : 0;
+#pragma unroll 1
+  for (int first = fill_row(); first < kTile; first += kBatch * kFillRows) {
+    Eight<kType> x[kBatch] = {}, up[kBatch] = {};
+    Eight<kGradientType> dh[kBatch] = {};
+    float gates[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int64_t row = window.row + first + i * kFillRows;
+      if (first + i * kFillRows >= rows) continue;
+      x[i] = Eight<kType>::load(job.x, row * job.x_pitch + col);
+      if (job.up) up[i] = Eight<kType>::load(job.up, row * job.x_pitch + col);
+      dh[i] = Eight<kGradientType>::load(job.dh, row * job.cols + col);
+      gates[i] = __ldg(job.gates + row);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      // Every activation takes zeros to zero, so rows past the window need no mask.
+      const int own_row = first + i * kFillRows;
+      const int64_t row = window.row + own_row;
+      const bool writing = pass == 0 && own_row < rows;
+      float values[kValues][8];
+      float dot = differentiate(job.activation, x[i], up[i], dh[i], gates[i],
+                                job.gate_hidden ? gates[i] : 1.f, values);
+#pragma unroll
+      for (int lanes = 1; lanes < kTile / 8; lanes *= 2)
+        dot += __shfl_xor_sync(kWholeWarp, dot, lanes);
+      if (writing && fill_col() == 0) {
+        job.gate_sums[row * ceil_div(job.cols, kTile) + window.col / kTile] = dot;
+      }
+      Eight<kType> rounded[kValues];
+#pragma unroll
+      for (int value = 0; value < kValues; ++value) {
+        const HiddenGradient::Sink& sink = job.sinks[value];
+        rounded[value] = Eight<kType>::round(values[value]);
+        if (sink.plain && writing) rounded[value].store(sink.plain, row * sink.pitch + col);
+        if (sink.columnwise.data && value / kTilesAtOnce<kType> == pass) {
+          shared.tiles[value % kTilesAtOnce<kType>].put(own_row, fill_col(), rounded[value]);
+        }
+        if (kSumming && value != kHidden && pass == 0) {
+#pragma unroll
+          for (int j = 0; j < 8; ++j)
+            sums[value % 2][j] = __fadd_rn(sums[value % 2][j], values[value][j]);
+        }
+      }
+      if (!job.sinks[kOfGateHalf].rowwise.data) continue;
+      with_block(job.sinks[kOfGateHalf].rowwise,
+                 [&](auto block) { write_rows<block.value>(rounded, job, row, col, writing); });
+    }
+  }
+}
+
+extern __shared__ uint4 shared_memory[];
+
+template <DType kType, DType kGradientType, bool kSumming>
+__global__ void __launch_bounds__(kQuantizeThreads, 2)
+    hidden_gradient(const __grid_constant__ HiddenGradient job) {
+  auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
+  const Span tiles = live_tiles(job.bounds);
+  const unsigned strips = ceil_div(job.cols, kTile), count = tiles.size * strips;
+  const Span items = own_run(count);
+  for (int item = items.start; item < items.end(); ++item) {
+    // Backwards, since L2 holds the end of the previous GEMM's result, and the next starts in
+    // front.
+    const unsigned index = count - 1 - item;
+    const int tile = tiles.start + index / strips, col = index % strips * kTile;
+    const Span rows = find_run(job.bounds, tile).rows;
+    if (uniform(rows.size) == 0) continue;
+    const Window window{rows.start, rows.size, col, min(job.cols - col, kTile)};
+    float sums[2][8] = {};
+#pragma unroll 1
+    for (int pass = 0; pass < kValues / kTilesAtOnce<kType>; ++pass) {
+      if (pass > 0 && !job.sinks[pass].columnwise.data) continue;
+      fill_tiles<kType, kGradientType, kSumming>(shared, job, window, pass, sums);
+      __syncthreads();
+#pragma unroll 1
+      for (int own = 0; own < kTilesAtOnce<kType>; ++own) {
+        const LocalOutput& output = job.sinks[pass + own].columnwise;
+        if (output.data) write_columns(shared.tiles[own], output, tile, window);
+      }
+      __syncthreads();
+    }
+    if constexpr (kSumming) {
+      for (const int half : {0, 1}) shared.sums[half].post(sums[half]);
+      __syncthreads();
+      for (int half = 0; half <= job.activation.gated; ++half) {
+        float* of_tile = job.tile_sums + int64_t{tile} * job.bias_cols();
+        shared.sums[half].store(of_tile + half * job.cols + col, window.cols);
+      }
+      __syncthreads();
+    }
+  }
+}
+
+template <DType kType, DType kGradientType, bool kSumming>
+void launch_as(const HiddenGradient& job, cudaStream_t stream) {
+  const int64_t items = int64_t{job.bounds.tiles()} * ceil_div(job.cols, kTile);
+  require(items < (int64_t{1} << 31), "the input has more than 2^31 tiles");
+  const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
+  launch<hidden_gradient<kType, kGradientType, kSumming>>(
+      std::min<int64_t>(items, cap), kQuantizeThreads, sizeof(Shared<kType>), stream, job);
+}
+
+}  // namespace
+
+void launch_hidden_gradient(const HiddenGradient& job, cudaStream_t stream) {
+  with_plain_format(job.dtype, [&](auto type) {
+    constexpr DType kGradientType = ungated_dtype(type.value);
+    if (!job.dbias) return launch_as<type.value, kGradientType, false>(job, stream);
+    launch_as<type.value, kGradientType, true>(job, stream);
+    launch_sum_tiles(job.bounds, job.bias_cols(), job.tile_sums, job.dbias, stream);
+  });
+}
+
+}  // namespace sgmm
