@@ -185,3 +185,11 @@ def test_errors_name_the_argument(cpu, message):
     kind, call = ERRORS[message]
     with pytest.raises(kind, match=message):
         call()
+
+
+def test_fp4_bytes_may_be_constants_of_a_jitted_function(platform):
+    packed, scales = random_bytes((2, 4, 32)), np.full((2, 4, 2), 127, np.uint8)
+    value = platform.run(
+        lambda: interop.from_mxfp4(packed.reshape(2, 4, 2, 16), scales).dequantize()
+    )
+    assert_equal(value, unpacked(packed).mT)

@@ -108,7 +108,7 @@ def _reblock(operand: Operand, rows: int, depth: int = PROMOTION_DEPTH) -> Opera
 def _widen(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
     if operand.data.dtype == dtype:
         return operand
-    value = dequantize(replace(operand, group_scale=None)).astype(dtype)
+    value = dequantize(replace(operand, group_scale=None), dtype)
     return replace(operand, data=value, scale=None, block=None)
 
 
