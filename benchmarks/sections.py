@@ -18,7 +18,8 @@ from benchmarks.problems import (
     Zeroing,
 )
 from benchmarks.workloads import Workload
-from jax_sgmm.recipes import E2M1, RECIPES
+from jax_sgmm._src.core.formats import E2M1
+from jax_sgmm._src.core.recipes import RECIPES
 
 SPEEDUP, SHARE_OF_COPY, OUTSIDE, COST = "speedup", "share of copy", "share outside", "cost"
 

@@ -1,13 +1,18 @@
 """FP8 grouped matrix multiplication and grouped quantization for mixture-of-experts models."""
 
+from jax_sgmm import activations as activations
+from jax_sgmm import backends as backends
 from jax_sgmm import interop
-from jax_sgmm.activations import ClampedSwiGLU
-from jax_sgmm.backends import FallbackWarning
-from jax_sgmm.layers import grouped_dense, moe_layer, moe_mlp
-from jax_sgmm.matmul import scaled_grouped_mm
-from jax_sgmm.quantization import quantize, quantize_grad, quantize_weights
-from jax_sgmm.quantized import Quantized
-from jax_sgmm.ragged import ragged_dot
+from jax_sgmm import quantized as quantized
+from jax_sgmm import recipes as recipes
+from jax_sgmm._src.api.dense import grouped_dense, moe_mlp
+from jax_sgmm._src.api.matmul import scaled_grouped_mm
+from jax_sgmm._src.api.moe import moe_layer
+from jax_sgmm._src.api.quantization import quantize, quantize_grad, quantize_weights
+from jax_sgmm._src.api.ragged import ragged_dot
+from jax_sgmm._src.backends import FallbackWarning
+from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.core.activations import ClampedSwiGLU
 
 __all__ = [
     "ClampedSwiGLU",

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmm import quantize, ragged_dot
-from jax_sgmm.backends import cuda
-from jax_sgmm.backends.specs import Layout, Operand
-from jax_sgmm.dequantization import as_operand
-from jax_sgmm.recipes import RECIPES
+from jax_sgmm._src.backends import cuda
+from jax_sgmm._src.container import as_operand
+from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.recipes import RECIPES
 
 SIZES, ROWS, K, N = (70, 0, 150), 256, 192, 136
 # The relative error of a product of normal values that quantization alone explains.

@@ -8,7 +8,7 @@ logs=${LOGS:-$(mktemp -d)}
 pytest=(python -P -m pytest -q --tb=short -m "not cpu")
 
 random() {
-  "${pytest[@]}" -n "${WORKERS:-4}" --stress tests/test_properties.py tests/test_soak.py
+  "${pytest[@]}" -n "${WORKERS:-4}" --stress tests/ops/test_properties.py tests/backends/test_soak.py
 }
 
 # In XLA's pooled memory, a stray access would land in another buffer of the same allocation.
@@ -17,7 +17,7 @@ sanitize() {
   XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
     compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10 \
     --target-processes application-only "${@:2}" \
-    "${pytest[@]}" tests/test_kernel_variants.py -k "$1"
+    "${pytest[@]}" tests/backends/test_kernel_variants.py -k "$1"
 }
 
 memcheck() { sanitize "" --tool memcheck --kernel-name kns=sgmm; }

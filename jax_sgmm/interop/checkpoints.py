@@ -4,10 +4,10 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jax_sgmm import checks
+from jax_sgmm._src.container import Quantized, check_block
+from jax_sgmm._src.core import checks
+from jax_sgmm._src.core.formats import E4M3, E5M2, E8M0
 from jax_sgmm.interop.storage import BYTE, narrow_floats, real_scales, unpack_fp4
-from jax_sgmm.quantized import Quantized, check_block
-from jax_sgmm.recipes import E4M3, E5M2, E8M0
 
 
 def from_fp8_blocks(

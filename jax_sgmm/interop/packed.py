@@ -9,11 +9,13 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sgmm import checks, groups, meshes, primitives
-from jax_sgmm.activations import find_activation
-from jax_sgmm.backends.specs import TILE, PackedSpec
-from jax_sgmm.quantization import check_axes
-from jax_sgmm.recipes import E4M3, E5M2
+from jax_sgmm._src import ops
+from jax_sgmm._src.api.quantization import check_axes
+from jax_sgmm._src.core import checks, groups, meshes
+from jax_sgmm._src.core.activations import find_activation
+from jax_sgmm._src.core.formats import E4M3, E5M2
+from jax_sgmm._src.core.specs import PackedSpec
+from jax_sgmm._src.core.tiles import TILE
 
 _BLOCK = 32
 _MAX_SIZE = checks.MAX_DIMENSION * TILE  # runs of TILE elements are counted in 32 bits
@@ -108,7 +110,5 @@ def _quantize(
     x, dy = meshes.untagged((x, dy))
     size, (heights, widths) = x.size, map(meshes.replicate, (heights, widths))
     x, dy = jax.tree.map(lambda array: jnp.pad(array, (0, -size % TILE**2)), (x, dy))
-    results: Any = primitives.quantize_packed(
-        x, dy, _members(heights, widths, size // TILE**2), spec
-    )
+    results: Any = ops.quantize_packed(x, dy, _members(heights, widths, size // TILE**2), spec)
     return [parts and (parts.data[:size], parts.scale[: size // _BLOCK]) for parts in results]

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmm import checks
+from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.core import checks
+from jax_sgmm._src.core.formats import E4M3, E8M0, Block
 from jax_sgmm.interop import swizzle
 from jax_sgmm.interop.storage import narrow_floats, real_scales
-from jax_sgmm.quantized import Quantized
-from jax_sgmm.recipes import E4M3, E8M0, Block
-from jax_sgmm.tiling import tile_quantized
+from jax_sgmm.interop.tiling import tile_quantized
 
 
 class ScalingType(enum.IntEnum):

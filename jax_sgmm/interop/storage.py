@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sgmm import checks
-from jax_sgmm.recipes import E2M1, E8M0
+from jax_sgmm._src.core import checks
+from jax_sgmm._src.core.formats import E2M1, E8M0
 
 BYTE = np.dtype(np.uint8)
 

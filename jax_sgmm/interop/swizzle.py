@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_sgmm import checks
-from jax_sgmm.backends.xla import tiles
+from jax_sgmm._src.core import checks, tiles
+from jax_sgmm._src.core.formats import E4M3, E8M0
 from jax_sgmm.interop.storage import BYTE
-from jax_sgmm.recipes import E4M3, E8M0
 
 HEIGHT, WIDTH = 128, 4
 _DTYPES = (E8M0, E4M3, BYTE)

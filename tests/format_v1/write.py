@@ -3,7 +3,7 @@
 The released library must write them. Check out commit c24ad2c beside this clone, and run this
 file with that checkout first on the path, under the oldest JAX that the tests use:
 
-    PYTHONPATH=../released:tests python tests/format_v1/write.py
+    PYTHONPATH=../released:tests/helpers python tests/format_v1/write.py
 
 When the pinned JAX can no longer read `exports`, delete that folder alone and run this again.
 """

@@ -1,0 +1,126 @@
+"""`grouped_dense` and `moe_mlp`, the layers on rows that are already sorted by expert."""
+
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_sgmm._src.api.weights import Names, check_stage
+from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.activations import Activation, ClampedSwiGLU, find_activation
+from jax_sgmm._src.core.recipes import Formats, float_dtypes, optional_formats
+from jax_sgmm._src.layers.chain import Chain
+from jax_sgmm._src.layers.dense import run_dense
+from jax_sgmm._src.layers.stages import Branch, Stage, expert_count
+
+
+def grouped_dense(
+    x: ArrayLike,
+    w: Any,
+    group_sizes: Any,
+    *,
+    bias: Any = None,
+    activation: str | ClampedSwiGLU | None = None,
+    recipe: str | None = "blockwise",
+    group_offset: Any = None,
+    w_quantized: Any = None,
+) -> jax.Array:
+    """`activation(x[m] @ w[g] + bias[g])` for each row m of each group g, in the dtype of `x`.
+
+    Args:
+        x: Tokens `[M, K]`, sorted by group. Rows in no group give zeros.
+        w: Weights `[G, K, N]`, plain or `Quantized`, or a tuple `(gate, up)` of them.
+        group_sizes: How many rows each group owns.
+        bias: `[G, N]`, or a tuple if `w` is one.
+        activation: A gated one halves N, unless `w` is a tuple.
+        recipe: How to quantize the operands of the three products, or None not to.
+        group_offset: The group that `w[0]` serves, if `group_sizes` covers more than `w`.
+        w_quantized: `quantize_weights(w, recipe)`, to save quantizing `w` again.
+    """
+    formats, tokens = check_tokens(x, recipe)
+    function, names = find_activation(activation), Names("w", "bias", "w_quantized")
+    stage, _ = check_stage(names, Branch(w, bias, w_quantized), tokens.shape[1], function, formats)
+    sizes = groups.check_sizes(group_sizes, len(tokens))
+    offset = groups.check_offset(group_offset, sizes, "w", expert_count((stage,)))
+    return run_dense(Chain("grouped_dense", (function,), formats), tokens, (stage,), sizes, offset)
+
+
+def moe_mlp(
+    x: ArrayLike,
+    w_in: Any,
+    w_out: Any,
+    group_sizes: Any,
+    *,
+    b_in: Any = None,
+    b_out: Any = None,
+    activation: str | ClampedSwiGLU | None = "swiglu",
+    recipe: str | None = "blockwise",
+    group_offset: Any = None,
+    w_quantized: Any = None,
+) -> jax.Array:
+    """Two `grouped_dense` layers, with the activation fused into the quantization between them.
+
+    The residuals carry the `checkpoint_name`s "moe_mlp_input", "moe_mlp_preactivation",
+    "moe_mlp_hidden" and "moe_mlp_weights".
+
+    Args:
+        x: Tokens `[M, H]`, sorted by expert. Rows in no group give zeros.
+        w_in: `[G, H, I]`; with a gated activation `[G, H, 2I]` or a tuple `(gate, up)`.
+        w_out: `[G, I, H]`. Any weight may be a `Quantized`, which is used as it is.
+        group_sizes: How many rows each expert owns.
+        b_in: The bias of `w_in`, a tuple if that is one.
+        b_out: The bias of `w_out`.
+        activation: Applied between the two products.
+        recipe: How to quantize the operands of the six products, or None not to.
+        group_offset: The group that the first expert serves, if `group_sizes` covers more.
+        w_quantized: The results of `quantize_weights` for `w_in` and for `w_out`, as a tuple.
+    """
+    formats, tokens = check_tokens(x, recipe)
+    chain, stages = check_mlp(
+        tokens, (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+    )
+    sizes = groups.check_sizes(group_sizes, len(tokens))
+    offset = groups.check_offset(group_offset, sizes, "w_in", expert_count(stages))
+    return run_dense(chain, tokens, stages, sizes, offset)
+
+
+def check_tokens(x: Any, recipe: Any) -> tuple[Formats | None, Any]:
+    """The formats of `recipe`, and `x` as an array that they apply to."""
+    formats = optional_formats(recipe)
+    x = checks.typed_array("x", x, float_dtypes(formats))
+    checks.check_rank("x", x.shape, "[tokens, features]")
+    return formats, x
+
+
+def check_mlp(
+    x: Any, weights: Any, biases: Any, prepared: Any, activation: Any, formats: Formats | None
+) -> tuple[Chain, tuple[Stage, Stage]]:
+    """The two stages of an MLP on rows like `x`."""
+    function = find_activation(activation)
+    prepared = (None, None) if prepared is None else checks.unwrap(prepared)
+    if not isinstance(prepared, tuple | list) or len(prepared) != 2:
+        raise TypeError(
+            "w_quantized must be (quantize_weights(w_in, recipe), quantize_weights(w_out, recipe))"
+            f", but was {prepared!r}"
+        )
+    inner, outer = map(Branch, weights, biases, prepared)
+    names = Names("w_in", "b_in", "w_quantized[0]"), Names("w_out", "b_out", "w_quantized[1]")
+    first, width = check_stage(names[0], inner, x.shape[1], function, formats)
+    origin = _origin_of_width(first, function)
+    second, columns = check_stage(names[1], outer, width, None, formats, origin)
+    expected = (expert_count((first,)), width, columns)
+    checks.check_shape("w_out", second[0].weight.shape, expected, "to have the experts of w_in")
+    return Chain("moe_mlp", (function, None), formats), (first, second)
+
+
+def _origin_of_width(first: Stage, activation: Activation | None) -> str:
+    """How the hidden rows come by their width, for an error message."""
+    columns = first[0].weight.shape[2]
+    if activation is None or not activation.gated:
+        return " (the width of w_in, which only a gated activation such as 'swiglu' would halve)"
+    if len(first) == 2:
+        return " (the width of each of gate and up)"
+    return (
+        f" (the gated activation halves the width {columns} of w_in; to keep it, pass "
+        "w_in=(gate, up) or an activation without a gate, such as 'gelu')"
+    )

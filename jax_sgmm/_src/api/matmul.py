@@ -1,0 +1,120 @@
+"""`scaled_grouped_mm`, and the check of a GEMM's operand."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_sgmm._src.container import (
+    Quantized,
+    check_leaves,
+    is_tiled,
+    structure_of,
+)
+from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.specs import ProductSpec
+from jax_sgmm._src.layers.matmul import Matrix, run_matmul, split_length
+
+
+def scaled_grouped_mm(
+    a: ArrayLike | Quantized,
+    b: ArrayLike | Quantized,
+    group_sizes: Any = None,
+    *,
+    bias: ArrayLike | None = None,
+    group_offset: Any = None,
+    out_dtype: DTypeLike | None = jnp.bfloat16,
+    fast_accum: bool = False,
+) -> jax.Array:
+    """Multiply quantized or plain operands group by group, accumulating in float32.
+
+        a          b          group_sizes split   result     bias
+        [M, K]     [G, K, N]  M                   [M, N]     [G, N]
+        [M, K]     [K, N]     K                   [G, M, N]  [G, N]
+        [G, M, K]  [K, N]     N                   [M, N]     [N]
+        [G, M, K]  [G, K, N]  (none)              [G, M, N]  [G, N]
+        [M, K]     [K, N]     (none)              [M, N]     [N]
+
+    Gradients reach `bias`, plain operands and those made with `differentiable=True`.
+
+    Args:
+        a: A plain array, or a `Quantized` whose contracted axis is K.
+        b: Likewise.
+        group_sizes: How many positions each group owns. Those in no group count as zeros.
+        bias: Added before the result is rounded.
+        group_offset: In the first form, the group that `b[0]` serves.
+        out_dtype: bfloat16 (also for None), float16 or float32.
+        fast_accum: Lets the tensor cores' short accumulator run over the whole contraction.
+    """
+    left, right = (
+        check_operand("a", a, "[M, K]", "[G, M, K]"),
+        check_operand("b", b, "[K, N]", "[G, K, N]"),
+    )
+    if left.shape[-1] != right.shape[-2]:
+        raise ValueError(
+            f"a has shape {left.shape} and b has shape {right.shape}, but the last axis of a must "
+            "match the second last of b"
+        )
+    sizes, offset = _check_groups(left, right, group_sizes, group_offset)
+    if bias is not None:
+        bias = checks.typed_array("bias", bias, checks.FLOATS)
+        count = right.shape[:-2] or (sizes.shape if sizes is not None and left.ndim == 2 else ())
+        why = f"for a {left.shape} and b {right.shape}"
+        checks.check_shape("bias", jnp.shape(bias), (*count, right.shape[-1]), why)
+    out_dtype = jnp.bfloat16 if out_dtype is None else out_dtype
+    spec = ProductSpec(checks.as_dtype("out_dtype", out_dtype, checks.FLOATS), bool(fast_accum))
+    return run_matmul(spec, left, right, bias, sizes, offset)
+
+
+def check_operand(
+    name: str, operand: Any, *layouts: str, dtypes: tuple[np.dtype, ...] = checks.FLOATS
+) -> Any:
+    """A plain array or a `Quantized` in one of `layouts`, which show where K is."""
+    operand = checks.unwrap(operand)
+    if not isinstance(operand, Quantized):
+        operand = checks.as_array(name, operand)
+        if operand.dtype.itemsize == 1 and jnp.issubdtype(operand.dtype, jnp.floating):
+            raise TypeError(
+                f"{name} is a bare {operand.dtype} array; wrap it in Quantized with its scales, or "
+                f"convert it to {checks.one_of(dtypes)}"
+            )
+        operand = checks.typed_array(name, operand, dtypes)
+    checks.check_rank(name, operand.shape, *layouts)
+    if isinstance(operand, Quantized):
+        check_leaves(name, operand)
+    k_last = layouts[0].endswith("K]")
+    if isinstance(operand, Quantized) and structure_of(operand).transposed == k_last:
+        wanted, found = (-1, -2) if k_last else (-2, -1)
+        raise ValueError(
+            f"{name} of shape {operand.shape} is quantized along axis {found}, but the product "
+            f"contracts its axis {wanted}; quantize it with axis={wanted}, or pass its .mT"
+        )
+    return operand
+
+
+def _check_groups(a: Matrix, b: Matrix, group_sizes: Any, group_offset: Any) -> tuple[Any, Any]:
+    ranks, shapes = (a.ndim, b.ndim), f"a of shape {a.shape} and b of shape {b.shape}"
+    if group_offset is not None and ranks != (2, 3):
+        raise ValueError(f"group_offset needs a [M, K] and b [G, K, N], but got {shapes}")
+    if ranks == (3, 3) and group_sizes is not None:
+        raise ValueError(f"{shapes} are both stacks, which take no group_sizes; leave it out")
+    if ranks == (3, 3) and a.shape[0] != b.shape[0]:
+        raise ValueError(f"{shapes} must have the same number of groups")
+    if group_sizes is None:
+        if a.ndim != b.ndim:
+            raise ValueError(f"{shapes} need group_sizes, to split the matrix among the groups")
+        return None, None
+    sizes = groups.check_sizes(group_sizes, split_length(a, b))
+    if ranks == (2, 3):
+        return sizes, groups.check_offset(group_offset, sizes, "b", b.shape[0])
+    for name, operand in (("a", a), ("b", b)):
+        count = operand.shape[0] if operand.ndim == 3 else len(sizes)
+        if ranks == (2, 2) and isinstance(operand, Quantized) and is_tiled(operand):
+            count = np.shape(operand.group_sizes)[0]  # type: ignore[arg-type]
+        if count != len(sizes):
+            raise ValueError(
+                f"group_sizes has {len(sizes)} groups, but {name} has {count}; make them equal"
+            )
+    return sizes, None

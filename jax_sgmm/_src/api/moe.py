@@ -1,0 +1,65 @@
+"""`moe_layer`, the dropless mixture-of-experts layer."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_sgmm._src.api.dense import check_mlp, check_tokens
+from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.activations import ClampedSwiGLU
+from jax_sgmm._src.layers.moe import LARGEST_ID, run_moe
+
+
+def moe_layer(
+    x: ArrayLike,
+    expert_ids: Any,
+    gates: ArrayLike,
+    w_in: Any,
+    w_out: Any,
+    *,
+    b_in: Any = None,
+    b_out: Any = None,
+    activation: str | ClampedSwiGLU | None = "swiglu",
+    recipe: str | None = "blockwise",
+    axis_name: Hashable | None = None,
+    w_quantized: Any = None,
+) -> jax.Array:
+    """For each token t, the sum over j of `gates[t, j]` times expert `expert_ids[t, j]` of it.
+
+    No token is dropped. The experts are those of `moe_mlp`, which describes the other arguments.
+
+    Args:
+        x: Tokens `[T, H]`, in any order.
+        expert_ids: Integers `[T, k]`. An id that names no expert adds nothing.
+        gates: Weights `[T, k]`, used as given.
+        axis_name: Inside `shard_map`, the mesh axis over which both the tokens and the experts
+            are split. Ids then count the experts of all devices.
+    """
+    formats, tokens = check_tokens(x, recipe)
+    chain, stages = check_mlp(
+        tokens, (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+    )
+    ids = groups.integers("expert_ids", expert_ids)
+    checks.check_rank("expert_ids", ids.shape, "[T, k]")
+    checks.check_shape("expert_ids", ids.shape, (len(tokens), ids.shape[1]), "for the tokens in x")
+    weights = checks.typed_array("gates", gates, checks.FLOATS_AND_DOUBLE)
+    checks.check_shape("gates", weights.shape, ids.shape, "like expert_ids")
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    rows = ids.size * _device_count(axis_name)
+    checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[1]), "[T * k, H]")
+    if not isinstance(ids, jax.Array):
+        ids = groups.clip_to_int32(ids, -1, LARGEST_ID)
+    return run_moe(chain._replace(define_dead=False), axis_name, tokens, ids, weights, stages)
+
+
+def _device_count(axis_name: Any) -> int:
+    try:
+        return 1 if axis_name is None else lax.axis_size(axis_name)
+    except NameError:
+        raise ValueError(
+            f"axis_name={axis_name!r} is not an axis of an enclosing shard_map; call moe_layer "
+            "inside one, or leave axis_name out"
+        ) from None

@@ -1,0 +1,159 @@
+"""`quantize`, `quantize_grad` and `quantize_weights`."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_sgmm._src.container import check_block
+from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.activations import ClampedSwiGLU, find_activation, output_width
+from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, Block
+from jax_sgmm._src.core.recipes import Recipe, Target, find_recipe, training_formats
+from jax_sgmm._src.core.specs import QuantizeSpec
+from jax_sgmm._src.layers.quantization import run_quantize
+
+
+def quantize(
+    x: ArrayLike,
+    recipe: str = "blockwise",
+    group_sizes: Any = None,
+    *,
+    axis: int | tuple[int, ...] = -1,
+    activation: str | ClampedSwiGLU | None = None,
+    dtype: DTypeLike | None = None,
+    block: Block | None = None,
+    differentiable: bool = False,
+) -> Any:
+    """Quantize `activation(x)` for a product that contracts `axis`.
+
+    Args:
+        x: A matrix `[M, C]` or a stack `[G, R, C]`, in bfloat16, float16 or float32.
+        recipe: "blockwise", "rowwise", "tensorwise", "mxfp8", "mxfp4" or "nvfp4".
+        group_sizes: Splits the rows of a matrix into groups, which share no scale.
+        axis: One of the last two axes, or a tuple of both, which reads `x` once.
+        activation: Applied first. A gated one halves the last axis.
+        dtype: `float8_e4m3fn` (the default) or `float8_e5m2`, for the FP8 recipes.
+        block: `(1, 128)` or `(128, 128)`, in place of the default of "blockwise".
+        differentiable: Lets gradients pass straight through the result to `x`.
+
+    Returns:
+        A `Quantized`, or a tuple of them for a tuple of axes.
+    """
+    found, function = find_recipe(recipe), find_activation(activation)
+    x, sizes = _check_input("x", x, group_sizes)
+    output_width(function, "x", jnp.shape(x))
+    lasts = check_axes(axis, jnp.ndim(x))
+    target = _target(found, dtype, block, jnp.ndim(x))
+    if sizes is not None and True in lasts and target.block and target.block[0] > 1:
+        raise ValueError(
+            f"block={target.block} would share a scale between groups of rows; with group_sizes "
+            "and the last axis, use block=(1, 128)"
+        )
+    spec = _spec(target, lasts)._replace(activation=function)
+    results, _ = run_quantize(x, None, sizes, spec, lasts, bool(differentiable))
+    return results if isinstance(axis, tuple | list) else results[0]
+
+
+def quantize_grad(
+    dy: ArrayLike,
+    recipe: str = "blockwise",
+    group_sizes: Any = None,
+    *,
+    axis: int | tuple[int, ...] = -1,
+    activation: str | ClampedSwiGLU | None = None,
+    x: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    dbias: bool = True,
+) -> tuple[Any, jax.Array | None]:
+    """Quantize a gradient in the recipe's gradient format, and sum it over each group.
+
+    The gradient is `dy`, or given `activation` and its input `x`, the gradient with respect to
+    `x`. The other arguments are those of `quantize`.
+
+    Returns:
+        `(quantized, dbias)`, where `dbias` is float32 `[G, C]`, or None with `dbias=False`.
+    """
+    default, function = training_formats(recipe).dy, find_activation(activation)
+    dy, sizes = _check_input("dy", dy, group_sizes)
+    if (function is None) != (x is None):
+        given, missing = ("activation", "x") if x is None else ("x", "activation")
+        raise ValueError(
+            f"{given} was given without {missing}; the derivative needs both the activation and "
+            "its input x"
+        )
+    if x is not None:
+        x, _ = _check_input("x", x, None)
+        expected = (*jnp.shape(x)[:-1], output_width(function, "x", jnp.shape(x)))
+        checks.check_shape("dy", jnp.shape(dy), expected, f"for x of shape {jnp.shape(x)}")
+    lasts = check_axes(axis, jnp.ndim(dy))
+    target = _target(
+        default.recipe, default.element if dtype is None else dtype, None, jnp.ndim(dy)
+    )
+    spec = _spec(target, lasts)._replace(activation=function, dbias=bool(dbias))
+    results, sums = run_quantize(*((dy, None) if x is None else (x, dy)), sizes, spec, lasts, False)
+    return results if isinstance(axis, tuple | list) else results[0], sums
+
+
+def quantize_weights(w: Any, recipe: str = "blockwise") -> Any:
+    """Quantize weights `[G, K, N]` once, to pass to the layers as `w_quantized`.
+
+    Returns:
+        `(forward, backward)`: the right operands of `x @ w` and of `dy @ w.mT`, with no gradient.
+        For a tuple `(gate, up)` of weights, one such pair for each.
+    """
+    w = checks.unwrap(w)
+    if checks.is_halves(w):
+        return tuple(quantize_weights(half, recipe) for half in w)
+    formats, w = training_formats(recipe), checks.typed_array("w", w, checks.FLOATS)
+    checks.check_rank("w", w.shape, "[G, K, N]")
+    spec = QuantizeSpec(last=formats.w_for_dx, first=formats.w)
+    (forward, backward), _ = run_quantize(
+        lax.stop_gradient(w), None, None, spec, (False, True), False
+    )
+    return forward, backward.mT
+
+
+def _check_input(name: str, array: Any, group_sizes: Any) -> tuple[Any, Any]:
+    array = checks.typed_array(name, array, checks.FLOATS)
+    checks.check_rank(name, array.shape, "[M, C]", "[G, R, C]")
+    if group_sizes is None:
+        return array, None
+    if array.ndim == 3:
+        raise ValueError(
+            f"group_sizes splits the rows of a matrix, but {name} is a stack of shape "
+            f"{array.shape}, whose members are its groups; leave group_sizes out"
+        )
+    return array, groups.check_sizes(group_sizes, len(array))
+
+
+def check_axes(axis: Any, ndim: int) -> tuple[bool, ...]:
+    """For each axis that was asked for, whether it is the last."""
+    axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
+    if not all(isinstance(one, numbers.Integral) for one in axes):
+        raise TypeError(f"axis must be an integer or a tuple of integers, but was {axis!r}")
+    lasts = tuple(bool(one in (-1, ndim - 1)) for one in axes)
+    if not axes or set(axes) - {-1, -2, ndim - 1, ndim - 2} or len(set(lasts)) < len(lasts):
+        raise ValueError(
+            f"axis must be one of the last two axes ({ndim - 2} or {ndim - 1}, or -2 or -1) or a "
+            f"tuple of both, but was {axis!r}"
+        )
+    return lasts
+
+
+def _target(recipe: Recipe, dtype: Any, block: Any, ndim: int) -> Target:
+    elements = (E2M1,) if recipe.element == E2M1 else (E4M3, E5M2)
+    name = f"dtype for recipe {recipe.name!r}"
+    element = recipe.element if dtype is None else checks.as_dtype(name, dtype, elements)
+    block, blocks = check_block(block), (recipe.matrix_block, recipe.stack_block)
+    if block is not None and block not in blocks:
+        choices = checks.one_of(list(dict.fromkeys([*blocks, None])))
+        raise ValueError(f"block must be {choices} for recipe {recipe.name!r}, but was {block}")
+    return Target(recipe, element, block or blocks[ndim - 2])
+
+
+def _spec(target: Target, lasts: tuple[bool, ...]) -> QuantizeSpec:
+    return QuantizeSpec(target if True in lasts else None, target if False in lasts else None)

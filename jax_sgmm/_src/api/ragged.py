@@ -1,0 +1,72 @@
+"""`ragged_dot`, the quantizing replacement for `jax.lax.ragged_dot`."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_sgmm._src.api.matmul import check_operand
+from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.recipes import float_dtypes, optional_formats
+from jax_sgmm._src.core.specs import ProductSpec
+from jax_sgmm._src.layers.ragged import run_ragged_dot
+from jax_sgmm._src.ops import Mode, Product
+
+
+def ragged_dot(
+    lhs: ArrayLike,
+    rhs: ArrayLike | Quantized,
+    group_sizes: Any,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: Any = None,
+    out_sharding: Any = None,
+    *,
+    recipe: str | None = "blockwise",
+) -> jax.Array:
+    """`lhs[m] @ rhs[g]` for each row m of each group g, quantizing in every derivative too.
+
+    Args:
+        lhs: Tokens `[M, K]`, sorted by group. Rows in no group give zeros.
+        rhs: Weights `[G, K, N]`. A `Quantized` is used as it is.
+        group_sizes: How many rows each group owns.
+        precision: With `recipe=None`, DEFAULT or HIGH lets float32 operands keep 16 of their 24
+            bits. Otherwise they keep all.
+        preferred_element_type: The result's dtype; by default that of `lhs` and `rhs` promoted.
+        group_offset: The group that `rhs[0]` serves, if `group_sizes` covers more than `rhs`.
+        out_sharding: The result's sharding on Explicit mesh axes.
+        recipe: How to quantize the operands, or None not to.
+    """
+    formats = optional_formats(recipe)
+    dtypes = float_dtypes(formats)
+    x = checks.typed_array("lhs", lhs, dtypes)
+    checks.check_rank("lhs", x.shape, "[M, K]")
+    w = check_operand("rhs", rhs, "[G, K, N]", dtypes=dtypes)
+    expected = (w.shape[0], x.shape[1], w.shape[2])
+    checks.check_shape("rhs", w.shape, expected, f"for lhs of shape {x.shape}")
+    sizes = groups.check_sizes(group_sizes, len(x))
+    offset = groups.check_offset(group_offset, sizes, "rhs", w.shape[0])
+    frozen = isinstance(w, Quantized)
+    if preferred_element_type is None:
+        preferred_element_type = x.dtype if frozen else checks.promote(x.dtype, w.dtype)
+    dtype = checks.as_dtype("preferred_element_type", preferred_element_type, dtypes)
+    spec = ProductSpec(dtype, full_precision=_keeps_all_bits(precision) or formats is not None)
+    result = run_ragged_dot(Product(Mode.Y, spec, formats, frozen), x, w, sizes, offset)
+    return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
+
+
+def _keeps_all_bits(precision: Any) -> bool:
+    if isinstance(precision, tuple | list):
+        return any([_keeps_all_bits(side) for side in precision])
+    if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        return True
+    if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
+        return True
+    try:
+        return lax.Precision(precision) == lax.Precision.HIGHEST
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision must be None, a jax.lax.Precision or its name, but was {precision!r}"
+        ) from None

@@ -1,0 +1,112 @@
+"""The checks of a layer's weights, biases and `w_quantized`."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_sgmm._src.api.matmul import check_operand
+from jax_sgmm._src.container import Quantized, check_leaves, parts_of, structure_of
+from jax_sgmm._src.core import checks
+from jax_sgmm._src.core.activations import Activation, output_width
+from jax_sgmm._src.core.recipes import Formats, Target, float_dtypes
+from jax_sgmm._src.layers.stages import Branch, Stage
+
+
+class Names(NamedTuple):
+    """What the user calls the parts of a stage."""
+
+    weight: str
+    bias: str
+    prepared: str
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+def check_stage(
+    names: Names,
+    given: Branch,
+    width: int,
+    activation: Activation | None,
+    formats: Formats | None,
+    origin: str = "",
+) -> tuple[Stage, int]:
+    """The stage that takes rows of `width`, and the width that its activation gives.
+
+    `origin` says in an error message where `width` comes from.
+    """
+    weight, bias, prepared = map(checks.unwrap, given)
+    if not checks.is_halves(weight):
+        branch = _check_branch(names, given, width, formats, origin)
+        return (branch,), output_width(activation, names.weight, branch.weight.shape)
+    if len(weight) != 2 or activation is None or not activation.gated:
+        raise ValueError(
+            f"{names.weight} is a tuple of {len(weight)}, but a tuple must be (gate, up) and needs "
+            "a gated activation such as 'swiglu'; otherwise pass one array"
+        )
+    for name, part in ((names.bias, bias), (names.prepared, prepared)):
+        if part is not None and not _is_pair(part):
+            raise ValueError(
+                f"{names.weight} is a tuple (gate, up), so {name} must be such a tuple too, but "
+                f"was {type(part).__name__}"
+            )
+    halves: Any = zip(weight, bias or (None, None), prepared or (None, None), strict=True)
+    gate, up = (
+        _check_branch(Names(*(f"{name}[{i}]" for name in names)), Branch(*half), width, formats)
+        for i, half in enumerate(halves)
+    )
+    checks.check_shape(f"{names.weight}[1]", up.weight.shape, gate.weight.shape, "like the gate")
+    return (gate, up), gate.weight.shape[2]
+
+
+def _check_branch(
+    names: Names, given: Branch, width: int, formats: Formats | None, origin: str = ""
+) -> Branch:
+    (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
+    weight = check_operand(names.weight, weight, "[G, K, N]", dtypes=dtypes)
+    count, _, columns = weight.shape
+    why = f"to multiply rows of {width}{origin}"
+    checks.check_shape(names.weight, weight.shape, (count, width, columns), why)
+    if isinstance(bias, tuple) and any(np.ndim(half) == 2 for half in bias):
+        raise ValueError(
+            f"{names.bias} is a tuple, but {names.weight} is not; pass both as (gate, up) or both "
+            "as single arrays"
+        )
+    if bias is not None:
+        bias = checks.typed_array(names.bias, bias, dtypes)
+        why = f"for {names.weight} of shape {weight.shape}"
+        checks.check_shape(names.bias, np.shape(bias), (count, columns), why)
+    if prepared is not None:
+        prepared = _check_prepared(names, weight, prepared, formats)
+    return Branch(weight, bias, prepared)
+
+
+def _check_prepared(
+    names: Names, weight: Any, prepared: Any, formats: Formats | None
+) -> tuple[Quantized, Quantized]:
+    source = f"quantize_weights({names.weight}, recipe)"
+    if formats is None or isinstance(weight, Quantized):
+        reason = "recipe is None" if formats is None else f"{names.weight} is already Quantized"
+        raise ValueError(f"{names.prepared} was given, but {reason}; leave it out")
+    prepared = tuple(map(checks.unwrap, prepared)) if _is_pair(prepared) else prepared
+    if not _is_pair(prepared) or not all(isinstance(one, Quantized) for one in prepared):
+        raise TypeError(f"{names.prepared} must be the pair from {source}, but was {prepared!r}")
+    (count, k, n), (forward, backward) = weight.shape, prepared
+    if not (
+        structure_of(forward).transposed
+        and _has_format(forward, formats.w, (count, n, k))
+        and _has_format(backward, formats.w_for_dx, (count, k, n))
+    ):
+        raise ValueError(
+            f"{names.prepared} is {prepared!r}, which does not go with {names.weight} of shape "
+            f"{weight.shape} and recipe {formats.name!r}; make it with {source}"
+        )
+    for quantized in prepared:
+        check_leaves(names.prepared, quantized)
+    return forward, backward
+
+
+def _has_format(quantized: Quantized, target: Target, stored: tuple[int, ...]) -> bool:
+    data = parts_of(quantized).data
+    return (data.shape, data.dtype, quantized.block) == (stored, target.element, target.block)

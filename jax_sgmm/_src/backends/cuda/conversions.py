@@ -1,0 +1,145 @@
+"""Exact conversions of a GEMM's operands, and the alignment that the kernels need."""
+
+import enum
+import math
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from jax_sgmm._src.backends.cuda.ffi import pad_axis, round_up
+from jax_sgmm._src.core.dequantization import dequantize
+from jax_sgmm._src.core.formats import F32, NARROW_SCALES
+from jax_sgmm._src.core.operands import Layout, Operand
+
+PROMOTION_DEPTH = 128
+LARGEST_BLOCK = 1 << 16
+
+
+class Conversion(enum.Enum):
+    """What is done to an operand's scales along K. None changes its value."""
+
+    KEEP = "as stored"
+    ROW_SCALES = "float32 scales for 1x128 blocks"
+    TILE_SCALES = "float32 scales for 128x128 blocks"
+    UPCAST = "upcast to bfloat16"
+
+
+def normalize(operand: Operand) -> Operand:
+    """`operand` as a stack, with any scale that spans K moved into `group_scale`."""
+    return _split_outer_scale(_as_stack(operand))
+
+
+def convert(
+    a: Operand, b: Operand, conversions: tuple[Conversion, Conversion], m_grouped: bool
+) -> tuple[Operand, Operand]:
+    """Two normalized operands after their `conversions`, padded for the kernels."""
+    a, b = map(_with_simple_blocks, map(_converted, (a, b), conversions))
+    if m_grouped:
+        multiple = max(_alignment(each) for each in (a, b) if each.layout is Layout.K_LAST)
+        a, b = _pad_depth(a, multiple), _pad_depth(b, multiple)
+    return _pad_lines(a), _pad_lines(b)
+
+
+def _converted(operand: Operand, conversion: Conversion) -> Operand:
+    match conversion:
+        case Conversion.KEEP:
+            return operand
+        case Conversion.ROW_SCALES:
+            return _reblock(operand, 1)
+        case Conversion.TILE_SCALES:
+            return _reblock(operand, 128)
+        case Conversion.UPCAST:
+            return _widen(operand, jnp.bfloat16)
+
+
+def lines_of(operand: Operand) -> int:
+    """The length of the axis that is not contracted."""
+    return operand.data.shape[-1 if operand.layout is Layout.K_FIRST else -2]
+
+
+def pad_terms(terms: jax.Array | None, lines: int) -> jax.Array | None:
+    """A `[G or 1, R or 1]` factor or bias, for an operand that was padded to `lines`."""
+    if terms is None:
+        return None
+    terms = terms.astype(jnp.float32)
+    return terms if terms.shape[1] == 1 else pad_axis(terms, 1, lines)
+
+
+def _as_stack(operand: Operand) -> Operand:
+    if operand.data.ndim == 3:
+        return operand
+    scale = None if operand.scale is None else operand.scale[None]
+    return replace(operand, data=operand.data[None], scale=scale)
+
+
+def _block(operand: Operand) -> tuple[int, int]:
+    assert operand.block is not None and operand.block[1] is not None
+    return operand.block[0], operand.block[1]
+
+
+def _split_outer_scale(operand: Operand) -> Operand:
+    """Scales that span the whole contraction join `group_scale`, which the epilogue applies."""
+    if operand.scale is None or operand.block is None or operand.block[1] is not None:
+        return operand
+    factor = _repeat(operand.scale[..., 0].astype(F32), 1, operand.block[0], lines_of(operand))
+    if operand.group_scale is not None:
+        factor *= operand.group_scale
+    return replace(operand, scale=None, block=None, group_scale=factor)
+
+
+def _repeat(scale: jax.Array, axis: int, times: int, count: int) -> jax.Array:
+    repeated = jnp.repeat(scale, min(times, count), axis) if times > 1 else scale
+    return jax.lax.slice_in_dim(repeated, 0, count, axis=axis)
+
+
+def _reblock(operand: Operand, rows: int, depth: int = PROMOTION_DEPTH) -> Operand:
+    """The same value, with float32 scales for blocks that divide the ones it has."""
+    members, height, width = operand.data.shape
+    shape = (members, -(-height // rows), -(-width // depth))
+    if operand.scale is None:
+        return replace(operand, scale=jnp.ones(shape, F32), block=(rows, depth))
+    old_rows, old_depth = _block(operand)
+    scale = _repeat(operand.scale.astype(F32), 1, old_rows // rows, shape[1])
+    scale = _repeat(scale, 2, old_depth // depth, shape[2])
+    return replace(operand, scale=scale, block=(rows, depth))
+
+
+def _widen(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
+    if operand.data.dtype == dtype:
+        return operand
+    value = dequantize(replace(operand, group_scale=None), dtype)
+    return replace(operand, data=value, scale=None, block=None)
+
+
+def _with_simple_blocks(operand: Operand) -> Operand:
+    """The kernels index scales by shifting, and take 16 elements at a time."""
+    if operand.scale is None:
+        return operand
+    rows, depth = (math.gcd(side, LARGEST_BLOCK) for side in _block(operand))
+    if depth < 16:
+        return _widen(operand, F32)
+    if (rows, depth) == operand.block and operand.scale.dtype in (F32, *NARROW_SCALES):
+        return operand
+    return _reblock(operand, rows, depth)
+
+
+def _alignment(operand: Operand) -> int:
+    """Eight elements, and the 16 bytes that bulk copies need."""
+    return max(8, 128 // jnp.finfo(operand.data.dtype).bits)
+
+
+def _pad_depth(operand: Operand, multiple: int) -> Operand:
+    axis = 1 if operand.layout is Layout.K_FIRST else 2
+    depth = round_up(operand.data.shape[axis], multiple)
+    scale = operand.scale
+    if scale is not None:
+        scale = pad_axis(scale, 2, -(-depth // _block(operand)[1]))
+    return replace(operand, data=pad_axis(operand.data, axis, depth), scale=scale)
+
+
+def _pad_lines(operand: Operand) -> Operand:
+    if operand.layout is Layout.K_FIRST:
+        lines = round_up(lines_of(operand), _alignment(operand))
+        operand = replace(operand, data=pad_axis(operand.data, 2, lines))
+    return replace(operand, group_scale=pad_terms(operand.group_scale, lines_of(operand)))

@@ -1,0 +1,106 @@
+"""The compiled extension: whether it can serve a call, and how to call it."""
+
+import collections
+import importlib
+from collections.abc import Iterable, Mapping
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_sgmm._src.core.activations import Activation
+
+TARGETS = QUANTIZE, QUANTIZE_PACKED, PRODUCT = (
+    "jax_sgmm_quantize_v1",
+    "jax_sgmm_quantize_packed_v1",
+    "jax_sgmm_product_v1",
+)
+LEAST_CAPABILITY, HOPPER = 80, 90
+
+kernels: ModuleType | None = None
+_import_error = None
+try:
+    kernels = importlib.import_module("jax_sgmm._kernels")
+except ImportError as error:
+    _import_error = error
+else:
+    for _name, _handler in kernels.handlers().items():
+        jax.ffi.register_ffi_target(_name, _handler, platform="CUDA")
+
+
+def capability_of(device: Any) -> int:
+    """90 for compute capability 9.0."""
+    major, minor = device.compute_capability.split(".")
+    return 10 * int(major) + int(minor)
+
+
+def _local_gpus() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:  # lowering for a GPU elsewhere, as jax.export may
+        return []
+
+
+def target_capability() -> int:
+    """The GPU to plan for. With none present, or unlike ones, a plan for Hopper serves them all."""
+    capabilities = set(map(capability_of, _local_gpus()))
+    return capabilities.pop() if len(capabilities) == 1 else HOPPER
+
+
+def obstacle(dtypes: Iterable[np.dtype] = ()) -> str | None:
+    """Why the kernels cannot serve a call on arrays of `dtypes`, or None if they can."""
+    if kernels is None:
+        return (
+            f"the CUDA extension did not load ({_import_error}). Install on Linux without "
+            "JAX_SGMM_NO_CUDA; a source folder hides an installed copy, so there use "
+            "`pip install -e .`"
+        )
+    if any(dtype == np.float64 for dtype in dtypes):
+        return "the CUDA kernels do not take float64"
+    for gpu in _local_gpus():
+        if capability_of(gpu) < LEAST_CAPABILITY:
+            return f"{gpu.device_kind} has compute capability {gpu.compute_capability}, below 8.0"
+        if kernels.driver_version() // 1000 < kernels.runtime_version // 1000:
+            return f"the NVIDIA driver is too old for CUDA {kernels.runtime_version // 1000}"
+    return None
+
+
+def launch_counts() -> collections.Counter[str]:
+    """The calls that each kernel has served. Replays of a CUDA graph are not counted."""
+    return collections.Counter(kernels.launch_counts() if kernels else {})
+
+
+def call(
+    target: str,
+    operands: Mapping[str, jax.Array | None],
+    results: Mapping[str, jax.ShapeDtypeStruct],
+    **attributes: Any,
+) -> dict[str, jax.Array]:
+    """Call a handler, which finds its buffers by name. Operands of None are left out."""
+    given = {name: array for name, array in operands.items() if array is not None}
+    arrays = jax.ffi.ffi_call(target, list(results.values()))(
+        *given.values(), buffers=" ".join([*given, *results]), **attributes
+    )
+    return dict(zip(results, arrays, strict=True))
+
+
+def pad_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
+    """Add zero bits to the end of an axis, up to `size`."""
+    if array.shape[axis] == size:
+        return array
+    widths = [(0, 0, 0)] * array.ndim
+    widths[axis] = (0, size - array.shape[axis], 0)
+    # E8M0 has no zero, and a cast would give NaN.
+    return jax.lax.pad(array, jnp.asarray(np.zeros((), array.dtype)), widths)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def activation_attributes(activation: Activation | None) -> dict[str, Any]:
+    function, gated, limit, alpha, offset = activation or Activation("")
+    numbers = {"limit": limit, "alpha": alpha, "offset": offset}
+    return {"activation": function, "gated": gated} | jax.tree.map(np.float32, numbers)

@@ -1,0 +1,1 @@
+"""What the public functions compute from checked arguments, with their derivatives."""

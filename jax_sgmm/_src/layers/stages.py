@@ -1,0 +1,23 @@
+"""A layer's weights, arranged as a chain of stages."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_sgmm._src.container import Quantized
+
+
+class Branch(NamedTuple):
+    """One product of a layer, as the user gave it."""
+
+    weight: Any  # [G, K, N], plain or Quantized
+    bias: jax.Array | None
+    prepared: tuple[Quantized, Quantized] | None  # from quantize_weights
+
+
+Stage = tuple[Branch, ...]  # one product, or the gate and the up product of the same input
+
+
+def expert_count(stages: tuple[Stage, ...]) -> int:
+    """How many matrices each stack of weights holds."""
+    return stages[0][0].weight.shape[0]

@@ -1,0 +1,157 @@
+"""The primitive that applies an activation or its derivative, sums and quantizes, in one pass."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_sgmm._src.backends import xla
+from jax_sgmm._src.backends.protocol import Backend
+from jax_sgmm._src.core import activation_math, meshes, tiles
+from jax_sgmm._src.core.formats import F32
+from jax_sgmm._src.core.operands import Parts
+from jax_sgmm._src.core.recipes import Target
+from jax_sgmm._src.core.specs import QuantizeResult, QuantizeSpec
+from jax_sgmm._src.core.tiles import TILE
+from jax_sgmm._src.ops.gemm import sum_groups
+from jax_sgmm._src.ops.shards import quantize_shard
+from jax_sgmm._src.transforms import primitive
+from jax_sgmm._src.transforms.operation import Operation, Result, Split
+
+NOT_DIFFERENTIABLE = (
+    "cannot differentiate through quantization, since an FP8 cotangent would underflow. Pass "
+    "differentiable=True to quantize for a straight-through gradient, apply "
+    "jax.lax.stop_gradient to its input, or use grouped_dense, moe_mlp or ragged_dot. Of those, "
+    "only ragged_dot has higher derivatives when a recipe is given."
+)
+
+_quantize_p = primitive.define("jax_sgmm_quantize")
+
+
+def quantize(
+    x: jax.Array,
+    up: jax.Array | None,
+    dy: jax.Array | None,
+    bounds: jax.Array | None,
+    spec: QuantizeSpec,
+) -> QuantizeResult:
+    """`Backend.quantize` under any transformation. Only `plain` and `dbias` have derivatives."""
+    return primitive.apply(_quantize_p, Quantize(spec), (x, up, dy, bounds))
+
+
+def _parts(target: Target, shape: tuple[int, ...], labels: list[str], groups: Result) -> Parts:
+    """The types of a result that is quantized along the last axis of `shape`."""
+    scale = None
+    if target.block is not None:
+        (r, k), (*stack, rows, columns) = target.block, shape
+        assert target.recipe.scale_dtype is not None
+        units = [f"{labels[-2]}/{r}", f"{labels[-1]}/{k}" if k else "_"]
+        scale_shape = (*stack, -(-rows // r), -(-columns // k) if k else 1)
+        scale = Result(scale_shape, target.recipe.scale_dtype, " ".join(labels[:-2] + units))
+    data: Any = Result(shape, target.element, " ".join(labels))
+    return Parts(data, scale, groups if target.recipe.has_group_scale else None)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantize(Operation):
+    """Arguments `(x, up, dy, bounds)`."""
+
+    spec: QuantizeSpec
+
+    def _joins_halves(self, up: Any) -> bool:
+        return self.spec.activation is not None and self.spec.activation.gated and up is None
+
+    def _value_labels(self, up: Any, bounds: Any) -> list[str]:
+        # A shard of `[p | q]` would not hold both halves, and tiles do not add up over shards.
+        columns = "_" if self._joins_halves(up) else "c"
+        if bounds is None:
+            return ["g", "r", columns]
+        return ["m!" if self.spec.first else "m", columns]
+
+    def labels(self, x: Any, up: Any, dy: Any, bounds: Any) -> list[str]:
+        value = " ".join(self._value_labels(up, bounds))
+        labels = [value for array in (x, up, dy) if array is not None]
+        return labels if bounds is None else [*labels, "g! edge!"]
+
+    def results(self, x: Any, up: Any, dy: Any, bounds: Any) -> Any:
+        spec, labels = self.spec, self._value_labels(up, bounds)
+        labels[0] = labels[0].rstrip("!")
+        columns = x.shape[-1] // 2 if self._joins_halves(up) and dy is None else x.shape[-1]
+        shape, count = (*x.shape[:-1], columns), (x if bounds is None else bounds).shape[0]
+        groups = Result((count,), F32, "g")
+        last = spec.last and _parts(spec.last, shape, labels, groups)
+        first = spec.first and self._first_parts(spec.first, shape, labels, groups)
+        plain = Result(shape, x.dtype, " ".join(labels))
+        dbias = Result((count, columns), np.promote_types(x.dtype, F32), f"g {labels[-1]}")
+        return QuantizeResult(
+            last,
+            first,
+            plain if spec.plain else None,  # type: ignore[arg-type]
+            dbias if spec.dbias else None,  # type: ignore[arg-type]
+        )
+
+    @staticmethod
+    def _first_parts(
+        target: Target, shape: tuple[int, ...], labels: list[str], groups: Result
+    ) -> Parts:
+        if len(shape) == 3:
+            return _parts(target, (shape[0], shape[2], shape[1]), ["g", labels[2], "r"], groups)
+        (rows, columns), (count,) = shape, groups.shape
+        tiled = (tiles.tile_count(rows, count), columns, TILE)
+        parts = _parts(target, tiled, ["_", labels[1], "_"], groups)
+        if target.block is None or target.block[1] is not None:
+            return parts
+        per_group = _parts(target, (count, columns, rows), ["g", labels[1], "_"], groups)
+        return parts._replace(scale=per_group.scale)
+
+    def run(self, backend: Backend, split: Split, x: Any, up: Any, dy: Any, bounds: Any) -> Any:
+        if x.size == 0 or (bounds is not None and bounds.size == 0):
+            return self._without_elements(self.results(x, up, dy, bounds))
+        rows = split.get("m", split.get("r", ()))
+        result = quantize_shard(backend, (rows, split.get("c", ())), x, up, dy, bounds, self.spec)
+        if result.dbias is not None and rows:
+            return result._replace(dbias=lax.psum(result.dbias, rows))
+        return result
+
+    def _without_elements(self, types: Any) -> QuantizeResult:
+        """Zeros throughout, with the scales that a single zero would get."""
+        zero = xla.quantize(
+            jnp.zeros((1, 1, 1), F32), None, None, None, self.spec._replace(activation=None)
+        )
+        return jax.tree.map(
+            lambda value, result: jnp.full(result.shape, value.reshape(()), result.dtype),
+            zero,
+            types,
+        )
+
+    def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
+        if self.spec.last or self.spec.first:
+            raise TypeError(NOT_DIFFERENTIABLE)
+        args, tangents = meshes.untagged((args, tangents))
+        result, (*inputs, bounds) = quantize(*args, self.spec), args  # type: ignore[call-arg]
+
+        def live(array: jax.Array | None) -> Any:
+            return array if array is None or bounds is None else tiles.zero_dead_rows(array, bounds)
+
+        pairs = zip(inputs, tangents, strict=False)
+        dots = [jnp.zeros_like(x) if dot is None and x is not None else dot for x, dot in pairs]
+        dot = live(self._value_tangent(tuple(map(live, inputs)), tuple(map(live, dots))))
+        plain = dot.astype(inputs[0].dtype) if self.spec.plain else None
+        dbias = None if result.dbias is None else sum_groups(dot, bounds, jax.typeof(result.dbias))
+        return result, (plain, dbias)
+
+    def _value_tangent(self, inputs: tuple[Any, ...], dots: tuple[Any, ...]) -> jax.Array:
+        activation, half, (x, up, dy) = self.spec.activation, self.spec.half, inputs
+        if activation is None or dy is not None:
+            value = functools.partial(activation_math.fused_value, activation, half=half)
+            return jax.jvp(value, inputs, dots)[1]
+        # The slopes are taken as defined, since JAX would halve them at a kink.
+        if not activation.gated:
+            return activation_math.input_gradient(activation, x, dots[0])
+        gate_dot, up_dot = jnp.split(dots[0], 2, axis=-1) if up is None else dots[:2]
+        through_gate = activation_math.input_gradient(activation, x, gate_dot, up, "gate")
+        return through_gate + activation_math.input_gradient(activation, x, up_dot, up, "up")

@@ -1,0 +1,1 @@
+"""JAX's rules for an `Operation`, written once: batching, sharding and lowering."""

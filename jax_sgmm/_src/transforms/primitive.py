@@ -1,0 +1,197 @@
+"""The JAX primitive around an `Operation`, with every rule written once."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import ManualAxisType, NamedSharding
+
+from jax_sgmm._src import backends
+from jax_sgmm._src.core import checks, meshes
+from jax_sgmm._src.transforms import batching as batched
+from jax_sgmm._src.transforms import sharding
+from jax_sgmm._src.transforms.operation import Call, Dims, Operation
+
+
+def define(name: str) -> Primitive:
+    """A new primitive, to be bound through `apply`."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(_run_eagerly, primitive))
+    primitive.def_abstract_eval(_result_types)
+    vars(primitive).update(
+        is_high=_has_partial_sums, to_lojax=functools.partial(_stack_partial_sums, primitive)
+    )
+    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose
+    mlir.register_lowering(primitive, functools.partial(_lower, "default"))
+    for platform in ("cuda", "rocm"):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform), platform=platform)
+    return primitive
+
+
+def apply(
+    primitive: Primitive,
+    operation: Operation,
+    args: tuple[Any, ...],
+    *,
+    batched: bool = False,
+    like: Any = None,
+) -> Any:
+    """The results of `operation`.
+
+    With `batched` every array has one more leading axis. `like` is the type of an array whose
+    sharding on Explicit axes the only result should have.
+    """
+    operands, tree = jax.tree.flatten(args)
+    call = Call(operation, tree, ((True,) * len(operands),) if batched else ())
+    results = _bind(primitive, call, operands, [] if like is None else [like.sharding.spec])
+    results = call.signature(operands).result_tree.unflatten(results)
+    return results if like is None else meshes.shard_like(results, like)
+
+
+def _bind(
+    primitive: Primitive, call: Call, operands: Sequence[Any], result_specs: Sequence[Any] = ()
+) -> list[jax.Array]:
+    """Bind on operands that vary alike and are sharded alike, as the other rules assume."""
+    operands, mesh = meshes.vary_together(operands), meshes.mesh_of(operands)
+    bind = functools.partial(primitive.bind, call=call, devices=sharding.device_request())
+    if not mesh.explicit_axes:
+        return bind(*operands)
+
+    signature = call.signature(operands)
+    specs = [*map(meshes.spec_of, operands), *result_specs]
+    split = sharding.plan(signature, mesh, specs)
+
+    def place(operand: jax.Array, dims: Dims) -> jax.Array:
+        spec = sharding.spec_of(dims, split)
+        # `vmap`, which the rules of a batched call use, refuses tags.
+        return meshes.reshard(
+            operand, mesh, spec if call.batches else meshes.keep_reduced(spec, operand)
+        )
+
+    results = bind(*map(place, operands, signature.operand_dims))
+    restored = sharding.restore_rows(signature, mesh, specs, split)
+    unreduced = call.operation.unreduced_axes(split)
+    return [
+        meshes.reshard(result, mesh, sharding.spec_of(dims, restored, unreduced))
+        for result, dims in zip(results, signature.result_dims, strict=True)
+    ]
+
+
+def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(primitive, **params)(*operands)
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(primitive: Primitive, **params: Any) -> Callable:
+    return jax.jit(functools.partial(primitive.bind, **params))
+
+
+def _result_types(*operands: Any, call: Call, devices: Any) -> list[Any]:
+    signature, mesh = call.signature(operands), meshes.mesh_of_types(operands)
+    split = sharding.plan(signature, mesh, [operand.sharding.spec for operand in operands])
+    unreduced = call.operation.unreduced_axes(split)
+    types = [
+        operands[0].update(
+            shape=result.shape,
+            dtype=result.dtype,
+            weak_type=False,
+            sharding=NamedSharding(mesh, sharding.spec_of(dims, split, unreduced)),
+        )
+        for result, dims in zip(signature.results, signature.result_dims, strict=True)
+    ]
+    return [result.lo_ty()[0] for result in types] if call.stacks_partial_sums else types
+
+
+def _has_partial_sums(*operands: Any, call: Call, devices: Any) -> bool:
+    """From JAX 0.12 an `unreduced` type is "high": it must become a stack before it is lowered."""
+    if not any(operand.sharding.mesh.explicit_axes for operand in operands):
+        return False
+    return any(result.is_high for result in _result_types(*operands, call=call, devices=devices))
+
+
+def _stack_partial_sums(primitive: Primitive, *operands: Any, call: Call, devices: Any) -> Any:
+    types = _result_types(*map(jax.typeof, operands), call=call, devices=devices)
+    stacking = dataclasses.replace(call, stacks_partial_sums=True)
+    stacks = primitive.bind(*operands, call=stacking, devices=devices)
+    return [result.raise_val(stack) for result, stack in zip(types, stacks, strict=True)]
+
+
+def _batch(
+    primitive: Primitive, _: Any, operands: Any, axes: Any, *, call: Call, devices: Any
+) -> tuple[list[jax.Array], list[int | None]]:
+    mapped = tuple(axis is not None for axis in axes)
+    if any(mapped):
+        pairs = zip(operands, axes, strict=True)
+        operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+        call = dataclasses.replace(call, batches=(mapped, *call.batches))
+    results = _bind(primitive, call, operands)
+    return results, [0 if any(mapped) else None] * len(results)
+
+
+def _over_batches(call: Call, rule: Callable, second_like_operands: bool) -> Callable:
+    """Extend a rule on two unbatched arguments, of which the first is the flat operands."""
+    for mapped in reversed(call.batches):
+        axes = [0 if has else None for has in mapped]
+        rule = jax.vmap(rule, in_axes=(axes, axes if second_like_operands else 0))
+    return rule
+
+
+def _jvp(operands: Any, tangents: Any, *, call: Call, devices: Any) -> tuple[Any, Any]:
+    def rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
+        results, dots = call.operation.jvp(*map(call.tree.unflatten, (operands, tangents)))
+        return jax.tree.leaves(results), jax.tree.leaves(dots)
+
+    nonzero = [None if isinstance(tangent, ad.Zero) else tangent for tangent in tangents]
+    return _over_batches(call, rule, second_like_operands=True)(list(operands), nonzero)
+
+
+def _transpose(cotangents: Any, *operands: Any, call: Call, devices: Any) -> list[Any]:
+    (cotangent,) = cotangents
+    (index,) = [index for index, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(operands)
+    wanted = meshes.gradient_type(operands[index].aval)
+    shared = tuple(level for level, mapped in enumerate(call.batches) if not mapped[index])
+    # The gradients of a batch's members are added before they are rounded.
+    dtype = checks.promote(wanted.dtype, jnp.float32) if shared else wanted.dtype
+
+    def rule(known: Any, cotangent: jax.Array) -> jax.Array:
+        return call.operation.transpose(
+            call.tree.unflatten(known), cotangent, dtype, wanted.sharding.spec.unreduced
+        )
+
+    known = [None if ad.is_undefined_primal(x) else x for x in operands]
+    result = _over_batches(call, rule, second_like_operands=False)(known, cotangent)
+    result = meshes.shard_like(
+        result.sum(shared).astype(wanted.dtype) if shared else result, wanted
+    )
+    return [result if position == index else None for position in range(len(operands))]
+
+
+def _lower(platform: str, ctx: Any, *values: Any, call: Call, devices: Any) -> Any:
+    arrays = [*ctx.avals_in, *ctx.avals_out]
+    backend = backends.select(platform, [array.dtype for array in arrays])
+    mesh, context = meshes.mesh_of_types(ctx.avals_in), ctx.module_context.axis_context
+    partitioner_decides = isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+
+    def lower(function: Callable, operands: Sequence[Any]) -> Any:
+        # The result types are settled, so the backends need not track varying axes.
+        types = [operand.update(manual_axis_type=ManualAxisType()) for operand in operands]
+        return mlir.lower_fun(function)(ctx.replace(avals_in=types), *values)
+
+    if mesh.explicit_axes and not (partitioner_decides and mesh.auto_axes):
+        return lower(functools.partial(sharding.on_explicit_axes, call, backend), ctx.avals_in)
+    if not partitioner_decides:
+        return lower(lambda *operands: batched.run(call, backend, {}, operands), ctx.avals_in)
+    with jax.sharding.use_abstract_mesh(sharding.NO_MESH):
+        unsharded = [jax.core.ShapedArray(array.shape, array.dtype) for array in ctx.avals_in]
+        return lower(functools.partial(sharding.on_auto_axes, call, backend), unsharded)

@@ -1,7 +1,0 @@
-"""The backend operations in plain JAX: the CPU's normal path and the GPU's fallback."""
-
-from jax_sgmm.backends.xla.packed import quantize_packed
-from jax_sgmm.backends.xla.products import contraction_product, rows_product
-from jax_sgmm.backends.xla.quantizer import quantize
-
-__all__ = ["contraction_product", "quantize", "quantize_packed", "rows_product"]

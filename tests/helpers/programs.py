@@ -1,0 +1,19 @@
+"""Running a program of the project in its own process, as a user would."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax_sgmm
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(*arguments, **variables):
+    """The package under test comes first on the path, so that the source folder cannot hide it."""
+    path = [Path(jax_sgmm.__file__).parents[1], ROOT, os.environ.get("PYTHONPATH", ROOT)]
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, path))}
+    command = [sys.executable, "-P", *arguments]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
