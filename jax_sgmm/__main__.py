@@ -16,7 +16,7 @@ from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.recipes import RECIPES
 
 SIZES, ROWS, K, N = (70, 0, 150), 256, 192, 136
-# The relative error of a product of normal values that quantization alone explains.
+# The relative error of a GEMM of normal values that quantization alone explains.
 BOUNDS = {None: 0.005, "mxfp4": 0.25, "nvfp4": 0.25}
 FP8_BOUND = 0.08
 
@@ -29,7 +29,7 @@ def _server(device: Any, recipe: str | None) -> str:
     def operands() -> tuple[Operand, Operand]:
         x, w = jnp.zeros((ROWS, K), jnp.bfloat16), jnp.zeros((1, K, N), jnp.bfloat16)
         if recipe is None:
-            return Operand(x), Operand(w, layout=Layout.K_FIRST)
+            return Operand(x), Operand(w, layout=Layout.MN_MAJOR)
         return as_operand(quantize(x, recipe)), as_operand(quantize(w, recipe, axis=-2))
 
     capability = cuda.capability_of(device)

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-pytest.register_assert_rewrite("checks", "harness", "product_cases", "quantize_cases", "training")
+pytest.register_assert_rewrite("checks", "harness", "gemm_cases", "quantize_cases", "training")
 
 from harness import activated  # noqa: E402
 
@@ -58,7 +58,7 @@ def stress(request):
 
 @pytest.fixture(params=[CPU, "hopper", "portable"])
 def backend(request):
-    """Each set of product kernels in turn, with its device as the default one."""
+    """Each set of GEMM kernels in turn, with its device as the default one."""
     with activated(request.param) as active:
         yield active
 
@@ -72,7 +72,7 @@ def gpu_backend(request):
 
 @pytest.fixture(params=[CPU, "gpu"])
 def platform(request):
-    """The CPU and the GPU, for tests in which the choice of product kernel plays no part."""
+    """The CPU and the GPU, for tests in which the choice of GEMM kernel plays no part."""
     with activated(request.param) as active:
         yield active
 

@@ -29,7 +29,7 @@ initcheck() { sanitize "" --tool initcheck --check-api-memory-access no; }
 
 # By far the slowest, so it runs in parts.
 racecheck() {
-  local parts=(fp8 widening portable wraps "not (fp8 or widening or portable or wraps)")
+  local parts=(fp8 upcast portable wraps "not (fp8 or upcast or portable or wraps)")
   local part jobs=() job status=0
   for part in "${parts[@]}"; do
     sanitize "$part" --tool racecheck --kernel-name kns=sgmm &

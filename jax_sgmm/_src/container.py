@@ -69,8 +69,8 @@ class Quantized:
         block = check_block(block)
         sizes = _check_sizes(group_sizes, elements.shape)
         scales = _check_scale(scale, block, elements.shape)
-        factors = _check_group_scale(group_scale, sizes, elements.shape)
-        leaves = jax.tree.map(jnp.asarray, (elements, scales, factors, sizes))
+        group_scales = _check_group_scale(group_scale, sizes, elements.shape)
+        leaves = jax.tree.map(jnp.asarray, (elements, scales, group_scales, sizes))
         self._fill(Structure(block), leaves)
 
     def _fill(self, structure: Structure, leaves: Any) -> None:
@@ -241,18 +241,22 @@ def _check_scale(scale: Any, block: Block | None, shape: tuple[int, ...]) -> Any
 def _check_group_scale(group_scale: Any, sizes: Any, shape: tuple[int, ...]) -> Any:
     if group_scale is None:
         return None
-    factor = checks.scale_array("group_scale", group_scale, SCALES).astype(F32)
+    group_scale = checks.scale_array("group_scale", group_scale, SCALES).astype(F32)
     if len(shape) == 3:
         allowed = [(), shape[:1], shape[:2]]
     else:
         allowed = [()] if sizes is None else [(), sizes.shape]
-    if factor.shape not in allowed:
+    if group_scale.shape not in allowed:
         hint = "; one scale for each group needs group_sizes" if len(allowed) == 1 else ""
         raise ValueError(
             f"group_scale must have shape {checks.one_of(allowed)} for data {shape}, but has "
-            f"{factor.shape}{hint}"
+            f"{group_scale.shape}{hint}"
         )
-    return jnp.broadcast_to(factor, shape[:1]) if len(shape) == 3 and not factor.ndim else factor
+    return (
+        jnp.broadcast_to(group_scale, shape[:1])
+        if len(shape) == 3 and not group_scale.ndim
+        else group_scale
+    )
 
 
 def is_tiled(quantized: Quantized) -> bool:
@@ -271,7 +275,7 @@ def own_bounds(quantized: Quantized) -> jax.Array | None:
 
 
 def as_operand(quantized: Quantized) -> Operand:
-    """Its data and scales as they are stored, whatever the view, and with no gradient."""
+    """Its data and scales as a GEMM's operand: as stored, whatever the view, with no gradient."""
     parts = meshes.untagged(constant(parts_of(quantized)))
     if is_tiled(quantized):
         return operands.from_tiles(parts, quantized.block)
@@ -284,7 +288,7 @@ def as_operand(quantized: Quantized) -> Operand:
 
 
 def exact_dtype(quantized: Quantized) -> np.dtype:
-    """bfloat16 where that holds its value exactly, since it multiplies faster, else float32."""
+    """The narrowest of bfloat16 and float32 that holds its value exactly."""
     # Only `quantize` makes differentiable ones, and its scales per 128 are powers of two.
     made_blockwise = quantized.value is not None and (quantized.block or (1, None))[1] == TILE
     return operands.BF16 if made_blockwise else operands.exact_dtype(quantized)

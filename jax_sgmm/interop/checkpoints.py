@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from jax_sgmm._src.container import Quantized, check_block
 from jax_sgmm._src.core import checks
+from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import E4M3, E5M2, E8M0
 from jax_sgmm.interop.storage import BYTE, narrow_floats, real_scales, unpack_fp4
 
@@ -25,7 +26,7 @@ def from_fp8_blocks(
     if (extent := check_block(block)) is None:
         raise TypeError("block must be a pair of positive integers such as (128, 128), not None")
     scale, (count, n, k) = real_scales("weight_scale_inv", weight_scale_inv), data.shape
-    expected = (count, -(-n // extent[0]), -(-k // extent[1]) if extent[1] else 1)
+    expected = (count, ceil_div(n, extent[0]), ceil_div(k, extent[1]) if extent[1] else 1)
     why = f"for weight {data.shape} and block={extent}"
     checks.check_shape("weight_scale_inv", scale.shape, expected, why)
     return Quantized(data, scale, block=extent).mT
@@ -76,13 +77,13 @@ def from_nvfp4(weight: ArrayLike, weight_scale: ArrayLike, weight_scale_2: Array
     checks.check_rank("weight", packed.shape, "[G, N, K/2]")
     (count, n, width), why = packed.shape, f"for weight {packed.shape}"
     scale = narrow_floats("weight_scale", weight_scale, E4M3)
-    checks.check_shape("weight_scale", scale.shape, (count, n, -(-width // 8)), why)
-    factor = real_scales("weight_scale_2", weight_scale_2)
+    checks.check_shape("weight_scale", scale.shape, (count, n, ceil_div(width, 8)), why)
+    group_scale = real_scales("weight_scale_2", weight_scale_2)
     # Stacking one-element tensors gives [G, 1].
-    factor = factor[:, 0] if factor.shape == (count, 1) else factor
-    if factor.shape not in ((), (count,), (count, n)):
+    group_scale = group_scale[:, 0] if group_scale.shape == (count, 1) else group_scale
+    if group_scale.shape not in ((), (count,), (count, n)):
         raise ValueError(
             f"weight_scale_2 must have shape {(count,)} or {(count, n)} {why}, but has "
-            f"{factor.shape}; for fused halves, repeat each half's scale over its rows"
+            f"{group_scale.shape}; for fused halves, repeat each half's scale over its rows"
         )
-    return Quantized(unpack_fp4(packed), scale, block=(1, 16), group_scale=factor).mT
+    return Quantized(unpack_fp4(packed), scale, block=(1, 16), group_scale=group_scale).mT

@@ -64,10 +64,12 @@ def quantize_packed(
     heights, widths = _in_tiles("rows", rows, capacity), _in_tiles("cols", cols, capacity)
     checks.check_shape("cols", widths.shape, heights.shape, "like rows")
     element = E4M3 if dtype is None else checks.as_dtype("dtype", dtype, (E4M3, E5M2))
-    lasts = check_axes(axis, 2)
-    spec = PackedSpec(element, True in lasts, False in lasts, function, bool(swizzle))
-    last, first = _quantize(*((values, None) if x is None else (x, values)), heights, widths, spec)
-    results = tuple(last if is_last else first for is_last in lasts)
+    directions = check_axes(axis, 2)
+    spec = PackedSpec(element, True in directions, False in directions, function, bool(swizzle))
+    rowwise, columnwise = _quantize(
+        *((values, None) if x is None else (x, values)), heights, widths, spec
+    )
+    results = tuple(rowwise if is_rowwise else columnwise for is_rowwise in directions)
     return results if isinstance(axis, tuple | list) else results[0]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks
+from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import E4M3, E8M0, Block
 from jax_sgmm.interop import swizzle
 from jax_sgmm.interop.storage import narrow_floats, real_scales
@@ -147,11 +148,12 @@ def _check_rowwise(name: str, shape: tuple[int, ...], side: Side, block: Block, 
 
 def _block_counts(side: Side, block: Block) -> tuple[int, int]:
     """The blocks down and across one matrix, if none restarts."""
-    return -(-side.shape[-2] // block[0]), _blocks_along(side.shape[-1], block)
+    return ceil_div(side.shape[-2], block[0]), _blocks_along(side.shape[-1], block)
 
 
 def _blocks_along(length: Any, block: Block) -> Any:
-    return -(-length // block[1])
+    assert block[1] is not None
+    return ceil_div(length, block[1])
 
 
 def _check_blockwise(

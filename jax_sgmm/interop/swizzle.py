@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.core import checks, tiles
+from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import E4M3, E8M0
 from jax_sgmm.interop.storage import BYTE
 
@@ -50,7 +51,7 @@ def swizzled_size(rows: Any, cols: Any) -> Any:
 
 def unswizzle_stack(flat: jax.Array, count: int, rows: int, cols: int) -> jax.Array:
     """`[count, rows, cols]`, from runs that follow one another at the start of `flat`."""
-    down, across = -(-rows // HEIGHT), -(-cols // WIDTH)
+    down, across = ceil_div(rows, HEIGHT), ceil_div(cols, WIDTH)
     runs = flat[: count * swizzled_size(rows, cols)].reshape(count, down, across, 32, 4, WIDTH)
     return runs.swapaxes(2, 4).reshape(count, down * HEIGHT, across * WIDTH)[:, :rows, :cols]
 
@@ -78,10 +79,10 @@ def _locate(extents: jax.Array, run_sizes: jax.Array, count: int) -> tuple[jax.A
 
 
 def _position(row: jax.Array, column: jax.Array, width: Any) -> jax.Array:
-    tile = row // HEIGHT * -(-width // WIDTH) + column // WIDTH
+    tile = row // HEIGHT * ceil_div(width, WIDTH) + column // WIDTH
     return tile * HEIGHT * WIDTH + row % 32 * 16 + row % HEIGHT // 32 * WIDTH + column % WIDTH
 
 
 def _gather(flat: jax.Array, positions: jax.Array) -> jax.Array:
-    """Sizes on the device cannot raise, so a scale past the end of `flat` reads as NaN."""
+    """`flat[positions]`, with NaN past the end, since sizes on the device cannot raise."""
     return tiles.take_or_fill(flat.view(BYTE), positions, _NAN_BYTE).view(flat.dtype)

@@ -31,8 +31,8 @@ def tile_quantized(
             if block[1] is None
             else _tile_scales(scale, block[1], bounds, len(tiled))
         )
-    factor = None if group_scale is None else group_scale.astype(F32)
-    leaves = (tiled, scale, factor, bounds[:, 1] - bounds[:, 0])
+    group_scale = None if group_scale is None else group_scale.astype(F32)
+    leaves = (tiled, scale, group_scale, bounds[:, 1] - bounds[:, 0])
     return Quantized.tree_unflatten(Structure(block, ragged_length=length), leaves)
 
 

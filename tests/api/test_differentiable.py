@@ -7,9 +7,9 @@ import oracle
 import pytest
 import training
 from checks import assert_groups_close
+from gemm_cases import FORMS, Problem, Side
 from inputs import device_sizes
 from oracle import BF16, E4M3, F32, F64
-from product_cases import FORMS, Problem, Side
 from training import with_gradients
 
 from jax_sgmm import Quantized, quantize, quantize_weights, scaled_grouped_mm
@@ -62,16 +62,16 @@ def product_gradients(problem, a, b, dy):
     da, db = np.zeros(a.shape), np.zeros(b.shape)
     if form == "dense":
         return {"a": dy @ right(0, b).T, "b": left(1, a).T @ dy, "bias": dy.sum(axis=0)}
-    dbias = np.zeros(ROWS if form == "columns" else (len(SPANS), problem.n))
+    dbias = np.zeros(ROWS if form == "n_grouped" else (len(SPANS), problem.n))
     for g, rows in enumerate(SPANS):
-        if form == "contraction":
+        if form == "k_grouped":
             da[rows], db[rows] = right(0, b[rows]) @ dy[g].T, left(0, a[rows]) @ dy[g]
             dbias[g] = dy[g].sum(axis=0)
-        elif form == "columns":
+        elif form == "n_grouped":
             da[g], db[rows] = dy[:, rows] @ right(1, b[rows]), dy[:, rows].T @ left(1, a[g], True)
             dbias[rows] = dy[:, rows].sum(axis=0)
         else:
-            part = rows if form == "rows" else g
+            part = rows if form == "m_grouped" else g
             da[part] = dy[part] @ right(0, b[g], True).T
             db[g] = left(1, a[part], form == "batched").T @ dy[part]
             dbias[g] = dy[part].sum(axis=0)

@@ -9,9 +9,9 @@ import oracle
 import pytest
 import quantize_cases
 from checks import assert_equal, check_each
+from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E4M3, E5M2, F16, F32
-from product_cases import Output, Problem, Side, run_and_check
 from quantize_cases import Case
 
 from jax_sgmm.interop import quantize_packed
@@ -19,33 +19,33 @@ from jax_sgmm.interop import quantize_packed
 # Every width of instruction and count of slabs, an empty group, two tiles in a group, dead rows.
 SIZES = device_sizes(5, 0, 21, 50, 100, 275)
 # initcheck does not see bulk stores, so no result here is of a width that XLA would have to slice.
-ROWS, DEEP, WIDE = 470, 1190, 264
+ROWS, LONG_K, WIDE = 470, 1190, 264
 # The same rows among so many groups take the kernels for decoding.
 DECODING = device_sizes(*SIZES, 9, 0, 1, *[0] * 6)
 OUTPUTS = [Output(BF16), Output(F16, bias=True), Output(F32, bias=True)]
 
 
 def case(form, a, b, outputs=OUTPUTS, sizes=SIZES):
-    k = DEEP if form == "rows" else WIDE
+    k = LONG_K if form == "m_grouped" else WIDE
     return Problem(form, a, b, len(sizes), ROWS, k, WIDE), outputs, sizes
 
 
 @pytest.mark.parametrize(
     ("left", "right"), list(itertools.product((E4M3, E5M2), repeat=2)), ids=str
 )
-def test_fp8_products(gpu, rng, left, right):
-    blocks, lines = ((Side(name, left), Side(name, right)) for name in ("blockwise", "rowwise"))
+def test_fp8_gemms(gpu, rng, left, right):
+    blocks, rowwise = ((Side(name, left), Side(name, right)) for name in ("blockwise", "rowwise"))
     cases = [
-        case("rows", *blocks),
-        case("rows", *blocks, sizes=DECODING),
-        case("contraction", *blocks),
-        case("rows", *lines, [Output(BF16), Output(BF16, fast_accum=True)]),
+        case("m_grouped", *blocks),
+        case("m_grouped", *blocks, sizes=DECODING),
+        case("k_grouped", *blocks),
+        case("m_grouped", *rowwise, [Output(BF16), Output(BF16, fast_accum=True)]),
     ]
     run_and_check(gpu, rng, cases, ["hopper_fp8", "hopper_fp8_decode"])
 
 
 def test_column_scales_along_a_whole_axis(gpu, rng):
-    cases = [case("rows", Side("blockwise"), Side("blockwise", block=(1, 128)))]
+    cases = [case("m_grouped", Side("blockwise"), Side("blockwise", block=(1, 128)))]
     run_and_check(gpu, rng, cases, ["hopper_fp8"])
 
 
@@ -55,34 +55,36 @@ def test_column_scales_along_a_whole_axis(gpu, rng):
 )
 def test_a_queue_of_tiles_that_wraps(gpu, rng, a, b, rows):
     sizes = device_sizes(*[3] * 139, 40)
-    problem = Problem("rows", a, b, len(sizes), rows, 32, 776)
+    problem = Problem("m_grouped", a, b, len(sizes), rows, 32, 776)
     run_and_check(gpu, rng, [(problem, [Output(BF16, bias=True)], sizes)])
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-def test_16_bit_products(gpu, rng, dtype):
+def test_16_bit_gemms(gpu, rng, dtype):
     plain = Side(None, dtype)
-    cases = [case(form, plain, plain) for form in ("rows", "contraction")]
-    cases.append(case("columns", plain, plain, [Output(F32)]))
-    cases.append(case("contraction", Side("mxfp8"), Side("mxfp8"), OUTPUTS[:1]))
+    cases = [case(form, plain, plain) for form in ("m_grouped", "k_grouped")]
+    cases.append(case("n_grouped", plain, plain, [Output(F32)]))
+    cases.append(case("k_grouped", Side("mxfp8"), Side("mxfp8"), OUTPUTS[:1]))
     run_and_check(gpu, rng, cases, ["hopper_16bit"])
 
 
 @pytest.mark.parametrize(
     "weights", [Side("mxfp8", E4M3), Side("mxfp8", E5M2), Side("mxfp4"), Side("nvfp4")], ids=repr
 )
-def test_widening_products(gpu, rng, weights):
-    cases = [case("rows", Side(None, BF16), weights, sizes=sizes) for sizes in (SIZES, DECODING)]
+def test_upcast_gemms(gpu, rng, weights):
+    cases = [
+        case("m_grouped", Side(None, BF16), weights, sizes=sizes) for sizes in (SIZES, DECODING)
+    ]
     decode = ["hopper_fp4_decode"] if weights.recipe != "mxfp8" else []
     run_and_check(gpu, rng, cases, ["hopper_upcast", *decode])
 
 
-def test_portable_products(gpu, rng):
+def test_portable_gemms(gpu, rng):
     wide, half = Side(None, F32), Side(None, F16)
     cases = [
-        case("rows", Side("nvfp4"), wide),
-        case("rows", half, Side("mxfp8", E5M2), OUTPUTS[:1]),
-        case("contraction", wide, Side("blockwise"), OUTPUTS[:1]),
+        case("m_grouped", Side("nvfp4"), wide),
+        case("m_grouped", half, Side("mxfp8", E5M2), OUTPUTS[:1]),
+        case("k_grouped", wide, Side("blockwise"), OUTPUTS[:1]),
     ]
     run_and_check(gpu, rng, cases, ["portable"])
 

@@ -21,7 +21,7 @@ from jax_sgmm._src.core.operands import Layout, Operand
 needs_extension = pytest.mark.skipif(ffi.kernels is None, reason="needs the CUDA extension")
 
 
-def stack(dtype, scale_dtype=None, block=None, layout=Layout.K_LAST):
+def stack(dtype, scale_dtype=None, block=None, layout=Layout.K_MAJOR):
     scale = block and ShapeDtypeStruct(
         (1, -(-256 // block[0]), 128 // (block[1] or 128)), scale_dtype
     )
@@ -150,7 +150,7 @@ def test_a_gpu_without_the_extension_warns_and_is_right(gpu, monkeypatch):
     np.testing.assert_array_equal(y[:, 0], [390] * 7 + [0] * 2)
 
 
-def product_call(**changes):
+def gemm_call(**changes):
     parts = {
         "a": np.ones((1, 8, 16), BF16),
         "b": np.ones((2, 8, 16), BF16),
@@ -167,7 +167,7 @@ def product_call(**changes):
         return {name: part for name, part in parts.items() if isinstance(part, kinds)}
 
     results = ffi.call(
-        ffi.PRODUCT, of_kind(np.ndarray), of_kind(ShapeDtypeStruct), **of_kind(str, bool)
+        ffi.GEMM, of_kind(np.ndarray), of_kind(ShapeDtypeStruct), **of_kind(str, bool)
     )
     return np.asarray(results["out"])
 
@@ -186,17 +186,17 @@ def test_a_handler_answers_a_bad_call_with_an_error(gpu):
     ]
     for changes, message in bad_calls:
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-            product_call(**changes)
+            gemm_call(**changes)
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"attribute '\w+' is missing"):
         x, result = jnp.ones((1, 8, 16)), ShapeDtypeStruct((1, 8, 16), F32)
         jax.block_until_ready(ffi.call(ffi.QUANTIZE, {"x": x}, {"plain": result}))
-    np.testing.assert_array_equal(product_call(), 16)
+    np.testing.assert_array_equal(gemm_call(), 16)
 
 
 @pytest.mark.parametrize("portable", [False, True])
 def test_kernels_clamp_the_bounds_that_they_are_given(gpu, portable):
     bounds = np.array([[-(2**31), 3], [3, 2**31 - 1]], np.int32)
-    np.testing.assert_array_equal(product_call(bounds=bounds, portable=portable), 16)
+    np.testing.assert_array_equal(gemm_call(bounds=bounds, portable=portable), 16)
 
 
 def test_the_self_check_passes():

@@ -86,11 +86,11 @@ def test_unflattening_accepts_placeholders(rng):
     assert jax.tree.map(lambda leaf: np.zeros((5, *leaf.shape)), stored).data.shape == (5, 2, 7, 32)
 
 
-@pytest.mark.parametrize("factors", [[2, 3], np.array([2, 3]), np.array([2.0, 3.0])], ids=repr)
-def test_scales_may_be_integers_or_float64(cpu, factors):
-    data, scale = np.ones((2, 1, 1), E4M3), np.reshape(factors, (2, 1, 1)).tolist()
+@pytest.mark.parametrize("group_scales", [[2, 3], np.array([2, 3]), np.array([2.0, 3.0])], ids=repr)
+def test_scales_may_be_integers_or_float64(cpu, group_scales):
+    data, scale = np.ones((2, 1, 1), E4M3), np.reshape(group_scales, (2, 1, 1)).tolist()
     with jax.enable_x64(True):
-        value = Quantized(data, scale, block=(1, 1), group_scale=factors).dequantize()
+        value = Quantized(data, scale, block=(1, 1), group_scale=group_scales).dequantize()
     assert_equal(value.ravel(), [4, 9])
 
 

@@ -130,7 +130,7 @@ def check_rows(result, a, b, bias, spans):
     assert_groups_close(result, expected, spans)
 
 
-def rows_product(rng, recipe, routing, out_dtype=BF16):
+def m_grouped_gemm(rng, recipe, routing, out_dtype=BF16):
     rows, sizes = routing
     spans = oracle.group_rows(sizes, rows)
     a, b = poisoned(varied(rng, (rows, K), BF16), spans), varied(rng, (GROUPS, K, N), BF16)
@@ -154,24 +154,26 @@ def fp4_product(rng, recipe, routing):
     a, bias = poisoned(varied(rng, (rows, K), BF16), spans), normal(rng, (GROUPS, N), BF16, 8)
     packed = rng.integers(0, 256, (GROUPS, N, K // 2), np.uint8)
     scale = rng.uniform(0.1, 2, (GROUPS, N, K // width)).astype(oracle.SCALE_DTYPE[recipe])
-    factors = [rng.uniform(0.5, 2, (GROUPS, N)).astype(F32)] if recipe == "nvfp4" else []
+    group_scales = [rng.uniform(0.5, 2, (GROUPS, N)).astype(F32)] if recipe == "nvfp4" else []
 
-    def function(a, bias, sizes, packed, scale, *factors):
-        if factors:
-            b = interop.from_nvfp4(packed, scale, *factors)
+    def function(a, bias, sizes, packed, scale, *group_scales):
+        if group_scales:
+            b = interop.from_nvfp4(packed, scale, *group_scales)
         else:
             b = interop.from_mxfp4(packed.reshape(*scale.shape, 16), scale)
         return scaled_grouped_mm(a, b, sizes, bias=bias)
 
     def check(result):
         value = unpacked(packed) * scale.astype(F64).repeat(width, axis=2)
-        check_rows(result, a, value.mT * (factors[0][:, None] if factors else 1), bias, spans)
+        check_rows(
+            result, a, value.mT * (group_scales[0][:, None] if group_scales else 1), bias, spans
+        )
 
-    args = a, bias, sizes, packed, scale.view(np.uint8), *factors
+    args = a, bias, sizes, packed, scale.view(np.uint8), *group_scales
     return Program(function, args, check, ["product"])
 
 
-def contraction_product(rng, recipe):
+def k_grouped_gemm(rng, recipe):
     rows, sizes = TRAINING
     spans = oracle.group_rows(sizes, rows)
     x, dy = (poisoned(varied(rng, (rows, width), BF16), spans) for width in (K, N))
@@ -230,14 +232,14 @@ def _programs():
     yield "packed", quantize_packed, E4M3, False, False
     yield "packed_swizzled_gradient", quantize_packed, E5M2, True, True
     for size, routing in (("training", TRAINING), ("decoding", DECODING)):
-        yield f"rows_blockwise_{size}", rows_product, "blockwise", routing
-        yield f"rows_bf16_{size}", rows_product, None, routing
+        yield f"rows_blockwise_{size}", m_grouped_gemm, "blockwise", routing
+        yield f"rows_bf16_{size}", m_grouped_gemm, None, routing
         yield f"rows_mxfp4_{size}", fp4_product, "mxfp4", routing
         yield f"rows_nvfp4_{size}", fp4_product, "nvfp4", routing
-    yield "rows_rowwise", rows_product, "rowwise", TRAINING, F32
-    yield "rows_mxfp8", rows_product, "mxfp8", TRAINING, F16
+    yield "rows_rowwise", m_grouped_gemm, "rowwise", TRAINING, F32
+    yield "rows_mxfp8", m_grouped_gemm, "mxfp8", TRAINING, F16
     for recipe in ("blockwise", "tensorwise", "mxfp8", None):
-        yield f"contraction_{recipe or 'bf16'}", contraction_product, recipe
+        yield f"contraction_{recipe or 'bf16'}", k_grouped_gemm, recipe
     yield "moe_mlp_step", mlp_step, "blockwise"
 
 

@@ -92,7 +92,7 @@ class Backend:
     def launching(self, *kernels):
         """On a GPU, require that the block launches these kernels and waits for them.
 
-        "product" stands for any product kernel. On the portable backend, so do Hopper's names.
+        "product" stands for any GEMM kernel. On the portable backend, so do Hopper's names.
         """
         if not self.on_gpu:
             yield

@@ -37,16 +37,18 @@ def scales(dtype, *shape):
 
 def constructed(shape, element, block=None, scale_dtype=F32, group_shape=None, sizes=None):
     data = ((pattern(*shape) - 50) / 9).astype(element)
-    value, scale, factor = data.astype(F64), None, None
+    value, scale, group_scale = data.astype(F64), None, None
     if block is not None:
         counts = -(-shape[-2] // block[0]), -(-shape[-1] // (block[1] or shape[-1]))
         scale = scales(scale_dtype, *shape[:-2], *counts)
         value *= oracle.expand(scale.astype(F64), block, shape)
     if group_shape is not None:
-        factor = np.asarray(scales(F32, *group_shape))
-        spread = factor if sizes is None else factor.repeat(sizes)
+        group_scale = np.asarray(scales(F32, *group_shape))
+        spread = group_scale if sizes is None else group_scale.repeat(sizes)
         value *= spread.reshape(spread.shape + (1,) * (len(shape) - spread.ndim))
-    return Kind(Quantized(data, scale, block=block, group_scale=factor, group_sizes=sizes), value)
+    return Kind(
+        Quantized(data, scale, block=block, group_scale=group_scale, group_sizes=sizes), value
+    )
 
 
 def from_the_constructor():
@@ -80,9 +82,12 @@ def from_checkpoints():
 
     scale = scales(E4M3, 2, 4, 4)
     value = unpacked(packed) * scale.astype(F64).repeat(16, axis=2)
-    for name, factor in (("from_nvfp4", scales(F32, 2)), ("from_nvfp4_rows", scales(F32, 2, 4))):
-        scaled = value * factor.reshape(2, -1, 1)
-        yield name, Kind(interop.from_nvfp4(packed, scale, factor), scaled.mT)
+    for name, group_scale in (
+        ("from_nvfp4", scales(F32, 2)),
+        ("from_nvfp4_rows", scales(F32, 2, 4)),
+    ):
+        scaled = value * group_scale.reshape(2, -1, 1)
+        yield name, Kind(interop.from_nvfp4(packed, scale, group_scale), scaled.mT)
 
 
 def from_the_quantizer():
@@ -97,20 +102,20 @@ def from_the_quantizer():
         return np.stack([oracle.seen_along(axis, member, form) for member in w])
 
     for recipe in RECIPES:
-        last, first = quantize(x, recipe, SIZES, axis=(1, 0))
-        yield f"ragged_rows_{recipe}", Kind(last, rows(1, recipe))
-        yield f"ragged_axis_{recipe}", Kind(first, rows(0, recipe))
+        rowwise, columnwise = quantize(x, recipe, SIZES, axis=(1, 0))
+        yield f"ragged_rows_{recipe}", Kind(rowwise, rows(1, recipe))
+        yield f"ragged_axis_{recipe}", Kind(columnwise, rows(0, recipe))
         forward, backward = quantize_weights(w, recipe)
         for_dx = members(1, oracle.backward_recipe(recipe)).mT
         yield f"weights_{recipe}_forward", Kind(forward, members(0, recipe))
         yield f"weights_{recipe}_backward", Kind(backward, for_dx)
 
-    last, first = quantize(x, "nvfp4", axis=(1, 0))
-    yield "whole_matrix", Kind(last, rows(1, "nvfp4", [slice(None)]))
-    yield "whole_matrix_first_axis", Kind(first, rows(0, "nvfp4", [slice(None)]))
-    last, first = quantize(x, "blockwise", SIZES, axis=(1, 0), differentiable=True)
-    yield "differentiable_rows", Kind(last, rows(1, "blockwise"))
-    yield "differentiable_ragged_axis", Kind(first, rows(0, "blockwise"))
+    rowwise, columnwise = quantize(x, "nvfp4", axis=(1, 0))
+    yield "whole_matrix", Kind(rowwise, rows(1, "nvfp4", [slice(None)]))
+    yield "whole_matrix_first_axis", Kind(columnwise, rows(0, "nvfp4", [slice(None)]))
+    rowwise, columnwise = quantize(x, "blockwise", SIZES, axis=(1, 0), differentiable=True)
+    yield "differentiable_rows", Kind(rowwise, rows(1, "blockwise"))
+    yield "differentiable_ragged_axis", Kind(columnwise, rows(0, "blockwise"))
     stack = quantize(w, "mxfp8", axis=1, differentiable=True)
     yield "differentiable_stack", Kind(stack, members(0, "mxfp8"))
 

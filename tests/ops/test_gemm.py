@@ -7,9 +7,9 @@ import numpy as np
 import oracle
 import pytest
 from checks import assert_equal, assert_groups_close
+from gemm_cases import FORMS, Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, F64
-from product_cases import FORMS, Output, Problem, Side, run_and_check
 
 from jax_sgmm import Quantized, quantize, scaled_grouped_mm
 
@@ -95,7 +95,7 @@ def test_left_blocks_may_span_rows_and_groups(backend, rng):
     assert_groups_close(actual, oracle.dense(a_value, b_value, spans)[0], spans)
 
 
-def test_sizes_may_split_a_contraction_that_was_quantized_whole(backend, rng):
+def test_sizes_may_split_a_k_that_was_quantized_whole(backend, rng):
     sizes = device_sizes(70, 0, 140)
     a, a_value = inputs.stored(rng, (48, 220), E4M3, (1, 128))
     b, b_value = inputs.stored(rng, (72, 220), E5M2, (1, None))
@@ -166,8 +166,8 @@ def test_empty_dimensions(platform, rng, form, empty):
         )
 
     actual = platform.run(product, a, b, bias, sizes)
-    if problem.groups == 0 and form in ("contraction", "batched"):
-        assert actual.shape == (0, 32 if form == "contraction" else 8, 16)
+    if problem.groups == 0 and form in ("k_grouped", "batched"):
+        assert actual.shape == (0, 32 if form == "k_grouped" else 8, 16)
     else:
         problem.assert_close(actual, np.add(*problem.expected(a, b, bias, sizes)), sizes, None)
 

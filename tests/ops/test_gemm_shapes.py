@@ -1,13 +1,13 @@
-"""Shapes that reach each tile configuration, pipeline depth and schedule of the product kernels."""
+"""Shapes that reach each tile configuration, pipeline depth and schedule of the GEMM kernels."""
 
 import inputs
 import numpy as np
 import oracle
 import pytest
 from checks import assert_groups_close
+from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E2M1, E8M0, F32, F64
-from product_cases import Output, Problem, Side, run_and_check
 
 from jax_sgmm import Quantized, scaled_grouped_mm
 
@@ -45,12 +45,12 @@ def assert_variant(backend, rng, variant, problems, outputs=OUTPUTS, decoding=Fa
 @pytest.mark.parametrize("rows", [1, 8, 63, 65])
 @pytest.mark.cpu_every(5)
 def test_model_widths_with_few_rows(backend, rng, variant, rows):
-    problems = [("rows", device_sizes(rows), rows, k, n) for k, n in MODEL_WIDTHS]
+    problems = [("m_grouped", device_sizes(rows), rows, k, n) for k, n in MODEL_WIDTHS]
     assert_variant(backend, rng, variant, backend.sample(problems, 1, rng), OUTPUTS[:1], rows <= 32)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("form", ["rows", "contraction"])
+@pytest.mark.parametrize("form", ["m_grouped", "k_grouped"])
 def test_model_widths_with_many_rows(gpu_backend, rng, variant, form):
     problems = [(form, device_sizes(300, 413), 720, k, n) for k, n in MODEL_WIDTHS]
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
@@ -59,7 +59,7 @@ def test_model_widths_with_many_rows(gpu_backend, rng, variant, form):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_groups_that_end_at_every_slab_edge(gpu_backend, rng, variant):
     sizes = device_sizes(63, 64, 65, 0, 127, 128, 129, 191, 192, 193, 255, 256, 257, 1, 513, 1290)
-    problems = [(form, sizes, 3800, 384, 392) for form in ("rows", "contraction")]
+    problems = [(form, sizes, 3800, 384, 392) for form in ("m_grouped", "k_grouped")]
     assert_variant(gpu_backend, rng, variant, problems)
 
 
@@ -67,16 +67,16 @@ def test_groups_that_end_at_every_slab_edge(gpu_backend, rng, variant):
 def test_more_tiles_than_multiprocessors(gpu_backend, rng, variant):
     """Each persistent block takes several tiles, from more groups than a warp has lanes."""
     problems = [
-        ("rows", inputs.random_sizes(rng, 40, 11000), 11100, 128, 1280),
-        ("contraction", inputs.random_sizes(rng, 70, 5000), 5100, 264, 520),
+        ("m_grouped", inputs.random_sizes(rng, 40, 11000), 11100, 128, 1280),
+        ("k_grouped", inputs.random_sizes(rng, 70, 5000), 5100, 264, 520),
     ]
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
 
 
 @pytest.mark.parametrize("variant", ["blockwise", "bfloat16"])
 def test_deep_tiles_among_shallow_ones(gpu_backend, rng, variant):
-    """From a depth of 8192 on, tiles are claimed later."""
-    problems = [("contraction", device_sizes(8200, 3, 0, 8192), 16400, 1544, 2568)]
+    """From a K of 8192 on, tiles are claimed later."""
+    problems = [("k_grouped", device_sizes(8200, 3, 0, 8192), 16400, 1544, 2568)]
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
 
 
@@ -84,8 +84,8 @@ def test_deep_tiles_among_shallow_ones(gpu_backend, rng, variant):
 def test_decoding(gpu_backend, rng, variant):
     """At most 32 rows a group on average: every edge, a hot expert, and several tiles a block."""
     edges = device_sizes(1, 7, 8, 9, 0, 15, 16, 17, 24, 25, 31, 32, 33, 63, 64, 65, 200, *[0] * 4)
-    problems = [("rows", edges, 620, k, 392) for k in (32, 128, 1056, 2880)]
-    problems.append(("rows", inputs.random_sizes(rng, 150, 900), 1000, 160, 1280))
+    problems = [("m_grouped", edges, 620, k, 392) for k in (32, 128, 1056, 2880)]
+    problems.append(("m_grouped", inputs.random_sizes(rng, 150, 900), 1000, 160, 1280))
     assert_variant(gpu_backend, rng, variant, problems, decoding=True)
 
 
@@ -108,9 +108,9 @@ def test_mxfp4_scales_of_any_size(backend, rng, rows):
 
 
 @pytest.mark.parametrize("variant", ["blockwise", "blockwise_1x128", "mxfp8"])
-def test_scales_across_chunks_of_the_contraction(gpu_backend, rng, variant):
+def test_scales_across_chunks_of_k(gpu_backend, rng, variant):
     sizes = device_sizes(270, 140)
-    problems = [("rows", sizes, 420, 128 * blocks, 256) for blocks in (3, 4, 5, 8, 9, 17)]
+    problems = [("m_grouped", sizes, 420, 128 * blocks, 256) for blocks in (3, 4, 5, 8, 9, 17)]
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[1:])
 
 

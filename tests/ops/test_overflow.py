@@ -9,7 +9,7 @@ from oracle import E4M3, F16, F32
 from jax_sgmm import Quantized, quantize, ragged_dot, scaled_grouped_mm
 
 
-def test_the_bias_gradient_of_a_split_contraction_is_added_in_float32(platform):
+def test_the_bias_gradient_of_a_k_grouped_gemm_is_added_in_float32(platform):
     def dbias(a, b, bias):
         y, pull_back = jax.vjp(lambda x: scaled_grouped_mm(a, b, [4], bias=x, out_dtype=F16), bias)
         return pull_back(np.full(y.shape, 32, F16))[0]

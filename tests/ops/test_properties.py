@@ -3,16 +3,16 @@
 A program is compiled for a drawn shape and format, then called with many drawn sizes and values.
 """
 
+import gemm_cases
 import inputs
 import numpy as np
 import oracle
-import product_cases
 import pytest
 import quantize_cases
 import training
 from checks import assert_equal
+from gemm_cases import Output, Problem, Side
 from oracle import BF16, E4M3, E5M2, F16, F32, RECIPES
-from product_cases import Output, Problem, Side
 
 from jax_sgmm import moe_mlp, quantize, scaled_grouped_mm
 
@@ -88,7 +88,7 @@ def test_quantizers(platform, rng, program, draws):
 
 def test_products(backend, rng, program, draws):
     a = draw_side(rng)
-    form, b = pick(rng, product_cases.FORMS[:3]), pick(rng, (a, a, draw_side(rng)))
+    form, b = pick(rng, gemm_cases.FORMS[:3]), pick(rng, (a, a, draw_side(rng)))
     length, k, n = draw_length(rng) + draw_length(rng), draw_length(rng, 8), draw_length(rng, 16)
     assert_draws(backend, rng, draws, Problem(form, a, b, int(rng.integers(1, 7)), length, k, n))
 
@@ -97,7 +97,9 @@ def test_decoding_products(backend, rng, program, draws):
     formats = [(Side("blockwise"),) * 2, *((Side(None, BF16), Side(r)) for r in oracle.FP4_RECIPES)]
     length, k, n = draw_length(rng), 5 * draw_length(rng, 8), draw_length(rng, 16)
     groups = length // 32 + int(rng.integers(1, 4))
-    assert_draws(backend, rng, draws, Problem("rows", *formats[program % 3], groups, length, k, n))
+    assert_draws(
+        backend, rng, draws, Problem("m_grouped", *formats[program % 3], groups, length, k, n)
+    )
 
 
 def assert_draws(backend, rng, draws, problem):
@@ -107,11 +109,11 @@ def assert_draws(backend, rng, draws, problem):
         sizes = draw_sizes(rng, problem.groups, problem.length)
         return *problem.make_inputs(rng, sizes), sizes
 
-    run = backend.compile(lambda *args: product_cases.call(problem, outputs, *args), *draw())
+    run = backend.compile(lambda *args: gemm_cases.call(problem, outputs, *args), *draw())
     with backend.launching("product"):
         for args in (draw() for _ in draws):
             print(problem, args[-1])
-            product_cases.check(problem, outputs, run(*args), *args)
+            gemm_cases.check(problem, outputs, run(*args), *args)
 
 
 def test_training_steps(backend, rng, program, draws):

@@ -142,13 +142,13 @@ def test_nested_vmap_inside_grad(backend, rng, function):
 def test_a_batch_becomes_one_launch_unless_that_copies_weights(
     cpu, rng, monkeypatch, axes, rows, groups
 ):
-    launches, rows_product = [], xla.rows_product
+    launches, m_grouped_gemm = [], xla.m_grouped_gemm
 
     def recording(a, b, *args):
         launches.append((len(a.data), len(b.data)))
-        return rows_product(a, b, *args)
+        return m_grouped_gemm(a, b, *args)
 
-    monkeypatch.setattr(xla, "rows_product", recording)
+    monkeypatch.setattr(xla, "m_grouped_gemm", recording)
     jax.jit(jax.vmap(ragged_dot, axes)).lower(*arguments(rng, axes))
     assert launches == [(rows, groups)]
 

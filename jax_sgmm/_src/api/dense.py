@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jax_sgmm._src.api.weights import Names, check_stage
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.activations import Activation, ClampedSwiGLU, find_activation
-from jax_sgmm._src.core.recipes import Formats, float_dtypes, optional_formats
+from jax_sgmm._src.core.recipes import TrainingFormats, float_dtypes, optional_formats
 from jax_sgmm._src.layers.chain import Chain
 from jax_sgmm._src.layers.dense import run_dense
 from jax_sgmm._src.layers.stages import Branch, Stage, expert_count
@@ -33,7 +33,7 @@ def grouped_dense(
         group_sizes: How many rows each group owns.
         bias: `[G, N]`, or a tuple if `w` is one.
         activation: A gated one halves N, unless `w` is a tuple.
-        recipe: How to quantize the operands of the three products, or None not to.
+        recipe: How to quantize the operands of the three GEMMs, or None not to.
         group_offset: The group that `w[0]` serves, if `group_sizes` covers more than `w`.
         w_quantized: `quantize_weights(w, recipe)`, to save quantizing `w` again.
     """
@@ -70,8 +70,8 @@ def moe_mlp(
         group_sizes: How many rows each expert owns.
         b_in: The bias of `w_in`, a tuple if that is one.
         b_out: The bias of `w_out`.
-        activation: Applied between the two products.
-        recipe: How to quantize the operands of the six products, or None not to.
+        activation: Applied between the two GEMMs.
+        recipe: How to quantize the operands of the six GEMMs, or None not to.
         group_offset: The group that the first expert serves, if `group_sizes` covers more.
         w_quantized: The results of `quantize_weights` for `w_in` and for `w_out`, as a tuple.
     """
@@ -84,7 +84,7 @@ def moe_mlp(
     return run_dense(chain, tokens, stages, sizes, offset)
 
 
-def check_tokens(x: Any, recipe: Any) -> tuple[Formats | None, Any]:
+def check_tokens(x: Any, recipe: Any) -> tuple[TrainingFormats | None, Any]:
     """The formats of `recipe`, and `x` as an array that they apply to."""
     formats = optional_formats(recipe)
     x = checks.typed_array("x", x, float_dtypes(formats))
@@ -93,7 +93,12 @@ def check_tokens(x: Any, recipe: Any) -> tuple[Formats | None, Any]:
 
 
 def check_mlp(
-    x: Any, weights: Any, biases: Any, prepared: Any, activation: Any, formats: Formats | None
+    x: Any,
+    weights: Any,
+    biases: Any,
+    prepared: Any,
+    activation: Any,
+    formats: TrainingFormats | None,
 ) -> tuple[Chain, tuple[Stage, Stage]]:
     """The two stages of an MLP on rows like `x`."""
     function = find_activation(activation)

@@ -14,7 +14,7 @@ from jax_sgmm._src.container import (
     structure_of,
 )
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.specs import ProductSpec
+from jax_sgmm._src.core.specs import GemmSpec
 from jax_sgmm._src.layers.matmul import Matrix, run_matmul, split_length
 
 
@@ -64,7 +64,7 @@ def scaled_grouped_mm(
         why = f"for a {left.shape} and b {right.shape}"
         checks.check_shape("bias", jnp.shape(bias), (*count, right.shape[-1]), why)
     out_dtype = jnp.bfloat16 if out_dtype is None else out_dtype
-    spec = ProductSpec(checks.as_dtype("out_dtype", out_dtype, checks.FLOATS), bool(fast_accum))
+    spec = GemmSpec(checks.as_dtype("out_dtype", out_dtype, checks.FLOATS), bool(fast_accum))
     return run_matmul(spec, left, right, bias, sizes, offset)
 
 
@@ -84,9 +84,9 @@ def check_operand(
     checks.check_rank(name, operand.shape, *layouts)
     if isinstance(operand, Quantized):
         check_leaves(name, operand)
-    k_last = layouts[0].endswith("K]")
-    if isinstance(operand, Quantized) and structure_of(operand).transposed == k_last:
-        wanted, found = (-1, -2) if k_last else (-2, -1)
+    k_major = layouts[0].endswith("K]")
+    if isinstance(operand, Quantized) and structure_of(operand).transposed == k_major:
+        wanted, found = (-1, -2) if k_major else (-2, -1)
         raise ValueError(
             f"{name} of shape {operand.shape} is quantized along axis {found}, but the product "
             f"contracts its axis {wanted}; quantize it with axis={wanted}, or pass its .mT"

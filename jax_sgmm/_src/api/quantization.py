@@ -12,7 +12,7 @@ from jax_sgmm._src.container import check_block
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.activations import ClampedSwiGLU, find_activation, output_width
 from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, Block
-from jax_sgmm._src.core.recipes import Recipe, Target, find_recipe, training_formats
+from jax_sgmm._src.core.recipes import Format, RecipeRow, find_recipe, training_formats
 from jax_sgmm._src.core.specs import QuantizeSpec
 from jax_sgmm._src.layers.quantization import run_quantize
 
@@ -28,7 +28,7 @@ def quantize(
     block: Block | None = None,
     differentiable: bool = False,
 ) -> Any:
-    """Quantize `activation(x)` for a product that contracts `axis`.
+    """Quantize `activation(x)` for a GEMM that contracts `axis`.
 
     Args:
         x: A matrix `[M, C]` or a stack `[G, R, C]`, in bfloat16, float16 or float32.
@@ -46,15 +46,15 @@ def quantize(
     found, function = find_recipe(recipe), find_activation(activation)
     x, sizes = _check_input("x", x, group_sizes)
     output_width(function, "x", jnp.shape(x))
-    lasts = check_axes(axis, jnp.ndim(x))
-    target = _target(found, dtype, block, jnp.ndim(x))
-    if sizes is not None and True in lasts and target.block and target.block[0] > 1:
+    directions = check_axes(axis, jnp.ndim(x))
+    fmt = _format(found, dtype, block, jnp.ndim(x))
+    if sizes is not None and True in directions and fmt.block and fmt.block[0] > 1:
         raise ValueError(
-            f"block={target.block} would share a scale between groups of rows; with group_sizes "
+            f"block={fmt.block} would share a scale between groups of rows; with group_sizes "
             "and the last axis, use block=(1, 128)"
         )
-    spec = _spec(target, lasts)._replace(activation=function)
-    results, _ = run_quantize(x, None, sizes, spec, lasts, bool(differentiable))
+    spec = _spec(fmt, directions)._replace(activation=function)
+    results, _ = run_quantize(x, None, sizes, spec, directions, bool(differentiable))
     return results if isinstance(axis, tuple | list) else results[0]
 
 
@@ -89,12 +89,12 @@ def quantize_grad(
         x, _ = _check_input("x", x, None)
         expected = (*jnp.shape(x)[:-1], output_width(function, "x", jnp.shape(x)))
         checks.check_shape("dy", jnp.shape(dy), expected, f"for x of shape {jnp.shape(x)}")
-    lasts = check_axes(axis, jnp.ndim(dy))
-    target = _target(
-        default.recipe, default.element if dtype is None else dtype, None, jnp.ndim(dy)
+    directions = check_axes(axis, jnp.ndim(dy))
+    fmt = _format(default.recipe, default.element if dtype is None else dtype, None, jnp.ndim(dy))
+    spec = _spec(fmt, directions)._replace(activation=function, dbias=bool(dbias))
+    results, sums = run_quantize(
+        *((dy, None) if x is None else (x, dy)), sizes, spec, directions, False
     )
-    spec = _spec(target, lasts)._replace(activation=function, dbias=bool(dbias))
-    results, sums = run_quantize(*((dy, None) if x is None else (x, dy)), sizes, spec, lasts, False)
     return results if isinstance(axis, tuple | list) else results[0], sums
 
 
@@ -110,7 +110,7 @@ def quantize_weights(w: Any, recipe: str = "blockwise") -> Any:
         return tuple(quantize_weights(half, recipe) for half in w)
     formats, w = training_formats(recipe), checks.typed_array("w", w, checks.FLOATS)
     checks.check_rank("w", w.shape, "[G, K, N]")
-    spec = QuantizeSpec(last=formats.w_for_dx, first=formats.w)
+    spec = QuantizeSpec(rowwise=formats.w_for_dgrad, columnwise=formats.w)
     (forward, backward), _ = run_quantize(
         lax.stop_gradient(w), None, None, spec, (False, True), False
     )
@@ -135,16 +135,20 @@ def check_axes(axis: Any, ndim: int) -> tuple[bool, ...]:
     axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     if not all(isinstance(one, numbers.Integral) for one in axes):
         raise TypeError(f"axis must be an integer or a tuple of integers, but was {axis!r}")
-    lasts = tuple(bool(one in (-1, ndim - 1)) for one in axes)
-    if not axes or set(axes) - {-1, -2, ndim - 1, ndim - 2} or len(set(lasts)) < len(lasts):
+    directions = tuple(bool(one in (-1, ndim - 1)) for one in axes)
+    if (
+        not axes
+        or set(axes) - {-1, -2, ndim - 1, ndim - 2}
+        or len(set(directions)) < len(directions)
+    ):
         raise ValueError(
             f"axis must be one of the last two axes ({ndim - 2} or {ndim - 1}, or -2 or -1) or a "
             f"tuple of both, but was {axis!r}"
         )
-    return lasts
+    return directions
 
 
-def _target(recipe: Recipe, dtype: Any, block: Any, ndim: int) -> Target:
+def _format(recipe: RecipeRow, dtype: Any, block: Any, ndim: int) -> Format:
     elements = (E2M1,) if recipe.element == E2M1 else (E4M3, E5M2)
     name = f"dtype for recipe {recipe.name!r}"
     element = recipe.element if dtype is None else checks.as_dtype(name, dtype, elements)
@@ -152,8 +156,8 @@ def _target(recipe: Recipe, dtype: Any, block: Any, ndim: int) -> Target:
     if block is not None and block not in blocks:
         choices = checks.one_of(list(dict.fromkeys([*blocks, None])))
         raise ValueError(f"block must be {choices} for recipe {recipe.name!r}, but was {block}")
-    return Target(recipe, element, block or blocks[ndim - 2])
+    return Format(recipe, element, block or blocks[ndim - 2])
 
 
-def _spec(target: Target, lasts: tuple[bool, ...]) -> QuantizeSpec:
-    return QuantizeSpec(target if True in lasts else None, target if False in lasts else None)
+def _spec(fmt: Format, directions: tuple[bool, ...]) -> QuantizeSpec:
+    return QuantizeSpec(fmt if True in directions else None, fmt if False in directions else None)

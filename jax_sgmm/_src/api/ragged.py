@@ -10,9 +10,9 @@ from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.recipes import float_dtypes, optional_formats
-from jax_sgmm._src.core.specs import ProductSpec
+from jax_sgmm._src.core.specs import GemmSpec
 from jax_sgmm._src.layers.ragged import run_ragged_dot
-from jax_sgmm._src.ops import Mode, Product
+from jax_sgmm._src.ops import Gemm, Mode
 
 
 def ragged_dot(
@@ -52,8 +52,8 @@ def ragged_dot(
     if preferred_element_type is None:
         preferred_element_type = x.dtype if frozen else checks.promote(x.dtype, w.dtype)
     dtype = checks.as_dtype("preferred_element_type", preferred_element_type, dtypes)
-    spec = ProductSpec(dtype, full_precision=_keeps_all_bits(precision) or formats is not None)
-    result = run_ragged_dot(Product(Mode.Y, spec, formats, frozen), x, w, sizes, offset)
+    spec = GemmSpec(dtype, full_precision=_keeps_all_bits(precision) or formats is not None)
+    result = run_ragged_dot(Gemm(Mode.FORWARD, spec, formats, frozen), x, w, sizes, offset)
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 

@@ -8,7 +8,7 @@ from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized, check_leaves, parts_of, structure_of
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.activations import Activation, output_width
-from jax_sgmm._src.core.recipes import Formats, Target, float_dtypes
+from jax_sgmm._src.core.recipes import Format, TrainingFormats, float_dtypes
 from jax_sgmm._src.layers.stages import Branch, Stage
 
 
@@ -29,7 +29,7 @@ def check_stage(
     given: Branch,
     width: int,
     activation: Activation | None,
-    formats: Formats | None,
+    formats: TrainingFormats | None,
     origin: str = "",
 ) -> tuple[Stage, int]:
     """The stage that takes rows of `width`, and the width that its activation gives.
@@ -61,7 +61,7 @@ def check_stage(
 
 
 def _check_branch(
-    names: Names, given: Branch, width: int, formats: Formats | None, origin: str = ""
+    names: Names, given: Branch, width: int, formats: TrainingFormats | None, origin: str = ""
 ) -> Branch:
     (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
     weight = check_operand(names.weight, weight, "[G, K, N]", dtypes=dtypes)
@@ -83,7 +83,7 @@ def _check_branch(
 
 
 def _check_prepared(
-    names: Names, weight: Any, prepared: Any, formats: Formats | None
+    names: Names, weight: Any, prepared: Any, formats: TrainingFormats | None
 ) -> tuple[Quantized, Quantized]:
     source = f"quantize_weights({names.weight}, recipe)"
     if formats is None or isinstance(weight, Quantized):
@@ -96,7 +96,7 @@ def _check_prepared(
     if not (
         structure_of(forward).transposed
         and _has_format(forward, formats.w, (count, n, k))
-        and _has_format(backward, formats.w_for_dx, (count, k, n))
+        and _has_format(backward, formats.w_for_dgrad, (count, k, n))
     ):
         raise ValueError(
             f"{names.prepared} is {prepared!r}, which does not go with {names.weight} of shape "
@@ -107,6 +107,6 @@ def _check_prepared(
     return forward, backward
 
 
-def _has_format(quantized: Quantized, target: Target, stored: tuple[int, ...]) -> bool:
+def _has_format(quantized: Quantized, fmt: Format, stored: tuple[int, ...]) -> bool:
     data = parts_of(quantized).data
-    return (data.shape, data.dtype, quantized.block) == (stored, target.element, target.block)
+    return (data.shape, data.dtype, quantized.block) == (stored, fmt.element, fmt.block)

@@ -8,7 +8,7 @@ from typing import Protocol
 import jax
 
 from jax_sgmm._src.core.operands import Operand, Parts
-from jax_sgmm._src.core.specs import PackedSpec, ProductSpec, QuantizeResult, QuantizeSpec
+from jax_sgmm._src.core.specs import GemmSpec, PackedSpec, QuantizeResult, QuantizeSpec
 
 
 class Backend(Protocol):
@@ -27,32 +27,32 @@ class Backend(Protocol):
         `x` is a matrix `[M, C]` with `bounds`, or a stack `[G, R, C]` without. A gated activation
         takes `q` from `up`, which is shaped like `x`, or else from the second half of `x`. `dy`
         comes only with an activation and may have its own dtype. Dead rows count as zeros. With
-        `bounds`, the block of `spec.last` is one row high.
+        `bounds`, the block of `spec.rowwise` is one row high.
         """
 
     def quantize_packed(
         self, x: jax.Array, dy: jax.Array | None, members: jax.Array, spec: PackedSpec
     ) -> tuple[Parts | None, Parts | None]:
-        """Quantize flat members along their last and their first axis, as `quantize` would.
+        """Quantize flat members rowwise and columnwise, as `quantize` would.
 
         `x.size` is a multiple of `TILE**2`. `members` is int32 `[G, 3]`: the offset in units of
         `TILE**2` elements, then rows and columns in units of `TILE`. They follow one another from
         offset 0 and fit in `x`. Data and scale bytes after the last are zero.
         """
 
-    def rows_product(
-        self, a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: ProductSpec
+    def m_grouped_gemm(
+        self, a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
     ) -> jax.Array:
         """`a[m] @ b[g] + bias[g]` for each row m of each group g, as `[M, N]`.
 
-        `a` is a `K_LAST` matrix whose `group_scale` is `[1, M or 1]`. `b` is a `K_LAST` or
-        `K_FIRST` stack. `bias` is `[G, N]`, in any floating dtype.
+        `a` is a `K_MAJOR` matrix whose `group_scale` is `[1, M or 1]`. `b` is a `K_MAJOR` or
+        `MN_MAJOR` stack. `bias` is `[G, N]`, in any floating dtype.
         """
 
-    def contraction_product(
-        self, a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: ProductSpec
+    def k_grouped_gemm(
+        self, a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
     ) -> jax.Array:
         """`a[:, group] @ b[:, group].T + bias[g]` for each group, as `[G, M, N]`.
 
-        Each operand is `TILED`, or a `K_FIRST` matrix whose rows `bounds` splits.
+        Each operand is `TILED`, or a `MN_MAJOR` matrix whose rows `bounds` splits.
         """

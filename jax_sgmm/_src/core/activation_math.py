@@ -52,7 +52,7 @@ def _multiplier(q: jax.Array, activation: Activation) -> ValueAndSlope:
     return clamped + activation.offset, (jnp.abs(q) <= activation.limit).astype(q.dtype)
 
 
-def widen(x: jax.Array) -> jax.Array:
+def upcast(x: jax.Array) -> jax.Array:
     """`x` in the precision that activations are computed in."""
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
@@ -61,13 +61,15 @@ def _halves(
     activation: Activation, x: jax.Array, up: jax.Array | None
 ) -> tuple[ValueAndSlope, ValueAndSlope]:
     p, q = jnp.split(x, 2, axis=-1) if up is None else (x, up)
-    return _FUNCTIONS[activation.function](widen(p), activation), _multiplier(widen(q), activation)
+    return _FUNCTIONS[activation.function](upcast(p), activation), _multiplier(
+        upcast(q), activation
+    )
 
 
 def activate(activation: Activation, x: jax.Array, up: jax.Array | None = None) -> jax.Array:
     """`activation(x)`, unrounded. A gated one takes `q` from `up` or the second half of `x`."""
     if not activation.gated:
-        return _FUNCTIONS[activation.function](widen(x), activation)[0]
+        return _FUNCTIONS[activation.function](upcast(x), activation)[0]
     (gate, _), (multiplier, _) = _halves(activation, x, up)
     return gate * multiplier
 
@@ -80,9 +82,9 @@ def input_gradient(
     half: str | None = None,
 ) -> jax.Array:
     """The unrounded gradient of `activate`: for the "gate" half, the "up" half, or both joined."""
-    dy = widen(dy)
+    dy = upcast(dy)
     if not activation.gated:
-        return dy * _FUNCTIONS[activation.function](widen(x), activation)[1]
+        return dy * _FUNCTIONS[activation.function](upcast(x), activation)[1]
     (gate, gate_slope), (multiplier, multiplier_slope) = _halves(activation, x, up)
     halves = {"gate": dy * (gate_slope * multiplier), "up": dy * (gate * multiplier_slope)}
     return halves[half] if half else jnp.concatenate([halves["gate"], halves["up"]], axis=-1)
@@ -97,7 +99,7 @@ def fused_value(
 ) -> jax.Array:
     """What a quantizer sees before rounding: `x`, `activation(x)`, or with `dy` its gradient."""
     if activation is None:
-        return widen(x)
+        return upcast(x)
     if dy is None:
         return activate(activation, x, up)
     return input_gradient(activation, x, dy, up, half)

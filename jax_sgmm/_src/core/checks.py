@@ -88,7 +88,7 @@ def typed_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
 
 
 def _is_python_numbers(value: Any) -> bool:
-    """Whether it has no dtype of its own to respect."""
+    """Whether `value` holds only Python numbers, which have no dtype of their own."""
     return all(type(leaf) in (int, float) for leaf in jax.tree.leaves(value))
 
 

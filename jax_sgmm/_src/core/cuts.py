@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jax_sgmm._src.core import checks, tiles
+from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import Block
 from jax_sgmm._src.core.operands import Parts
 from jax_sgmm._src.core.tiles import TILE
@@ -58,7 +59,7 @@ class Tracked:
 def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """The shape of the scales for data of `shape`."""
     rows, columns = block
-    return (*shape[:-2], -(-shape[-2] // rows), -(-shape[-1] // columns) if columns else 1)
+    return (*shape[:-2], ceil_div(shape[-2], rows), ceil_div(shape[-1], columns) if columns else 1)
 
 
 def _last(leaf: Any, count: int) -> Any:
@@ -160,7 +161,7 @@ def check_shapes(
     elif len(shape) == 3:
         groups = [shape[:1], shape[:2]]
     else:
-        # A member that `vmap` took from a stack may have a group scale for each row.
+        # A matrix that `vmap` took from a stack may have a group scale for each row.
         groups = [(), (1,), *(groups or [shape[:1]])]
     require("scale", parts.scale, *scales)
     require("group_scale", parts.group_scale, *groups)

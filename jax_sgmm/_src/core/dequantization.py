@@ -28,19 +28,21 @@ def expand_blocks(per_block: jax.Array, block: Block, shape: tuple[int, ...]) ->
     return repeated[..., : shape[-2], : shape[-1]]
 
 
-def _factors(operand: Operand, dtype: DTypeLike, bounds: jax.Array | None) -> list[jax.Array]:
+def _broadcast_scales(
+    operand: Operand, dtype: DTypeLike, bounds: jax.Array | None
+) -> list[jax.Array]:
     """The scale and the group scale, where they exist, shaped to broadcast against the data."""
-    factors, data = [], operand.data
+    scales, data = [], operand.data
     if operand.scale is not None:
         assert operand.block is not None
-        factors.append(expand_blocks(operand.scale.astype(dtype), operand.block, data.shape))
+        scales.append(expand_blocks(operand.scale.astype(dtype), operand.block, data.shape))
     if operand.group_scale is not None:
-        factor = operand.group_scale.astype(dtype)
-        if operand.layout is Layout.TILED and len(factor) > 1:
+        scale = operand.group_scale.astype(dtype)
+        if operand.layout is Layout.TILED and len(scale) > 1:
             assert bounds is not None
-            factor = tiles.spread(factor, tiles.tile_bounds(bounds), len(data))
-        factors.append(factor[0, :, None] if data.ndim == 2 else factor[:, :, None])
-    return factors
+            scale = tiles.spread(scale, tiles.tile_bounds(bounds), len(data))
+        scales.append(scale[0, :, None] if data.ndim == 2 else scale[:, :, None])
+    return scales
 
 
 def dequantize(
@@ -48,13 +50,13 @@ def dequantize(
 ) -> jax.Array:
     """The operand's value in its own layout, rounded to `dtype`. Tiles need their `bounds`."""
     wide = np.promote_types(jnp.dtype(dtype), F32)
-    data, factors = operand.data.astype(wide), _factors(operand, wide, bounds)
-    value = functools.reduce(operator.mul, factors, data)
-    if not factors or wide != F32:
+    data, scales = operand.data.astype(wide), _broadcast_scales(operand, wide, bounds)
+    value = functools.reduce(operator.mul, scales, data)
+    if not scales or wide != F32:
         return value.astype(dtype)
     # The scale may overflow before the group scale shrinks it, and quantization may round a finite
     # number up to 2^128. Both stay finite.
-    shrunk = functools.reduce(operator.mul, factors, data * (1 / _HEADROOM))
+    shrunk = functools.reduce(operator.mul, scales, data * (1 / _HEADROOM))
     largest = float(jnp.finfo(BF16 if dtype == BF16 else F32).max)
     rescued = jnp.isinf(value) & (jnp.abs(shrunk) <= 2.0**128 / _HEADROOM)
     return jnp.where(rescued, jnp.clip(shrunk * _HEADROOM, -largest, largest), value).astype(dtype)
@@ -65,12 +67,12 @@ def dequantize_with_headroom(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The value divided by a power of two for each row, and those powers `[..., R, 1]` or None.
 
-    They are 1 unless a row might overflow, which the other operand of a product could make up for.
+    They are 1 unless a row might overflow, which the other operand of a GEMM could make up for.
     """
-    data, factors = operand.data.astype(dtype), _factors(operand, dtype, bounds)
-    if not factors or operand.layout is Layout.K_FIRST:
-        return functools.reduce(operator.mul, factors, data), None
-    peaks = [jnp.maximum(jnp.abs(factor).max(axis=-1, keepdims=True), 1) for factor in factors]
+    data, scales = operand.data.astype(dtype), _broadcast_scales(operand, dtype, bounds)
+    if not scales or operand.layout is Layout.MN_MAJOR:
+        return functools.reduce(operator.mul, scales, data), None
+    peaks = [jnp.maximum(jnp.abs(scale).max(axis=-1, keepdims=True), 1) for scale in scales]
     large = functools.reduce(operator.mul, peaks) > 2.0**127 / _HEADROOM
     powers = jnp.broadcast_to(jnp.where(large, _HEADROOM, 1).astype(dtype), (*data.shape[:-1], 1))
-    return functools.reduce(operator.mul, factors, data / powers), powers
+    return functools.reduce(operator.mul, scales, data / powers), powers

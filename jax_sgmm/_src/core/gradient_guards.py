@@ -14,7 +14,7 @@ NO_GRADIENT_FOR_QUANTIZED = (
 
 
 def constant(tree: Any, message: str = NO_GRADIENT_FOR_QUANTIZED) -> Any:
-    """`tree`, which raises when differentiated."""
+    """Return `tree`, but raise `message` if it is differentiated."""
 
     def refuse(primals: Any, tangents: Any) -> Any:
         if all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents)):

@@ -15,7 +15,7 @@ _PAIRWISE_GROUPS = 512
 
 
 def _within_int64(number: Any) -> Any:
-    """NumPy would make floats or objects of huge integers, or of a mix of signed and unsigned."""
+    """Clamp an integer to int64, since NumPy would turn a larger one into a float or object."""
     return number if isinstance(number, bool) else min(max(int(number), -(2**63)), 2**63 - 1)
 
 
@@ -91,7 +91,7 @@ def bounds_of(
         before += clip_to_int32(meshes.replicate(offset).reshape(()), -count, total)
 
     def add(a: jax.Array, b: jax.Array) -> jax.Array:
-        """Stops at `rows`, and so never overflows."""
+        """A sum that saturates at `rows`, and so never overflows."""
         return a + jnp.minimum(b, rows - a)
 
     if total <= _PAIRWISE_GROUPS:

@@ -15,15 +15,15 @@ from jax_sgmm._src.core.formats import BF16, E2M1, E4M3, F32, NARROW_SCALES, Blo
 class Layout(enum.Enum):
     """Where an operand keeps its contracted axis."""
 
-    K_LAST = enum.auto()  # [..., R, K]
-    K_FIRST = enum.auto()  # [..., K, R]; plain arrays only
+    K_MAJOR = enum.auto()  # [..., R, K]
+    MN_MAJOR = enum.auto()  # [..., K, R]; plain arrays only
     TILED = enum.auto()  # [tiles, R, TILE]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """One side of a product, with value `data * scale * group_scale`.
+    """One side of a GEMM, with value `data * scale * group_scale`.
 
     `scale` is `[..., ceil(R/r), ceil(K/k)]` for `block=(r, k)`; a tiled operand has no `k=None`.
     `group_scale` is float32 `[G or 1, R or 1]`. A plain array has no `scale`.
@@ -33,7 +33,7 @@ class Operand:
     scale: jax.Array | None = None
     group_scale: jax.Array | None = None
     block: Block | None = dataclasses.field(default=None, metadata={"static": True})
-    layout: Layout = dataclasses.field(default=Layout.K_LAST, metadata={"static": True})
+    layout: Layout = dataclasses.field(default=Layout.K_MAJOR, metadata={"static": True})
 
 
 class Parts(NamedTuple):
@@ -61,24 +61,26 @@ def exact_dtype(operand: Any) -> np.dtype:
     return BF16 if _has_narrow_scales(operand) and operand.group_scale is None else F32
 
 
-def from_stack(parts: Parts, block: Block | None, layout: Layout = Layout.K_LAST) -> Operand:
-    """A stack, whose `group_scale` may be `[G]` or `[G, R]`."""
-    factor = parts.group_scale
-    factor = factor[:, None] if factor is not None and factor.ndim == 1 else factor
-    return Operand(parts.data, parts.scale, factor, block, layout)
+def from_stack(parts: Parts, block: Block | None, layout: Layout = Layout.K_MAJOR) -> Operand:
+    """The operand for a quantized stack, whose `group_scale` may be `[G]` or `[G, R]`."""
+    group_scale = parts.group_scale
+    group_scale = (
+        group_scale[:, None] if group_scale is not None and group_scale.ndim == 1 else group_scale
+    )
+    return Operand(parts.data, parts.scale, group_scale, block, layout)
 
 
 def from_rows(parts: Parts, block: Block | None, bounds: jax.Array | None) -> Operand:
-    """A matrix with a scalar `group_scale`, or one for each group of rows in `bounds`.
+    """The operand for a matrix with a scalar `group_scale`, or one for each group in `bounds`.
 
-    Without `bounds` there may be one for each row, as in a member that `vmap` took from a stack.
+    Without `bounds` there may be one for each row, as in a matrix that `vmap` took from a stack.
     """
-    factor = parts.group_scale
-    if factor is not None and (factor.size == 1 or bounds is None):
-        factor = factor.reshape(1, factor.size)
-    elif factor is not None and bounds is not None:
-        factor = per_row(factor, bounds, len(parts.data))[None]
-    return Operand(parts.data, parts.scale, factor, block)
+    group_scale = parts.group_scale
+    if group_scale is not None and (group_scale.size == 1 or bounds is None):
+        group_scale = group_scale.reshape(1, group_scale.size)
+    elif group_scale is not None and bounds is not None:
+        group_scale = per_row(group_scale, bounds, len(parts.data))[None]
+    return Operand(parts.data, parts.scale, group_scale, block)
 
 
 def per_row(per_group: jax.Array, bounds: jax.Array, rows: int) -> jax.Array:
@@ -89,7 +91,7 @@ def per_row(per_group: jax.Array, bounds: jax.Array, rows: int) -> jax.Array:
 
 
 def from_tiles(parts: Parts, block: Block | None) -> Operand:
-    """A matrix quantized along its ragged axis."""
+    """The tiled operand for a matrix that was quantized along its ragged axis."""
     if block is None or block[1] is not None:
         return from_stack(parts, block, Layout.TILED)
     assert parts.scale is not None
@@ -97,5 +99,5 @@ def from_tiles(parts: Parts, block: Block | None) -> Operand:
 
 
 def movable(data: jax.Array) -> jax.Array:
-    """Elements of a whole byte each, which unlike packed ones can be transposed and gathered."""
+    """Upcast packed elements to a byte each, so that they can be transposed and gathered."""
     return data.astype(E4M3) if data.dtype == E2M1 else data

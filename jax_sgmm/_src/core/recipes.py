@@ -8,7 +8,7 @@ from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, E8M0, F32, Block
 
 
-class Recipe(NamedTuple):
+class RecipeRow(NamedTuple):
     """How values become elements and scales."""
 
     name: str
@@ -18,25 +18,27 @@ class Recipe(NamedTuple):
     matrix_block: Block | None
     stack_block: Block | None
     has_group_scale: bool
-    gradient_recipe: str  # serves both operands of the two gradient products
+    gradient_recipe: str  # serves both operands of the two gradient GEMMs
     gradient_element: np.dtype
 
 
 _TABLE = (
-    Recipe("blockwise", "power_of_two", E4M3, F32, (1, 128), (128, 128), False, "blockwise", E4M3),
-    Recipe("rowwise", "amax", E4M3, F32, (1, None), (1, None), False, "rowwise", E4M3),
-    Recipe("tensorwise", "amax", E4M3, None, None, None, True, "tensorwise", E5M2),
-    Recipe("mxfp8", "power_of_two", E4M3, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
-    Recipe("mxfp4", "power_of_two", E2M1, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
-    Recipe("nvfp4", "two_level", E2M1, E4M3, (1, 16), (1, 16), True, "mxfp8", E4M3),
+    RecipeRow(
+        "blockwise", "power_of_two", E4M3, F32, (1, 128), (128, 128), False, "blockwise", E4M3
+    ),
+    RecipeRow("rowwise", "amax", E4M3, F32, (1, None), (1, None), False, "rowwise", E4M3),
+    RecipeRow("tensorwise", "amax", E4M3, None, None, None, True, "tensorwise", E5M2),
+    RecipeRow("mxfp8", "power_of_two", E4M3, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
+    RecipeRow("mxfp4", "power_of_two", E2M1, E8M0, (1, 32), (1, 32), False, "mxfp8", E4M3),
+    RecipeRow("nvfp4", "two_level", E2M1, E4M3, (1, 16), (1, 16), True, "mxfp8", E4M3),
 )
 RECIPES = {recipe.name: recipe for recipe in _TABLE}
 
 
-class Target(NamedTuple):
+class Format(NamedTuple):
     """The format of one quantized result."""
 
-    recipe: Recipe
+    recipe: RecipeRow
     element: np.dtype
     block: Block | None
 
@@ -47,15 +49,15 @@ _SKIP_THE_CALL = (
 )
 
 
-class Formats(NamedTuple):
-    """The formats of `y = x @ w`, `dx = dy @ w_for_dx.T` and `dw = x_for_dw.T @ dy`."""
+class TrainingFormats(NamedTuple):
+    """The formats of `y = x @ w`, `dx = dy @ w_for_dgrad.T` and `dw = x_for_wgrad.T @ dy`."""
 
     name: str
-    x: Target
-    w: Target
-    dy: Target
-    w_for_dx: Target
-    x_for_dw: Target
+    x: Format
+    w: Format
+    dy: Format
+    w_for_dgrad: Format
+    x_for_wgrad: Format
 
     @property
     def has_local_scales(self) -> bool:
@@ -63,12 +65,12 @@ class Formats(NamedTuple):
         return not self.x.recipe.has_group_scale and None not in (self.x.block or ())
 
 
-def float_dtypes(formats: Formats | None) -> tuple[np.dtype, ...]:
+def float_dtypes(formats: TrainingFormats | None) -> tuple[np.dtype, ...]:
     """The dtypes that a training function takes."""
     return checks.FLOATS if formats else checks.FLOATS_AND_DOUBLE
 
 
-def find_recipe(name: Any, remedy: str = _SKIP_THE_CALL) -> Recipe:
+def find_recipe(name: Any, remedy: str = _SKIP_THE_CALL) -> RecipeRow:
     """The recipe that a user named. `remedy` says how to do without one."""
     choices = checks.one_of([repr(known) for known in RECIPES])
     if not isinstance(name, str):
@@ -78,7 +80,7 @@ def find_recipe(name: Any, remedy: str = _SKIP_THE_CALL) -> Recipe:
     return RECIPES[name]
 
 
-def optional_formats(name: Any) -> Formats | None:
+def optional_formats(name: Any) -> TrainingFormats | None:
     """`training_formats` for the functions that also take `recipe=None`."""
     if name is None:
         return None
@@ -86,15 +88,15 @@ def optional_formats(name: Any) -> Formats | None:
     return training_formats(name)
 
 
-def training_formats(name: Any) -> Formats:
+def training_formats(name: Any) -> TrainingFormats:
     """The formats of the recipe that a user named."""
     forward = find_recipe(name)
     backward = RECIPES[forward.gradient_recipe]
-    return Formats(
+    return TrainingFormats(
         name,
-        x=Target(forward, forward.element, forward.matrix_block),
-        w=Target(forward, forward.element, forward.stack_block),
-        dy=Target(backward, forward.gradient_element, backward.matrix_block),
-        w_for_dx=Target(backward, backward.element, backward.stack_block),
-        x_for_dw=Target(backward, backward.element, backward.matrix_block),
+        x=Format(forward, forward.element, forward.matrix_block),
+        w=Format(forward, forward.element, forward.stack_block),
+        dy=Format(backward, forward.gradient_element, backward.matrix_block),
+        w_for_dgrad=Format(backward, backward.element, backward.stack_block),
+        x_for_wgrad=Format(backward, backward.element, backward.matrix_block),
     )

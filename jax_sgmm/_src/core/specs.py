@@ -7,11 +7,11 @@ import numpy as np
 
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import Target
+from jax_sgmm._src.core.recipes import Format
 
 
-class ProductSpec(NamedTuple):
-    """The static options of a product."""
+class GemmSpec(NamedTuple):
+    """The static options of a GEMM."""
 
     out_dtype: np.dtype
     fast_accum: bool = False
@@ -20,10 +20,14 @@ class ProductSpec(NamedTuple):
 
 
 class QuantizeSpec(NamedTuple):
-    """Which results one pass over the input gives."""
+    """Which results one pass over the input gives.
 
-    last: Target | None = None
-    first: Target | None = None
+    A rowwise result has its blocks along the last axis. A columnwise one has them along the axis
+    before, and is stored transposed, so that both are K-major.
+    """
+
+    rowwise: Format | None = None
+    columnwise: Format | None = None
     activation: Activation | None = None
     half: str | None = None  # with `up` and `dy`: whose gradient is wanted, "gate" or "up"
     plain: bool = False
@@ -34,8 +38,8 @@ class QuantizeSpec(NamedTuple):
 class QuantizeResult(NamedTuple):
     """The results that a `QuantizeSpec` asked for; the others are None."""
 
-    last: Parts | None
-    first: Parts | None
+    rowwise: Parts | None
+    columnwise: Parts | None
     plain: jax.Array | None  # the value that was quantized, in the dtype of `x`
     dbias: jax.Array | None  # float32 [G, C]
 
@@ -44,7 +48,7 @@ class PackedSpec(NamedTuple):
     """The static options of MXFP8 quantization of packed members."""
 
     element: np.dtype
-    last: bool
-    first: bool
+    rowwise: bool
+    columnwise: bool
     activation: Activation | None = None
     swizzle: bool = False

@@ -1,4 +1,4 @@
-"""The forward and backward pass of a chain of grouped products with activations between them.
+"""The forward and backward pass of a chain of grouped GEMMs with activations between them.
 
 Each array is read by one quantize call, which applies the activation or its derivative, sums the
 bias gradient and writes both axes. Buffers inside the chain hold garbage in their dead rows, so
@@ -22,10 +22,10 @@ from jax_sgmm._src.core import meshes, operands
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.gradient_guards import constant
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import Formats
-from jax_sgmm._src.core.specs import ProductSpec, QuantizeSpec
+from jax_sgmm._src.core.recipes import TrainingFormats
+from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
 from jax_sgmm._src.layers.stages import Branch, Stage
-from jax_sgmm._src.ops import Mode, Product
+from jax_sgmm._src.ops import Gemm, Mode
 from jax_sgmm._src.ops.quantizer import NOT_DIFFERENTIABLE
 
 
@@ -34,9 +34,9 @@ class Chain(NamedTuple):
 
     name: str
     activations: tuple[Activation | None, ...]  # one after each stage
-    formats: Formats | None
+    formats: TrainingFormats | None
     define_dead: bool = True  # False leaves garbage in the dead rows of the result and of dx
-    # On a mesh each product quantizes its own shard, since tiles do not add up over shards.
+    # On a mesh each GEMM quantizes its own shard, since tiles do not add up over shards.
     deferred: bool = False
 
     @property
@@ -47,7 +47,7 @@ class Chain(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Weights:
-    """The operands of one product, and the arrays that its gradients go to."""
+    """The operands of one GEMM, and the arrays that its gradients go to."""
 
     master: jax.Array | None
     bias: jax.Array | None
@@ -57,7 +57,7 @@ class _Weights:
 
 
 class _Wanted(NamedTuple):
-    """The types of the gradients that one product owes, or None."""
+    """The types of one GEMM's weight and bias gradients, or None for one that is not needed."""
 
     dw: Any
     dbias: Any
@@ -120,7 +120,7 @@ def _weights(branch: Branch) -> _Weights:
     if prepared is None:
         return _Weights(weight, bias)
     forward, backward = map(as_operand, lax.stop_gradient(prepared))
-    return _Weights(weight, bias, forward, dataclasses.replace(backward, layout=Layout.K_FIRST))
+    return _Weights(weight, bias, forward, dataclasses.replace(backward, layout=Layout.MN_MAJOR))
 
 
 def _weight_operands(chain: Chain, weights: _Weights, for_dx: bool) -> tuple[Operand, Any]:
@@ -131,14 +131,16 @@ def _weight_operands(chain: Chain, weights: _Weights, for_dx: bool) -> tuple[Ope
         return forward, (weights.backward or forward) if for_dx else None
     assert weights.master is not None
     if chain.formats is None or chain.deferred:
-        plain = Operand(weights.master, layout=Layout.K_FIRST)
+        plain = Operand(weights.master, layout=Layout.MN_MAJOR)
         return plain, plain if for_dx else None
-    spec = QuantizeSpec(chain.formats.w_for_dx if for_dx else None, chain.formats.w)
-    last, first, _, _ = ops.quantize(weights.master, None, None, None, spec)
-    assert first is not None
-    backward = last and operands.from_stack(last, chain.formats.w_for_dx.block, Layout.K_FIRST)
+    spec = QuantizeSpec(chain.formats.w_for_dgrad if for_dx else None, chain.formats.w)
+    rowwise, columnwise, _, _ = ops.quantize(weights.master, None, None, None, spec)
+    assert columnwise is not None
+    backward = rowwise and operands.from_stack(
+        rowwise, chain.formats.w_for_dgrad.block, Layout.MN_MAJOR
+    )
     backward = checkpoint_name(backward, f"{chain.name}_weights")
-    return operands.from_stack(first, chain.formats.w.block), backward
+    return operands.from_stack(columnwise, chain.formats.w.block), backward
 
 
 def _prepare(
@@ -153,23 +155,25 @@ def _prepare(
     """One pass over `inputs`; `spec` has the formats of both axes, whether needed or not."""
     x, up = inputs[0], inputs[1] if len(inputs) == 2 else None
     spec = spec._replace(
-        last=spec.last if rows and chain.quantizes_early else None,
-        first=spec.first if columns and chain.quantizes_early else None,
+        rowwise=spec.rowwise if rows and chain.quantizes_early else None,
+        columnwise=spec.columnwise if columns and chain.quantizes_early else None,
         plain=(rows or columns) and spec.activation is not None and not chain.quantizes_early,
         define_dead=False,
     )
-    last = first = plain = dbias = None
-    if spec.last or spec.first or spec.plain or spec.dbias:
-        last, first, plain, dbias = ops.quantize(x, up, dy, bounds, spec)
+    rowwise = columnwise = plain = dbias = None
+    if spec.rowwise or spec.columnwise or spec.plain or spec.dbias:
+        rowwise, columnwise, plain, dbias = ops.quantize(x, up, dy, bounds, spec)
     if chain.quantizes_early:
         return _Tokens(
-            last and spec.last and operands.from_rows(last, spec.last.block, bounds),
-            first and spec.first and operands.from_tiles(first, spec.first.block),
+            rowwise and spec.rowwise and operands.from_rows(rowwise, spec.rowwise.block, bounds),
+            columnwise
+            and spec.columnwise
+            and operands.from_tiles(columnwise, spec.columnwise.block),
             dbias,
         )
     plain = x if plain is None else plain
     return _Tokens(
-        Operand(plain), Operand(plain, layout=Layout.K_FIRST) if columns else None, dbias
+        Operand(plain), Operand(plain, layout=Layout.MN_MAJOR) if columns else None, dbias
     )
 
 
@@ -178,16 +182,18 @@ def _forward(
 ) -> tuple[jax.Array, list[_Saved]]:
     formats, saved = chain.formats, []
     inputs: tuple[jax.Array, ...] = (x,)
-    spec = QuantizeSpec(formats.x, formats.x_for_dw) if formats else QuantizeSpec()
+    spec = QuantizeSpec(formats.x, formats.x_for_wgrad) if formats else QuantizeSpec()
     for index, (stage, activation) in enumerate(zip(stages, chain.activations, strict=True)):
         for_dw, for_dx = (demand.dw(index), demand.before(index)) if demand else (False, False)
         tokens = _prepare(chain, inputs, None, bounds, spec, rows=True, columns=for_dw)
         assert tokens.rows is not None
         is_result = index == len(stages) - 1 and activation is None
-        options = ProductSpec(x.dtype, define_dead=is_result and chain.define_dead)
+        options = GemmSpec(x.dtype, define_dead=is_result and chain.define_dead)
         pairs = [_weight_operands(chain, weights, for_dx) for weights in stage]
         inputs = tuple(
-            Product(Mode.Y, options, formats, weights.frozen)(tokens.rows, w, bounds, weights.bias)
+            Gemm(Mode.FORWARD, options, formats, weights.frozen)(
+                tokens.rows, w, bounds, weights.bias
+            )
             for weights, (w, _) in zip(stage, pairs, strict=True)
         )
         if activation is not None:
@@ -215,19 +221,19 @@ def _backward_stage(
     formats, activation, for_dx = chain.formats, chain.activations[index], demand.before(index)
     halves = ("gate", "up") if len(saved.weights) == 2 else (None,)
     inputs, outer = (saved.preactivations, dy) if saved.preactivations else ((dy,), None)
-    target = formats.dy if formats else None
+    fmt = formats.dy if formats else None
     terms, gradients = [], []
     branches = (saved.weights, saved.models, demand.stages[index], demand.no_gradients()[index])
     for half, w, model, wanted, blank in zip(halves, *branches, strict=True):
-        spec = QuantizeSpec(target, target, activation, half, dbias=wanted.dbias is not None)
+        spec = QuantizeSpec(fmt, fmt, activation, half, dbias=wanted.dbias is not None)
         tokens = _prepare(chain, inputs, outer, bounds, spec, for_dx, wanted.dw is not None)
         dw, dbias = _weight_gradients(chain, saved.columns, tokens, bounds, wanted, model)
         gradients.append(dataclasses.replace(blank, master=dw, bias=dbias))
         if w is not None and tokens.rows is not None:
-            options = ProductSpec(demand.dtype, define_dead=index == 0 and chain.define_dead)
+            options = GemmSpec(demand.dtype, define_dead=index == 0 and chain.define_dead)
             like = demand.dx if index == 0 else None
-            product = Product(Mode.DX, options, formats, blank.frozen)
-            terms.append(product(tokens.rows, w, bounds, like=like))
+            gemm = Gemm(Mode.DGRAD, options, formats, blank.frozen)
+            terms.append(gemm(tokens.rows, w, bounds, like=like))
     return functools.reduce(operator.add, terms) if terms else None, tuple(gradients)
 
 
@@ -236,13 +242,13 @@ def _weight_gradients(
 ) -> tuple[Any, Any]:
     dw = dbias = None
     if x is not None and dy.columns is not None:
-        product = Product(
-            Mode.DW,
-            ProductSpec(wanted.dw.dtype),
+        gemm = Gemm(
+            Mode.WGRAD,
+            GemmSpec(wanted.dw.dtype),
             chain.formats,
             unreduced=wanted.dw.sharding.spec.unreduced,
         )
-        dw = product(x, dy.columns, bounds, model=model, like=wanted.dw)
+        dw = gemm(x, dy.columns, bounds, model=model, like=wanted.dw)
     if dy.dbias is not None:
         dbias = meshes.shard_like(dy.dbias.astype(wanted.dbias.dtype), wanted.dbias)
     return dw, dbias

@@ -1,7 +1,7 @@
 """Running a whole layer on each device's own rows and experts, where Explicit axes allow it.
 
 Left to themselves the primitives would add up the hidden rows over the expert axes after every
-product, and could keep no quantized residuals.
+GEMM, and could keep no quantized residuals.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jax_sgmm._src.core import meshes
-from jax_sgmm._src.core.recipes import Formats
+from jax_sgmm._src.core.recipes import TrainingFormats
 from jax_sgmm._src.layers.stages import Stage
 
 
@@ -29,9 +29,9 @@ def _specs(stages: tuple[Stage, ...]) -> list[PartitionSpec]:
 
 
 def find_layout(
-    x: jax.Array, stages: tuple[Stage, ...], formats: Formats | None
+    x: jax.Array, stages: tuple[Stage, ...], formats: TrainingFormats | None
 ) -> MeshLayout | None:
-    """The layout, or None if the layer must be split product by product."""
+    """The layout, or None if the layer must be split GEMM by GEMM."""
     mesh = meshes.mesh_of((x, stages))
     if not mesh.explicit_axes or mesh.auto_axes or mesh.manual_axes:
         return None

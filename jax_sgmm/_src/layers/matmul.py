@@ -21,8 +21,8 @@ from jax_sgmm._src.core import groups, meshes, operands
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.gradient_guards import NO_GRADIENT_FOR_QUANTIZED
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.specs import ProductSpec
-from jax_sgmm._src.ops.gemm import Mode, Product
+from jax_sgmm._src.core.specs import GemmSpec
+from jax_sgmm._src.ops.gemm import Gemm, Mode
 
 Matrix = jax.Array | Quantized
 
@@ -34,7 +34,7 @@ def split_length(a: Matrix, b: Matrix) -> int:
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_matmul(
-    spec: ProductSpec, a: Matrix, b: Matrix, bias: Any, sizes: Any, offset: Any
+    spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, sizes: Any, offset: Any
 ) -> jax.Array:
     count = b.shape[0] if b.ndim == 3 else None
     bounds = None if sizes is None else groups.bounds_of(sizes, split_length(a, b), offset, count)
@@ -43,32 +43,32 @@ def run_matmul(
     return _multiply(spec, a, b, bias, bounds)
 
 
-def _operand(matrix: Matrix, k_last: bool) -> Operand:
+def _operand(matrix: Matrix, k_major: bool) -> Operand:
     """An operand whose contracted axis no sizes split."""
     if isinstance(matrix, Quantized):
         if not is_tiled(matrix):
             return as_operand(matrix)
         matrix = exact_value(matrix)
-    return Operand(matrix, layout=Layout.K_LAST if k_last else Layout.K_FIRST)
+    return Operand(matrix, layout=Layout.K_MAJOR if k_major else Layout.MN_MAJOR)
 
 
 def _split_operand(matrix: Matrix) -> Operand:
     """An operand `[K, R]` whose first axis the sizes split."""
     if isinstance(matrix, Quantized):
         return as_operand(matrix)
-    return Operand(matrix, layout=Layout.K_FIRST)
+    return Operand(matrix, layout=Layout.MN_MAJOR)
 
 
-def _multiply(spec: ProductSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -> jax.Array:
+def _multiply(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -> jax.Array:
     if bounds is None:
         return _multiply_whole(spec, a, b, bias)
     if b.ndim == 3:
-        return Product(Mode.Y, spec)(_operand(a, True), _operand(b, False), bounds, bias)
+        return Gemm(Mode.FORWARD, spec)(_operand(a, True), _operand(b, False), bounds, bias)
     if a.ndim == 2:
-        return Product(Mode.DW, spec)(_split_operand(a.mT), _split_operand(b), bounds, bias)
-    # Ragged columns are the ragged rows of the transposed product, where no bias fits.
-    product = Product(Mode.Y, spec if bias is None else spec._replace(out_dtype=F32))
-    result = product(_operand(b.mT, True), _operand(a, True), bounds).T
+        return Gemm(Mode.WGRAD, spec)(_split_operand(a.mT), _split_operand(b), bounds, bias)
+    # Ragged columns are the ragged rows of the transposed GEMM, where no bias fits.
+    gemm = Gemm(Mode.FORWARD, spec if bias is None else spec._replace(out_dtype=F32))
+    result = gemm(_operand(b.mT, True), _operand(a, True), bounds).T
     if bias is None:
         return result
     live = operands.per_row(jnp.ones(len(bounds), bool), bounds, len(bias))
@@ -76,31 +76,29 @@ def _multiply(spec: ProductSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -
     return (result + bias[None].astype(F32)).astype(spec.out_dtype)
 
 
-def _multiply_whole(spec: ProductSpec, a: Matrix, b: Matrix, bias: Any) -> jax.Array:
-    """The forms without sizes: a product with a single group, or a batch of those."""
+def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any) -> jax.Array:
+    """The forms without sizes: a GEMM with a single group, or a batch of those."""
     left, right, bounds = _operand(a, True), _operand(b, False), groups.one_group(a.shape[-2])
-    product = Product(Mode.Y, spec)
+    gemm = Gemm(Mode.FORWARD, spec)
     if a.ndim == 2:
         stack = jax.tree.map(lambda x: x[None], dataclasses.replace(right, group_scale=None))
         right = dataclasses.replace(stack, group_scale=right.group_scale)
-        return product(left, right, bounds, None if bias is None else bias[None])
+        return gemm(left, right, bounds, None if bias is None else bias[None])
     if left.group_scale is not None:
         # One for each row, so that the batch can become more rows.
         per_row = jnp.broadcast_to(left.group_scale, a.shape[:2])
         left = dataclasses.replace(left, group_scale=per_row[:, None])
     right, bias = jax.tree.map(lambda x: x[:, None], (right, bias))
-    return product(left, right, jnp.broadcast_to(bounds, (a.shape[0], 1, 2)), bias, batched=True)
+    return gemm(left, right, jnp.broadcast_to(bounds, (a.shape[0], 1, 2)), bias, batched=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _multiply_quantized(
-    spec: ProductSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any
-) -> jax.Array:
+def _multiply_quantized(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -> jax.Array:
     return _multiply(spec, a, b, bias, bounds)
 
 
-def _differentiate(spec: ProductSpec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """The derivative is that of the product of the dequantized operands."""
+def _differentiate(spec: GemmSpec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The JVP: that of the product of the dequantized operands."""
     (a, b, bias, bounds), (a_dot, b_dot, bias_dot) = primals, map(_plain_tangent, tangents[:3])
     result, terms = _multiply_quantized(spec, *primals), []
     a, b = exact_value(a), exact_value(b)

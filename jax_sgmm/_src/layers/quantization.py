@@ -18,7 +18,7 @@ def run_quantize(
     dy: jax.Array | None,
     sizes: jax.Array | None,
     spec: QuantizeSpec,
-    lasts: tuple[bool, ...],
+    directions: tuple[bool, ...],
     differentiable: bool,
 ) -> tuple[tuple[Quantized, ...], jax.Array | None]:
     rows, lone = len(x), x.ndim == 2 and sizes is None
@@ -29,21 +29,21 @@ def run_quantize(
     result = ops.quantize(lax.stop_gradient(x) if differentiable else x, None, dy, bounds, spec)
     value = _unquantized(x, bounds, spec) if differentiable else None
 
-    def package(last: bool) -> Quantized:
-        parts: Parts | None = result.last if last else result.first
-        target = spec.last if last else spec.first
-        assert parts is not None and target is not None
-        leaves = (*parts, sizes, value if last or value is None else value.mT)
-        tiled = bounds is not None and not last
-        structure = Structure(target.block, not last, rows if tiled else None, differentiable)
+    def package(rowwise: bool) -> Quantized:
+        parts: Parts | None = result.rowwise if rowwise else result.columnwise
+        fmt = spec.rowwise if rowwise else spec.columnwise
+        assert parts is not None and fmt is not None
+        leaves = (*parts, sizes, value if rowwise or value is None else value.mT)
+        tiled = bounds is not None and not rowwise
+        structure = Structure(fmt.block, not rowwise, rows if tiled else None, differentiable)
         quantized = Quantized.tree_unflatten(structure, leaves)
         return jax.tree.map(lambda stack: stack.squeeze(0), quantized) if lone else quantized
 
-    return tuple(map(package, lasts)), result.dbias
+    return tuple(map(package, directions)), result.dbias
 
 
 def _unquantized(x: jax.Array, bounds: jax.Array | None, spec: QuantizeSpec) -> jax.Array:
-    """What was quantized. Only its derivative is used, so under `jit` this pass is dropped."""
+    """The value before quantization. Only its derivative is used, so `jit` drops this pass."""
     if bounds is None and spec.activation is None:
         return x
     plain = QuantizeSpec(activation=spec.activation, plain=True)

@@ -8,15 +8,15 @@ import jax
 from jax_sgmm._src.container import Quantized, as_operand
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.operands import Layout, Operand, exact_dtype
-from jax_sgmm._src.ops.gemm import Product
+from jax_sgmm._src.ops.gemm import Gemm
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run_ragged_dot(product: Product, x: jax.Array, w: Any, sizes: Any, offset: Any) -> jax.Array:
+def run_ragged_dot(gemm: Gemm, x: jax.Array, w: Any, sizes: Any, offset: Any) -> jax.Array:
     bounds = groups.bounds_of(sizes, len(x), offset, w.shape[0])
     if isinstance(w, Quantized):
         if w.value is None:
-            return product(Operand(x), as_operand(w), bounds)
+            return gemm(Operand(x), as_operand(w), bounds)
         # Its gradient passes through this dtype, and must not be rounded on the way.
         w = w.dequantize(checks.promote(exact_dtype(w), w.value.dtype))
-    return product(Operand(x), Operand(w, layout=Layout.K_FIRST), bounds)
+    return gemm(Operand(x), Operand(w, layout=Layout.MN_MAJOR), bounds)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_sgmm._src.core.activation_math import widen
+from jax_sgmm._src.core.activation_math import upcast
 from jax_sgmm._src.core.meshes import take
 
 
@@ -44,8 +44,8 @@ def _to_tokens(rows: jax.Array, routes: Routes, gates: jax.Array | None = None) 
 
     def term(j: int) -> jax.Array:
         live = routes.row[:, j, None] < routes.live_rows
-        value = jnp.where(live, widen(take(rows, routes.row[:, j])), 0)
-        return value if gates is None else value * jnp.where(live, widen(gates[:, j, None]), 0)
+        value = jnp.where(live, upcast(take(rows, routes.row[:, j])), 0)
+        return value if gates is None else value * jnp.where(live, upcast(gates[:, j, None]), 0)
 
     # A chain of additions fuses with its gathers into one pass, which a reduction may not.
     return functools.reduce(operator.add, map(term, range(routes.row.shape[1])))
@@ -76,9 +76,9 @@ def _combine_forward(dtype: Any, *args: Any) -> tuple[jax.Array, Any]:
 def _combine_backward(dtype: Any, residuals: Any, dy: jax.Array) -> tuple[Any, Any, None]:
     rows, gates, routes = residuals
     live = (jnp.arange(len(rows), dtype=jnp.int32) < routes.live_rows)[:, None]
-    spread = widen(_to_rows(dy, routes))
-    weights = jnp.where(live, widen(take(gates.ravel(), routes.choice))[:, None], 0)
-    dots = jnp.where(live, spread * jnp.where(live, widen(rows), 0), 0).sum(axis=1)
+    spread = upcast(_to_rows(dy, routes))
+    weights = jnp.where(live, upcast(take(gates.ravel(), routes.choice))[:, None], 0)
+    dots = jnp.where(live, spread * jnp.where(live, upcast(rows), 0), 0).sum(axis=1)
     return (spread * weights).astype(rows.dtype), take(dots, routes.row).astype(gates.dtype), None
 
 

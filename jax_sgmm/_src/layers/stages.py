@@ -8,14 +8,14 @@ from jax_sgmm._src.container import Quantized
 
 
 class Branch(NamedTuple):
-    """One product of a layer, as the user gave it."""
+    """One GEMM of a layer, as the user gave it."""
 
     weight: Any  # [G, K, N], plain or Quantized
     bias: jax.Array | None
     prepared: tuple[Quantized, Quantized] | None  # from quantize_weights
 
 
-Stage = tuple[Branch, ...]  # one product, or the gate and the up product of the same input
+Stage = tuple[Branch, ...]  # one GEMM, or the gate and the up GEMM of the same input
 
 
 def expert_count(stages: tuple[Stage, ...]) -> int:

@@ -1,10 +1,11 @@
-"""The grouped product, as one bilinear primitive.
+"""The grouped GEMM, as one bilinear primitive.
 
 With tokens `x [m, k]`, weights `w [g, k, n]` and cotangents `dy [m, n]`, its three modes are
 
-    y = x @ w        dx = dy @ w.T        dw = x.T @ dy
+    forward: y = x @ w        dgrad: dx = dy @ w.T        wgrad: dw = x.T @ dy
 
 and the transposes of each are the other two, so that one rule reaches derivatives of every order.
+Forward and dgrad are M-grouped GEMMs, and wgrad is K-grouped.
 Given a recipe it quantizes its plain operands itself, each device its own shard, in the format
 that goes with the operand's place in these formulas.
 """
@@ -24,23 +25,23 @@ from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import checks, meshes, operands, tiles
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import Formats, Target
-from jax_sgmm._src.core.specs import ProductSpec, QuantizeSpec
+from jax_sgmm._src.core.recipes import Format, TrainingFormats
+from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops import relayout
 from jax_sgmm._src.ops.shards import quantize_shard
 from jax_sgmm._src.transforms import primitive
 from jax_sgmm._src.transforms.operation import Operation, Result, Split
 
-_product_p = primitive.define("jax_sgmm_product")
+_gemm_p = primitive.define("jax_sgmm_product")
 
 
 class Mode(enum.Enum):
-    """Which product; the value is the label that it contracts."""
+    """Which GEMM; the value is the label that it contracts."""
 
-    Y = "k"
-    DX = "n"
-    DW = "m"
+    FORWARD = "k"
+    DGRAD = "n"
+    WGRAD = "m"
 
 
 def _operand_labels(operand: Operand, labels: list[str], groups: int) -> list[str]:
@@ -64,22 +65,22 @@ def _operand_labels(operand: Operand, labels: list[str], groups: int) -> list[st
 
 
 def _features(operand: Operand) -> int:
-    """The length of the axis that a product over the ragged axis leaves."""
-    return operand.data.shape[0 if operand.layout is Layout.K_LAST else 1]
+    """The length of the axis that a K-grouped GEMM does not contract."""
+    return operand.data.shape[0 if operand.layout is Layout.K_MAJOR else 1]
 
 
 @dataclasses.dataclass(frozen=True)
-class Product(Operation):
+class Gemm(Operation):
     """Arguments `(a, b, bounds, bias, model)`, with `a` and `b` as in the module's formulas.
 
-    The layout of weights refers to `k` in every mode: `K_FIRST` is `[g, k, n]`, which if quantized
-    has its scales along `n`. In mode DW an operand is tiled, plain `[m, _]` or quantized `[_, m]`.
+    The layout of weights refers to `k` in every mode: `MN_MAJOR` is `[g, k, n]`, which if quantized
+    has its scales along `n`. In wgrad an operand is tiled, plain `[m, _]` or quantized `[_, m]`.
     `model`, if given, is never read: it is an array that `dw` should be sharded like.
     """
 
     mode: Mode
-    spec: ProductSpec
-    formats: Formats | None = None
+    spec: GemmSpec
+    formats: TrainingFormats | None = None
     frozen: bool = False  # the weights are used as they are, even if plain
     unreduced: frozenset[str] = frozenset()  # mesh axes over which `dw` need not be added up
 
@@ -93,36 +94,36 @@ class Product(Operation):
         **options: Any,
     ) -> jax.Array:
         # XLA's partitioner, which takes over beside Auto axes, knows no partial sums.
-        product = self
+        gemm = self
         if self.unreduced and meshes.mesh_of((a, b)).auto_axes:
-            product = dataclasses.replace(self, unreduced=frozenset())
-        return primitive.apply(_product_p, product, (a, b, bounds, bias, model), **options)
+            gemm = dataclasses.replace(self, unreduced=frozenset())
+        return primitive.apply(_gemm_p, gemm, (a, b, bounds, bias, model), **options)
 
     def __repr__(self) -> str:
         return f"{self.mode.name.lower()}({self.formats.name if self.formats else None})"
 
     @property
     def couples_rows(self) -> bool:
-        return self.formats is not None and self._targets()[0].recipe.has_group_scale
+        return self.formats is not None and self._formats()[0].recipe.has_group_scale
 
     def unreduced_axes(self, split: Split) -> frozenset[str]:
         return self.unreduced & frozenset(split.get(self.mode.value, ()))
 
-    def _targets(self) -> tuple[Target, Target]:
+    def _formats(self) -> tuple[Format, Format]:
         assert self.formats is not None
         return {
-            Mode.Y: (self.formats.x, self.formats.w),
-            Mode.DX: (self.formats.dy, self.formats.w_for_dx),
-            Mode.DW: (self.formats.x_for_dw, self.formats.dy),
+            Mode.FORWARD: (self.formats.x, self.formats.w),
+            Mode.DGRAD: (self.formats.dy, self.formats.w_for_dgrad),
+            Mode.WGRAD: (self.formats.x_for_wgrad, self.formats.dy),
         }[self.mode]
 
     def _data_labels(self, a: Operand, b: Operand) -> list[list[str]]:
-        if self.mode is not Mode.DW:
-            weights = ["g", "n", "k"] if b.layout is Layout.K_LAST else ["g", "k", "n"]
+        if self.mode is not Mode.WGRAD:
+            weights = ["g", "n", "k"] if b.layout is Layout.K_MAJOR else ["g", "k", "n"]
             return [["m", self.mode.value], weights]
         m = "m!" if Layout.TILED in (a.layout, b.layout) else "m"
         return [
-            {Layout.TILED: ["_", f, "_"], Layout.K_FIRST: [m, f], Layout.K_LAST: [f, m]}[x.layout]
+            {Layout.TILED: ["_", f, "_"], Layout.MN_MAJOR: [m, f], Layout.K_MAJOR: [f, m]}[x.layout]
             for x, f in ((a, "k"), (b, "n"))
         ]
 
@@ -137,14 +138,14 @@ class Product(Operation):
             *_operand_labels(b, of_b, groups),
             "g! edge!" if one_tiled else "g edge!",
             *([] if bias is None else ["g n"]),
-            *([] if model is None else ["g k n" if self.mode is Mode.DW else " ".join(of_b)]),
+            *([] if model is None else ["g k n" if self.mode is Mode.WGRAD else " ".join(of_b)]),
         ]
 
     def results(self, a: Operand, b: Operand, bounds: Any, *_: Any) -> Result:
-        if self.mode is Mode.DW:
+        if self.mode is Mode.WGRAD:
             shape = (bounds.shape[0], _features(a), _features(b))
             return Result(shape, self.spec.out_dtype, "g k n")
-        kept = "n" if self.mode is Mode.Y else "k"
+        kept = "n" if self.mode is Mode.FORWARD else "k"
         columns = b.data.shape[self._data_labels(a, b)[1].index(kept)]
         return Result((a.data.shape[0], columns), self.spec.out_dtype, f"m {kept}")
 
@@ -152,7 +153,7 @@ class Product(Operation):
         a, b, bounds, bias, _ = args
         spec, partial_sums = self.spec, split.get(self.mode.value, ())
         partial_sums = tuple(axis for axis in partial_sums if axis not in self.unreduced)
-        other_groups = () if self.mode is Mode.DW else split.get("g", ())
+        other_groups = () if self.mode is Mode.WGRAD else split.get("g", ())
         if partial_sums:
             spec = spec._replace(out_dtype=np.promote_types(spec.out_dtype, F32))
             bias = None if bias is None else jnp.where(lax.axis_index(partial_sums) == 0, bias, 0)
@@ -160,10 +161,10 @@ class Product(Operation):
             spec = spec._replace(define_dead=True)
         if a.data.size == 0 or b.data.size == 0 or bounds.size == 0:
             result = self._bias_alone(self.results(a, b, bounds).shape, bounds, bias)
-        elif self.mode is Mode.DW:
-            result = self._contract_rows(backend, split, a, b, bounds, bias, spec)
+        elif self.mode is Mode.WGRAD:
+            result = self._k_grouped(backend, split, a, b, bounds, bias, spec)
         else:
-            result = self._multiply_rows(backend, split, a, b, bounds, bias, spec)
+            result = self._m_grouped(backend, split, a, b, bounds, bias, spec)
         if partial_sums or other_groups:
             result = lax.psum(result, partial_sums + other_groups)
         return result.astype(self.spec.out_dtype)
@@ -171,7 +172,7 @@ class Product(Operation):
     def _bias_alone(self, shape: tuple[int, ...], bounds: Any, bias: Any) -> jax.Array:
         if bias is None or bias.size == 0:
             return jnp.zeros(shape, self.spec.out_dtype)
-        if self.mode is Mode.DW:
+        if self.mode is Mode.WGRAD:
             return jnp.broadcast_to(bias[:, None], shape)
         return tiles.spread(bias, bounds, shape[0])
 
@@ -182,19 +183,19 @@ class Product(Operation):
         if self.formats is None or not operands.is_plain(x) or (side == 1 and self.frozen):
             return x
         rows, columns = (label.rstrip("!") for label in labels[-2:])
-        target, last = self._targets()[side], columns == self.mode.value
-        spec = QuantizeSpec(target if last else None, None if last else target, define_dead=False)
+        fmt, rowwise = self._formats()[side], columns == self.mode.value
+        spec = QuantizeSpec(fmt if rowwise else None, None if rowwise else fmt, define_dead=False)
         axes = (split.get(rows, ()), split.get(columns, ()))
         result = quantize_shard(backend, axes, x.data, None, None, bounds, spec)
-        parts = result.last or result.first
+        parts = result.rowwise or result.columnwise
         assert parts is not None
         if bounds is None:
-            return operands.from_stack(parts, target.block)
-        if last:
-            return operands.from_rows(parts, target.block, bounds)
-        return operands.from_tiles(parts, target.block)
+            return operands.from_stack(parts, fmt.block)
+        if rowwise:
+            return operands.from_rows(parts, fmt.block, bounds)
+        return operands.from_tiles(parts, fmt.block)
 
-    def _multiply_rows(
+    def _m_grouped(
         self,
         backend: Backend,
         split: Split,
@@ -202,19 +203,19 @@ class Product(Operation):
         b: Operand,
         bounds: jax.Array,
         bias: jax.Array | None,
-        spec: ProductSpec,
+        spec: GemmSpec,
     ) -> jax.Array:
         of_a, of_b = self._data_labels(a, b)
         a = self._quantize(backend, split, a, 0, of_a, bounds)
-        layout = Layout.K_LAST if of_b[-1] == self.mode.value else Layout.K_FIRST
+        layout = Layout.K_MAJOR if of_b[-1] == self.mode.value else Layout.MN_MAJOR
         b = self._quantize(backend, split, dataclasses.replace(b, layout=layout), 1, of_b, None)
-        if b.layout is Layout.K_FIRST and not operands.is_plain(b):
+        if b.layout is Layout.MN_MAJOR and not operands.is_plain(b):
             b = relayout.contract_rows(b)
-        if self.frozen and self.formats and self._targets()[0].recipe.rule == "power_of_two":
-            a = relayout.match_widening(a, b)
-        return backend.rows_product(a, b, bounds, bias, spec)
+        if self.frozen and self.formats and self._formats()[0].recipe.rule == "power_of_two":
+            a = relayout.match_upcast(a, b)
+        return backend.m_grouped_gemm(a, b, bounds, bias, spec)
 
-    def _contract_rows(
+    def _k_grouped(
         self,
         backend: Backend,
         split: Split,
@@ -222,7 +223,7 @@ class Product(Operation):
         b: Operand,
         bounds: jax.Array,
         bias: jax.Array | None,
-        spec: ProductSpec,
+        spec: GemmSpec,
     ) -> jax.Array:
         if "g" in split and a.layout is b.layout is Layout.TILED:
             # Tiles were placed by the global group number, which the backend does not see.
@@ -230,13 +231,13 @@ class Product(Operation):
         of_a, of_b = self._data_labels(a, b)
         a = relayout.split_by_groups(self._quantize(backend, split, a, 0, of_a, bounds), bounds)
         b = relayout.split_by_groups(self._quantize(backend, split, b, 1, of_b, bounds), bounds)
-        return backend.contraction_product(a, b, bounds, bias, spec)
+        return backend.k_grouped_gemm(a, b, bounds, bias, spec)
 
     def _derivative(
         self, mode: Mode, dtype: np.dtype, unreduced: frozenset[str] = frozenset()
-    ) -> "Product":
+    ) -> "Gemm":
         spec = self.spec._replace(out_dtype=dtype, define_dead=True)
-        return Product(mode, spec, self.formats, self.frozen and mode is not Mode.DW, unreduced)
+        return Gemm(mode, spec, self.formats, self.frozen and mode is not Mode.WGRAD, unreduced)
 
     def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
         (a, b, bounds, *_), (a_dot, b_dot, _, bias_dot, _) = args, tangents
@@ -249,21 +250,21 @@ class Product(Operation):
         if jax.tree.leaves(a_dot):
             terms.append(linear(a_dot, b, bounds))
         if jax.tree.leaves(b_dot):
-            model = None if self.mode is Mode.DW else meshes.sharding_model(b.data)
+            model = None if self.mode is Mode.WGRAD else meshes.sharding_model(b.data)
             terms.append(linear(a, b_dot, bounds, model=model))
         if bias_dot is not None:
             terms.append(self._spread_bias(bias_dot, bounds, result))
         return result, functools.reduce(operator.add, terms)
 
     def _spread_bias(self, bias: jax.Array, bounds: jax.Array, like: jax.Array) -> jax.Array:
-        if self.mode is Mode.DW:
+        if self.mode is Mode.WGRAD:
             # Broadcast before rounding, so that the transpose adds the rows in float32.
             wide, bias = checks.promote(like.dtype, F32), meshes.untagged(bias)
             return (jnp.zeros_like(like, wide) + bias[:, None].astype(wide)).astype(like.dtype)
-        # As a product, because the transpose of a gather would add with atomics.
+        # As a GEMM, because the transpose of a gather would add with atomics.
         ones = Operand(jnp.ones((len(like), 1), like.dtype))
-        weights = Operand(bias[:, None], layout=Layout.K_FIRST)
-        return Product(Mode.Y, ProductSpec(like.dtype))(
+        weights = Operand(bias[:, None], layout=Layout.MN_MAJOR)
+        return Gemm(Mode.FORWARD, GemmSpec(like.dtype))(
             ones, weights, bounds, like=jax.typeof(like)
         )
 
@@ -271,22 +272,22 @@ class Product(Operation):
         self, args: Any, cotangent: jax.Array, dtype: np.dtype, unreduced: frozenset[str]
     ) -> jax.Array:
         a, b, bounds, _, model = args
-        if self.mode is Mode.DW:
-            mode, tokens = (Mode.DX, b) if a.data is None else (Mode.Y, a)
-            weights = Operand(cotangent, layout=Layout.K_FIRST)
+        if self.mode is Mode.WGRAD:
+            mode, tokens = (Mode.DGRAD, b) if a.data is None else (Mode.FORWARD, a)
+            weights = Operand(cotangent, layout=Layout.MN_MAJOR)
             return self._derivative(mode, dtype)(Operand(tokens.data), weights, bounds)
         if a.data is None:
-            mode = Mode.DX if self.mode is Mode.Y else Mode.Y
+            mode = Mode.DGRAD if self.mode is Mode.FORWARD else Mode.FORWARD
             return self._derivative(mode, dtype)(Operand(cotangent), b, bounds)
-        pair = [Operand(array, layout=Layout.K_FIRST) for array in (a.data, cotangent)]
-        x, dy = pair if (self.mode is Mode.Y) == (b.layout is Layout.K_FIRST) else pair[::-1]
-        return self._derivative(Mode.DW, dtype, unreduced)(x, dy, bounds, model=model)
+        pair = [Operand(array, layout=Layout.MN_MAJOR) for array in (a.data, cotangent)]
+        x, dy = pair if (self.mode is Mode.FORWARD) == (b.layout is Layout.MN_MAJOR) else pair[::-1]
+        return self._derivative(Mode.WGRAD, dtype, unreduced)(x, dy, bounds, model=model)
 
 
 def sum_groups(value: jax.Array, bounds: jax.Array | None, like: Any) -> jax.Array:
-    """Each group's rows added in a fixed order, as an array of type `like`."""
+    """Sum each group's rows in a fixed order, giving an array of type `like`."""
     if bounds is None:
         return value.sum(axis=1).astype(like.dtype)
-    ones = Operand(jnp.ones((len(value), 1), value.dtype), layout=Layout.K_FIRST)
-    product = Product(Mode.DW, ProductSpec(like.dtype))
-    return product(ones, Operand(value, layout=Layout.K_FIRST), bounds).squeeze(1)
+    ones = Operand(jnp.ones((len(value), 1), value.dtype), layout=Layout.MN_MAJOR)
+    gemm = Gemm(Mode.WGRAD, GemmSpec(like.dtype))
+    return gemm(ones, Operand(value, layout=Layout.MN_MAJOR), bounds).squeeze(1)

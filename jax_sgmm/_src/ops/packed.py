@@ -38,7 +38,7 @@ class QuantizePacked(Operation):
         data: Any = Result(x.shape, self.spec.element, "_")
         scale: Any = Result((x.size // _BLOCK,), E8M0, "_")
         parts = Parts(data, scale, None)
-        return parts if self.spec.last else None, parts if self.spec.first else None
+        return parts if self.spec.rowwise else None, parts if self.spec.columnwise else None
 
     def run(self, backend: Backend, split: Split, x: Any, dy: Any, members: Any) -> Any:
         if x.size and members.size:

@@ -12,9 +12,10 @@ from jax import lax
 from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import activation_math, meshes, tiles
+from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import Target
+from jax_sgmm._src.core.recipes import Format
 from jax_sgmm._src.core.specs import QuantizeResult, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops.gemm import sum_groups
@@ -43,17 +44,17 @@ def quantize(
     return primitive.apply(_quantize_p, Quantize(spec), (x, up, dy, bounds))
 
 
-def _parts(target: Target, shape: tuple[int, ...], labels: list[str], groups: Result) -> Parts:
+def _parts(fmt: Format, shape: tuple[int, ...], labels: list[str], groups: Result) -> Parts:
     """The types of a result that is quantized along the last axis of `shape`."""
     scale = None
-    if target.block is not None:
-        (r, k), (*stack, rows, columns) = target.block, shape
-        assert target.recipe.scale_dtype is not None
+    if fmt.block is not None:
+        (r, k), (*stack, rows, columns) = fmt.block, shape
+        assert fmt.recipe.scale_dtype is not None
         units = [f"{labels[-2]}/{r}", f"{labels[-1]}/{k}" if k else "_"]
-        scale_shape = (*stack, -(-rows // r), -(-columns // k) if k else 1)
-        scale = Result(scale_shape, target.recipe.scale_dtype, " ".join(labels[:-2] + units))
-    data: Any = Result(shape, target.element, " ".join(labels))
-    return Parts(data, scale, groups if target.recipe.has_group_scale else None)  # type: ignore[arg-type]
+        scale_shape = (*stack, ceil_div(rows, r), ceil_div(columns, k) if k else 1)
+        scale = Result(scale_shape, fmt.recipe.scale_dtype, " ".join(labels[:-2] + units))
+    data: Any = Result(shape, fmt.element, " ".join(labels))
+    return Parts(data, scale, groups if fmt.recipe.has_group_scale else None)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Quantize(Operation):
         columns = "_" if self._joins_halves(up) else "c"
         if bounds is None:
             return ["g", "r", columns]
-        return ["m!" if self.spec.first else "m", columns]
+        return ["m!" if self.spec.columnwise else "m", columns]
 
     def labels(self, x: Any, up: Any, dy: Any, bounds: Any) -> list[str]:
         value = " ".join(self._value_labels(up, bounds))
@@ -83,29 +84,31 @@ class Quantize(Operation):
         columns = x.shape[-1] // 2 if self._joins_halves(up) and dy is None else x.shape[-1]
         shape, count = (*x.shape[:-1], columns), (x if bounds is None else bounds).shape[0]
         groups = Result((count,), F32, "g")
-        last = spec.last and _parts(spec.last, shape, labels, groups)
-        first = spec.first and self._first_parts(spec.first, shape, labels, groups)
+        rowwise = spec.rowwise and _parts(spec.rowwise, shape, labels, groups)
+        columnwise = spec.columnwise and self._columnwise_parts(
+            spec.columnwise, shape, labels, groups
+        )
         plain = Result(shape, x.dtype, " ".join(labels))
         dbias = Result((count, columns), np.promote_types(x.dtype, F32), f"g {labels[-1]}")
         return QuantizeResult(
-            last,
-            first,
+            rowwise,
+            columnwise,
             plain if spec.plain else None,  # type: ignore[arg-type]
             dbias if spec.dbias else None,  # type: ignore[arg-type]
         )
 
     @staticmethod
-    def _first_parts(
-        target: Target, shape: tuple[int, ...], labels: list[str], groups: Result
+    def _columnwise_parts(
+        fmt: Format, shape: tuple[int, ...], labels: list[str], groups: Result
     ) -> Parts:
         if len(shape) == 3:
-            return _parts(target, (shape[0], shape[2], shape[1]), ["g", labels[2], "r"], groups)
+            return _parts(fmt, (shape[0], shape[2], shape[1]), ["g", labels[2], "r"], groups)
         (rows, columns), (count,) = shape, groups.shape
         tiled = (tiles.tile_count(rows, count), columns, TILE)
-        parts = _parts(target, tiled, ["_", labels[1], "_"], groups)
-        if target.block is None or target.block[1] is not None:
+        parts = _parts(fmt, tiled, ["_", labels[1], "_"], groups)
+        if fmt.block is None or fmt.block[1] is not None:
             return parts
-        per_group = _parts(target, (count, columns, rows), ["g", labels[1], "_"], groups)
+        per_group = _parts(fmt, (count, columns, rows), ["g", labels[1], "_"], groups)
         return parts._replace(scale=per_group.scale)
 
     def run(self, backend: Backend, split: Split, x: Any, up: Any, dy: Any, bounds: Any) -> Any:
@@ -129,7 +132,7 @@ class Quantize(Operation):
         )
 
     def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
-        if self.spec.last or self.spec.first:
+        if self.spec.rowwise or self.spec.columnwise:
             raise TypeError(NOT_DIFFERENTIABLE)
         args, tangents = meshes.untagged((args, tangents))
         result, (*inputs, bounds) = quantize(*args, self.spec), args  # type: ignore[call-arg]

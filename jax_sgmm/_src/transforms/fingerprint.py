@@ -11,7 +11,7 @@ from jax_sgmm._src.transforms.operation import Call
 
 
 def _digest_of_source(folder: Traversable) -> str:
-    """Covers every module under `folder`, so that it changes with any release or local edit."""
+    """A hash of every module under `folder`, which changes with any release or local edit."""
     digest = hashlib.sha256()
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
         if entry.is_dir() and entry.name != "__pycache__":
@@ -34,6 +34,6 @@ def _spelled_out(value: Any) -> Any:
 
 
 def fingerprint(call: Call, backend: Backend) -> str:
-    """The same in every process for the same call, backend and source, and otherwise different."""
+    """A hash of the call, the backend and the source, which is the same in every process."""
     facts = (_SOURCE, getattr(backend, "__name__", None), _spelled_out(call))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -112,7 +112,7 @@ def _result_types(*operands: Any, call: Call, devices: Any) -> list[Any]:
 
 
 def _has_partial_sums(*operands: Any, call: Call, devices: Any) -> bool:
-    """From JAX 0.12 an `unreduced` type is "high": it must become a stack before it is lowered."""
+    """Whether a result is `unreduced` and "high": JAX 0.12 lowers such a type only as a stack."""
     if not any(operand.sharding.mesh.explicit_axes for operand in operands):
         return False
     return any(result.is_high for result in _result_types(*operands, call=call, devices=devices))

@@ -7,12 +7,13 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 
-from jax_sgmm._src.backends.cuda.ffi import pad_axis, round_up
+from jax_sgmm._src.backends.cuda.ffi import pad_axis
+from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.dequantization import dequantize
 from jax_sgmm._src.core.formats import F32, NARROW_SCALES
 from jax_sgmm._src.core.operands import Layout, Operand
 
-PROMOTION_DEPTH = 128
+PROMOTION_K = 128
 LARGEST_BLOCK = 1 << 16
 
 
@@ -27,7 +28,7 @@ class Conversion(enum.Enum):
 
 def normalize(operand: Operand) -> Operand:
     """`operand` as a stack, with any scale that spans K moved into `group_scale`."""
-    return _split_outer_scale(_as_stack(operand))
+    return _fold_into_group_scale(_as_stack(operand))
 
 
 def convert(
@@ -36,9 +37,9 @@ def convert(
     """Two normalized operands after their `conversions`, padded for the kernels."""
     a, b = map(_with_simple_blocks, map(_converted, (a, b), conversions))
     if m_grouped:
-        multiple = max(_alignment(each) for each in (a, b) if each.layout is Layout.K_LAST)
-        a, b = _pad_depth(a, multiple), _pad_depth(b, multiple)
-    return _pad_lines(a), _pad_lines(b)
+        multiple = max(_alignment(each) for each in (a, b) if each.layout is Layout.K_MAJOR)
+        a, b = _pad_k(a, multiple), _pad_k(b, multiple)
+    return _pad_rows(a), _pad_rows(b)
 
 
 def _converted(operand: Operand, conversion: Conversion) -> Operand:
@@ -50,20 +51,20 @@ def _converted(operand: Operand, conversion: Conversion) -> Operand:
         case Conversion.TILE_SCALES:
             return _reblock(operand, 128)
         case Conversion.UPCAST:
-            return _widen(operand, jnp.bfloat16)
+            return _upcast(operand, jnp.bfloat16)
 
 
-def lines_of(operand: Operand) -> int:
+def rows_of(operand: Operand) -> int:
     """The length of the axis that is not contracted."""
-    return operand.data.shape[-1 if operand.layout is Layout.K_FIRST else -2]
+    return operand.data.shape[-1 if operand.layout is Layout.MN_MAJOR else -2]
 
 
-def pad_terms(terms: jax.Array | None, lines: int) -> jax.Array | None:
-    """A `[G or 1, R or 1]` factor or bias, for an operand that was padded to `lines`."""
-    if terms is None:
+def pad_group_vector(vector: jax.Array | None, rows: int) -> jax.Array | None:
+    """A `[G or 1, R or 1]` group scale or bias in float32, padded to `rows`."""
+    if vector is None:
         return None
-    terms = terms.astype(jnp.float32)
-    return terms if terms.shape[1] == 1 else pad_axis(terms, 1, lines)
+    vector = vector.astype(jnp.float32)
+    return vector if vector.shape[1] == 1 else pad_axis(vector, 1, rows)
 
 
 def _as_stack(operand: Operand) -> Operand:
@@ -78,14 +79,14 @@ def _block(operand: Operand) -> tuple[int, int]:
     return operand.block[0], operand.block[1]
 
 
-def _split_outer_scale(operand: Operand) -> Operand:
-    """Scales that span the whole contraction join `group_scale`, which the epilogue applies."""
+def _fold_into_group_scale(operand: Operand) -> Operand:
+    """Move scales that span all of K into `group_scale`, which the epilogue applies."""
     if operand.scale is None or operand.block is None or operand.block[1] is not None:
         return operand
-    factor = _repeat(operand.scale[..., 0].astype(F32), 1, operand.block[0], lines_of(operand))
+    group_scale = _repeat(operand.scale[..., 0].astype(F32), 1, operand.block[0], rows_of(operand))
     if operand.group_scale is not None:
-        factor *= operand.group_scale
-    return replace(operand, scale=None, block=None, group_scale=factor)
+        group_scale *= operand.group_scale
+    return replace(operand, scale=None, block=None, group_scale=group_scale)
 
 
 def _repeat(scale: jax.Array, axis: int, times: int, count: int) -> jax.Array:
@@ -93,19 +94,19 @@ def _repeat(scale: jax.Array, axis: int, times: int, count: int) -> jax.Array:
     return jax.lax.slice_in_dim(repeated, 0, count, axis=axis)
 
 
-def _reblock(operand: Operand, rows: int, depth: int = PROMOTION_DEPTH) -> Operand:
+def _reblock(operand: Operand, rows: int, k: int = PROMOTION_K) -> Operand:
     """The same value, with float32 scales for blocks that divide the ones it has."""
-    members, height, width = operand.data.shape
-    shape = (members, -(-height // rows), -(-width // depth))
+    batch, height, width = operand.data.shape
+    shape = (batch, ceil_div(height, rows), ceil_div(width, k))
     if operand.scale is None:
-        return replace(operand, scale=jnp.ones(shape, F32), block=(rows, depth))
-    old_rows, old_depth = _block(operand)
+        return replace(operand, scale=jnp.ones(shape, F32), block=(rows, k))
+    old_rows, old_k = _block(operand)
     scale = _repeat(operand.scale.astype(F32), 1, old_rows // rows, shape[1])
-    scale = _repeat(scale, 2, old_depth // depth, shape[2])
-    return replace(operand, scale=scale, block=(rows, depth))
+    scale = _repeat(scale, 2, old_k // k, shape[2])
+    return replace(operand, scale=scale, block=(rows, k))
 
 
-def _widen(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
+def _upcast(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
     if operand.data.dtype == dtype:
         return operand
     value = dequantize(replace(operand, group_scale=None), dtype)
@@ -113,33 +114,33 @@ def _widen(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
 
 
 def _with_simple_blocks(operand: Operand) -> Operand:
-    """The kernels index scales by shifting, and take 16 elements at a time."""
+    """Reblock to sides that are powers of two, at least 16 along K, as the kernels index them."""
     if operand.scale is None:
         return operand
-    rows, depth = (math.gcd(side, LARGEST_BLOCK) for side in _block(operand))
-    if depth < 16:
-        return _widen(operand, F32)
-    if (rows, depth) == operand.block and operand.scale.dtype in (F32, *NARROW_SCALES):
+    rows, k = (math.gcd(side, LARGEST_BLOCK) for side in _block(operand))
+    if k < 16:
+        return _upcast(operand, F32)
+    if (rows, k) == operand.block and operand.scale.dtype in (F32, *NARROW_SCALES):
         return operand
-    return _reblock(operand, rows, depth)
+    return _reblock(operand, rows, k)
 
 
 def _alignment(operand: Operand) -> int:
-    """Eight elements, and the 16 bytes that bulk copies need."""
+    """The multiple that a contiguous axis needs: 8 elements, and 16 bytes for TMA."""
     return max(8, 128 // jnp.finfo(operand.data.dtype).bits)
 
 
-def _pad_depth(operand: Operand, multiple: int) -> Operand:
-    axis = 1 if operand.layout is Layout.K_FIRST else 2
-    depth = round_up(operand.data.shape[axis], multiple)
+def _pad_k(operand: Operand, multiple: int) -> Operand:
+    axis = 1 if operand.layout is Layout.MN_MAJOR else 2
+    k = round_up(operand.data.shape[axis], multiple)
     scale = operand.scale
     if scale is not None:
-        scale = pad_axis(scale, 2, -(-depth // _block(operand)[1]))
-    return replace(operand, data=pad_axis(operand.data, axis, depth), scale=scale)
+        scale = pad_axis(scale, 2, ceil_div(k, _block(operand)[1]))
+    return replace(operand, data=pad_axis(operand.data, axis, k), scale=scale)
 
 
-def _pad_lines(operand: Operand) -> Operand:
-    if operand.layout is Layout.K_FIRST:
-        lines = round_up(lines_of(operand), _alignment(operand))
-        operand = replace(operand, data=pad_axis(operand.data, 2, lines))
-    return replace(operand, group_scale=pad_terms(operand.group_scale, lines_of(operand)))
+def _pad_rows(operand: Operand) -> Operand:
+    if operand.layout is Layout.MN_MAJOR:
+        rows = round_up(rows_of(operand), _alignment(operand))
+        operand = replace(operand, data=pad_axis(operand.data, 2, rows))
+    return replace(operand, group_scale=pad_group_vector(operand.group_scale, rows_of(operand)))

@@ -11,13 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmm._src.core.activations import Activation
+from jax_sgmm._src.core.operands import Layout
 
-TARGETS = QUANTIZE, QUANTIZE_PACKED, PRODUCT = (
+TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM = (
     "jax_sgmm_quantize_v1",
     "jax_sgmm_quantize_packed_v1",
     "jax_sgmm_product_v1",
 )
 LEAST_CAPABILITY, HOPPER = 80, 90
+
+# Exported programs freeze the words that the targets take, so ours are translated here.
+ROWWISE, COLUMNWISE = "last", "first"
+M_GROUPED, K_GROUPED = "rows", "contraction"
+LAYOUTS = {Layout.K_MAJOR: "K_LAST", Layout.MN_MAJOR: "K_FIRST", Layout.TILED: "TILED"}
 
 kernels: ModuleType | None = None
 _import_error = None
@@ -31,7 +37,7 @@ else:
 
 
 def capability_of(device: Any) -> int:
-    """90 for compute capability 9.0."""
+    """The compute capability of a GPU as one number: 90 for 9.0."""
     major, minor = device.compute_capability.split(".")
     return 10 * int(major) + int(minor)
 
@@ -44,7 +50,10 @@ def _local_gpus() -> list[Any]:
 
 
 def target_capability() -> int:
-    """The GPU to plan for. With none present, or unlike ones, a plan for Hopper serves them all."""
+    """The compute capability to plan for.
+
+    With no GPU present, or unlike ones, it is Hopper's, whose plan every GPU can serve.
+    """
     capabilities = set(map(capability_of, _local_gpus()))
     return capabilities.pop() if len(capabilities) == 1 else HOPPER
 
@@ -94,10 +103,6 @@ def pad_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
     widths[axis] = (0, size - array.shape[axis], 0)
     # E8M0 has no zero, and a cast would give NaN.
     return jax.lax.pad(array, jnp.asarray(np.zeros((), array.dtype)), widths)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def activation_attributes(activation: Activation | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The two grouped products as FFI calls."""
+"""The M-grouped and the K-grouped GEMM as FFI calls."""
 
 from typing import Any
 
@@ -7,58 +7,59 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmm._src.backends.cuda import ffi
-from jax_sgmm._src.backends.cuda.conversions import convert, lines_of, normalize, pad_terms
+from jax_sgmm._src.backends.cuda.conversions import convert, normalize, pad_group_vector, rows_of
 from jax_sgmm._src.backends.cuda.plan import named_kernel, plan_gemm
+from jax_sgmm._src.core.arithmetic import round_up
 from jax_sgmm._src.core.operands import Operand
-from jax_sgmm._src.core.specs import ProductSpec
+from jax_sgmm._src.core.specs import GemmSpec
 
 
-def rows_product(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: ProductSpec
+def m_grouped_gemm(
+    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
 ) -> jax.Array:
-    return _product(True, a, b, bounds, bias, spec)[0]
+    return _gemm(True, a, b, bounds, bias, spec)[0]
 
 
-def contraction_product(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: ProductSpec
+def k_grouped_gemm(
+    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
 ) -> jax.Array:
-    return _product(False, a, b, bounds, bias, spec)
+    return _gemm(False, a, b, bounds, bias, spec)
 
 
-def _product(
-    ragged_rows: bool,
+def _gemm(
+    m_grouped: bool,
     a: Operand,
     b: Operand,
     bounds: jax.Array,
     bias: jax.Array | None,
-    spec: ProductSpec,
+    spec: GemmSpec,
 ) -> jax.Array:
-    rows, cols = lines_of(a), lines_of(b)
+    rows, cols = rows_of(a), rows_of(b)
     kernel, capability = named_kernel(), ffi.target_capability()
-    plan = plan_gemm(a, b, m_grouped=ragged_rows, capability=capability, kernel=kernel)
-    a, b = convert(normalize(a), normalize(b), plan.conversions, ragged_rows)
-    members, pitch = 1 if ragged_rows else len(bounds), ffi.round_up(cols, 8)
+    plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=kernel)
+    a, b = convert(normalize(a), normalize(b), plan.conversions, m_grouped)
+    batch, pitch = 1 if m_grouped else len(bounds), round_up(cols, 8)
     out = ffi.call(
-        ffi.PRODUCT,
+        ffi.GEMM,
         {
             **_buffers("a", a),
             **_buffers("b", b),
             "bounds": bounds,
-            "bias": pad_terms(bias, lines_of(b)),
+            "bias": pad_group_vector(bias, rows_of(b)),
         },
         {
-            "out": jax.ShapeDtypeStruct((members * lines_of(a), pitch), spec.out_dtype),
+            "out": jax.ShapeDtypeStruct((batch * rows_of(a), pitch), spec.out_dtype),
             "scratch": jax.ShapeDtypeStruct((plan.scratch_words,), jnp.int32),
         },
         **_attributes("a", a),
         **_attributes("b", b),
-        ragged="rows" if ragged_rows else "contraction",
+        ragged=ffi.M_GROUPED if m_grouped else ffi.K_GROUPED,
         fast_accum=bool(spec.fast_accum),
         full_precision=spec.full_precision,
         define_dead=spec.define_dead,
         kernel=kernel or "",
     )["out"]
-    return out.reshape(members, -1, pitch)[:, :rows, :cols]
+    return out.reshape(batch, -1, pitch)[:, :rows, :cols]
 
 
 def _buffers(side: str, operand: Operand) -> dict[str, jax.Array | None]:
@@ -70,9 +71,9 @@ def _buffers(side: str, operand: Operand) -> dict[str, jax.Array | None]:
 
 
 def _attributes(side: str, operand: Operand) -> dict[str, Any]:
-    rows, depth = operand.block or (0, 0)
+    rows, k = operand.block or (0, 0)
     return {
-        f"{side}_layout": operand.layout.name,
+        f"{side}_layout": ffi.LAYOUTS[operand.layout],
         f"{side}_block_rows": np.int32(rows),
-        f"{side}_block_depth": np.int32(depth or 0),
+        f"{side}_block_depth": np.int32(k or 0),
     }

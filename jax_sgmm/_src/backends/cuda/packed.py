@@ -20,7 +20,7 @@ def quantize_packed(
         assert value.plain is not None
         return quantize_packed(value.plain.ravel(), None, members, spec._replace(activation=None))
     tiles, results = x.size // TILE**2, {}
-    for axis in ["last"] * spec.last + ["first"] * spec.first:
+    for axis in [ffi.ROWWISE] * spec.rowwise + [ffi.COLUMNWISE] * spec.columnwise:
         results[axis] = ShapeDtypeStruct((tiles, TILE**2), spec.element)
         results[f"{axis}_scale"] = ShapeDtypeStruct((tiles, TILE**2 // 32), E8M0)
     arrays = ffi.call(
@@ -34,10 +34,10 @@ def quantize_packed(
         swizzle=bool(spec.swizzle),
         **ffi.activation_attributes(spec.activation),
     )
-    last, first = (
+    rowwise, columnwise = (
         Parts(arrays[axis].ravel(), arrays[f"{axis}_scale"].ravel(), None)
         if axis in arrays
         else None
-        for axis in ("last", "first")
+        for axis in (ffi.ROWWISE, ffi.COLUMNWISE)
     )
-    return last, first
+    return rowwise, columnwise

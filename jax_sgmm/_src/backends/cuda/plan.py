@@ -13,11 +13,11 @@ import jax.numpy as jnp
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import (
-    PROMOTION_DEPTH,
+    PROMOTION_K,
     Conversion,
     convert,
-    lines_of,
     normalize,
+    rows_of,
 )
 from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, NARROW_SCALES
 from jax_sgmm._src.core.operands import Layout, Operand
@@ -92,15 +92,15 @@ def _exact_conversions(a: Operand, b: Operand) -> Iterator[Conversions]:
     yield _AS_STORED
     if _fits_bfloat16(a) and _fits_bfloat16(b):
         # Plain tokens mean serving, where an upcast copy of the weights might not even fit.
-        if a.block is None or lines_of(a) < ROWS_THAT_REPAY_UPCASTING * b.data.shape[0]:
+        if a.block is None or rows_of(a) < ROWS_THAT_REPAY_UPCASTING * b.data.shape[0]:
             yield Conversion.UPCAST, Conversion.KEEP
         yield Conversion.UPCAST, Conversion.UPCAST
 
 
 def _promotes(operand: Operand) -> bool:
-    """Whether its scales can be applied to the FP8 tensor cores' partial sums."""
+    """Whether it is FP8 with scales that apply when the accumulator is promoted to float32."""
     _, block_k = operand.block or (1, None)
-    return operand.data.dtype in (E4M3, E5M2) and (block_k or 0) % PROMOTION_DEPTH == 0
+    return operand.data.dtype in (E4M3, E5M2) and (block_k or 0) % PROMOTION_K == 0
 
 
 def _fits_bfloat16(operand: Operand) -> bool:
@@ -111,6 +111,6 @@ def _fits_bfloat16(operand: Operand) -> bool:
 
 def _registry_type(operand: Operand) -> tuple[Any, ...]:
     batch, rows, k = operand.data.shape
-    shape = (batch, k, rows) if operand.layout is Layout.K_FIRST else (batch, rows, k)
+    shape = (batch, k, rows) if operand.layout is Layout.MN_MAJOR else (batch, rows, k)
     scales = None if operand.scale is None else (operand.scale.dtype.name, *(operand.block or ()))
-    return operand.data.dtype.name, operand.layout.name, shape, scales
+    return operand.data.dtype.name, ffi.LAYOUTS[operand.layout], shape, scales

@@ -8,10 +8,11 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jax_sgmm._src.backends.cuda import ffi
-from jax_sgmm._src.backends.cuda.ffi import pad_axis, round_up
+from jax_sgmm._src.backends.cuda.ffi import pad_axis
+from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import Target
+from jax_sgmm._src.core.recipes import Format
 from jax_sgmm._src.core.specs import QuantizeResult, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 
@@ -19,12 +20,15 @@ PIECE = 16  # the elements that a thread quantizes at a time
 
 
 class _Extent(NamedTuple):
-    """An output: `members` x `lines` lines of `length`, whose line scales have `owners`."""
+    """An output of shape `[batch, out_rows, length]`.
 
-    members: int
-    lines: int
+    If each row has one scale, those are `[scaled_groups, out_rows, 1]`.
+    """
+
+    batch: int
+    out_rows: int
     length: int
-    owners: int
+    scaled_groups: int
 
 
 def quantize(
@@ -42,16 +46,16 @@ def quantize(
 
 
 def _unquantized(spec: QuantizeSpec) -> QuantizeSpec:
-    return spec._replace(last=None, first=None, plain=True)
+    return spec._replace(rowwise=None, columnwise=None, plain=True)
 
 
 def _quantize_value(
     value: jax.Array, dbias: jax.Array | None, bounds: jax.Array | None, spec: QuantizeSpec
 ) -> QuantizeResult:
-    """The second of two passes, for the inputs that the kernel cannot fuse."""
+    """Quantize an already activated `value`: the second pass for inputs that cannot be fused."""
     result = QuantizeResult(None, None, None, None)
-    if spec.last or spec.first:
-        cast = QuantizeSpec(spec.last, spec.first, define_dead=spec.define_dead)
+    if spec.rowwise or spec.columnwise:
+        cast = QuantizeSpec(spec.rowwise, spec.columnwise, define_dead=spec.define_dead)
         result = _launch(value, None, None, bounds, cast)
     return result._replace(plain=value if spec.plain else None, dbias=dbias)
 
@@ -59,7 +63,10 @@ def _quantize_value(
 def _quantize_mixed_gradient(
     x: jax.Array, up: jax.Array | None, dy: jax.Array, bounds: jax.Array | None, spec: QuantizeSpec
 ) -> QuantizeResult:
-    """The kernel reads one dtype, and rounding `dy` to that of `x` would change the result."""
+    """Take the gradient in float32, then quantize it, where `dy` and `x` differ in dtype.
+
+    The kernel reads one dtype, and rounding `dy` to that of `x` would change the result.
+    """
     wide_x, wide_up, wide_dy = jax.tree.map(lambda array: array.astype(F32), (x, up, dy))
     wide = quantize(wide_x, wide_up, wide_dy, bounds, _unquantized(spec))
     assert wide.plain is not None
@@ -69,7 +76,10 @@ def _quantize_mixed_gradient(
 def _quantize_unaligned_halves(
     x: jax.Array, dy: jax.Array | None, bounds: jax.Array | None, spec: QuantizeSpec
 ) -> QuantizeResult:
-    """Each half needs its own padding, which must not shift the blocks of a joint gradient."""
+    """Split `x` into gate and up, so that each half gets its own padding.
+
+    A gradient is joined before it is quantized, since the padding would shift its blocks.
+    """
     gate, up = jnp.split(x, 2, axis=-1)
     if dy is None:
         return _launch(gate, up, None, bounds, spec)
@@ -89,21 +99,21 @@ def _launch(
     spec: QuantizeSpec,
 ) -> QuantizeResult:
     halves_shrink = spec.activation and spec.activation.gated and up is None and dy is None
-    members, rows = 1 if bounds is not None else len(x), x.shape[-2]
+    batch, rows = 1 if bounds is not None else len(x), x.shape[-2]
     cols = x.shape[-1] // 2 if halves_shrink else x.shape[-1]
     wide = round_up(cols, PIECE)
-    groups = members if bounds is None else len(bounds)
-    tiles = members * -(-rows // TILE) if bounds is None else rows // TILE + groups
-    last = _Extent(members, rows, wide, members)
-    first = _Extent(members, wide, rows, groups)
+    groups = batch if bounds is None else len(bounds)
+    tiles = batch * ceil_div(rows, TILE) if bounds is None else rows // TILE + groups
+    rowwise = _Extent(batch, rows, wide, batch)
+    columnwise = _Extent(batch, wide, rows, groups)
     if bounds is not None:
-        first = _Extent(tiles, wide, TILE, groups)
+        columnwise = _Extent(tiles, wide, TILE, groups)
 
-    results = _results("last", spec.last, last, groups) | _results(
-        "first", spec.first, first, groups
+    results = _results(ffi.ROWWISE, spec.rowwise, rowwise, groups) | _results(
+        ffi.COLUMNWISE, spec.columnwise, columnwise, groups
     )
     if spec.plain:
-        results["plain"] = ShapeDtypeStruct((members, rows, wide), x.dtype)
+        results["plain"] = ShapeDtypeStruct((batch, rows, wide), x.dtype)
     if spec.dbias:
         results["dbias"] = ShapeDtypeStruct((groups, wide), F32)
         results["tile_sums"] = ShapeDtypeStruct((tiles, wide), F32)
@@ -114,14 +124,14 @@ def _launch(
         for_up=spec.half == "up",
         define_dead=spec.define_dead,
         **ffi.activation_attributes(spec.activation),
-        **_target_attributes("last", spec.last),
-        **_target_attributes("first", spec.first),
+        **_format_attributes(ffi.ROWWISE, spec.rowwise),
+        **_format_attributes(ffi.COLUMNWISE, spec.columnwise),
     )
-    member = slice(None) if bounds is None else 0
+    index = slice(None) if bounds is None else 0
     return QuantizeResult(
-        _parts(arrays, "last", spec.last, member, rows, cols),
-        _parts(arrays, "first", spec.first, slice(None), cols, first.length),
-        arrays["plain"][member, :, :cols] if spec.plain else None,
+        _parts(arrays, ffi.ROWWISE, spec.rowwise, index, rows, cols),
+        _parts(arrays, ffi.COLUMNWISE, spec.columnwise, slice(None), cols, columnwise.length),
+        arrays["plain"][index, :, :cols] if spec.plain else None,
         arrays["dbias"][:, :cols] if spec.dbias else None,
     )
 
@@ -131,46 +141,46 @@ def _as_aligned_stack(array: jax.Array) -> jax.Array:
 
 
 def _results(
-    axis: str, target: Target | None, extent: _Extent, groups: int
+    axis: str, fmt: Format | None, extent: _Extent, groups: int
 ) -> dict[str, ShapeDtypeStruct]:
-    if target is None:
+    if fmt is None:
         return {}
-    members, lines, length, owners = extent
-    results = {axis: ShapeDtypeStruct((members, lines, round_up(length, PIECE)), target.element)}
-    if target.recipe.has_group_scale:
+    batch, out_rows, length, scaled_groups = extent
+    results = {axis: ShapeDtypeStruct((batch, out_rows, round_up(length, PIECE)), fmt.element)}
+    if fmt.recipe.has_group_scale:
         results[f"{axis}_group_scale"] = ShapeDtypeStruct((groups,), F32)
-    match target.block:
+    match fmt.block:
         case (_, None):
-            results[f"{axis}_line_scale"] = ShapeDtypeStruct((owners, lines, 1), F32)
+            results[f"{axis}_line_scale"] = ShapeDtypeStruct((scaled_groups, out_rows, 1), F32)
         case (int(height), int(width)):
-            shape = (members, -(-lines // height), -(-length // width))
-            results[f"{axis}_scale"] = ShapeDtypeStruct(shape, target.recipe.scale_dtype)
+            shape = (batch, ceil_div(out_rows, height), ceil_div(length, width))
+            results[f"{axis}_scale"] = ShapeDtypeStruct(shape, fmt.recipe.scale_dtype)
     return results
 
 
 def _parts(
     arrays: dict[str, jax.Array],
     axis: str,
-    target: Target | None,
-    member: int | slice,
-    lines: int,
+    fmt: Format | None,
+    index: int | slice,
+    out_rows: int,
     length: int,
 ) -> Parts | None:
     """An output without its padding."""
-    if target is None:
+    if fmt is None:
         return None
     scale = arrays.get(f"{axis}_scale", arrays.get(f"{axis}_line_scale"))
-    if scale is not None and target.block is not None:
-        scale = scale[member, : -(-lines // target.block[0])]
-    return Parts(arrays[axis][member, :lines, :length], scale, arrays.get(f"{axis}_group_scale"))
+    if scale is not None and fmt.block is not None:
+        scale = scale[index, : ceil_div(out_rows, fmt.block[0])]
+    return Parts(arrays[axis][index, :out_rows, :length], scale, arrays.get(f"{axis}_group_scale"))
 
 
-def _target_attributes(axis: str, target: Target | None) -> dict[str, Any]:
-    if target is None:
+def _format_attributes(axis: str, fmt: Format | None) -> dict[str, Any]:
+    if fmt is None:
         return {}
-    height, width = target.block or (1, None)
+    height, width = fmt.block or (1, None)
     return {
-        f"{axis}_rule": target.recipe.rule,
+        f"{axis}_rule": fmt.recipe.rule,
         f"{axis}_block": np.int32(width or 0),
         f"{axis}_square": height > 1,
     }

@@ -1,4 +1,4 @@
-"""The grouped products, as a loop over the groups that have rows and a loop over their tiles."""
+"""The grouped GEMMs, as a loop over the groups that have rows and a loop over their tiles."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,25 +14,25 @@ from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.dequantization import dequantize_with_headroom
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.specs import ProductSpec
+from jax_sgmm._src.core.specs import GemmSpec
 from jax_sgmm._src.core.tiles import TILE
 
 Step = Callable[[jax.Array, jax.Array], jax.Array]
 Value = tuple[jax.Array, jax.Array | None]  # `[R, K]`, and what each row must be multiplied by
 
 
-def _accumulator_dtype(a: Operand, b: Operand, spec: ProductSpec) -> np.dtype:
+def _accumulator_dtype(a: Operand, b: Operand, spec: GemmSpec) -> np.dtype:
     wide = np.dtype(np.float64)
     return wide if wide in (a.data.dtype, b.data.dtype, spec.out_dtype) else F32
 
 
 def _tile_height(rows: int, groups: int) -> int:
-    """About half an average group, so that last tiles waste a fraction of the work."""
+    """The rows of a tile: about half an average group, so that last tiles waste little."""
     return int(np.clip(1 << (rows // groups // 4).bit_length(), 16, 512))
 
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype, *operands: Any) -> jax.Array:
-    """The start of a loop's result, which inside `shard_map` must vary as its operands do."""
+    """A zero accumulator, which inside `shard_map` varies as `operands` do."""
     axes = {axis for leaf in jax.tree.leaves(operands) for axis in jax.typeof(leaf).mat.varying}
     zeros = jnp.zeros(shape, dtype)
     return lax.pcast(zeros, tuple(axes), to="varying") if axes else zeros
@@ -61,16 +61,16 @@ def _row_range(
     return first, jnp.arange(height, dtype=jnp.int32)[:, None] < bounds[group, 1] - first
 
 
-def _member(stack: Operand, group: jax.Array) -> Operand:
-    data, scale, factor = stack.data[group], stack.scale, stack.group_scale
-    if factor is not None and len(factor) > 1:
-        factor = factor[group][None]
+def _matrix_of(stack: Operand, group: jax.Array) -> Operand:
+    data, scale, group_scale = stack.data[group], stack.scale, stack.group_scale
+    if group_scale is not None and len(group_scale) > 1:
+        group_scale = group_scale[group][None]
     scale = None if scale is None else scale[group]
-    return dataclasses.replace(stack, data=data, scale=scale, group_scale=factor)
+    return dataclasses.replace(stack, data=data, scale=scale, group_scale=group_scale)
 
 
 def _padded_value(matrix: Operand, dtype: np.dtype, height: int) -> Value:
-    """A matrix with room after it for a whole tile, since a slice past the end would shift."""
+    """A dequantized matrix with a tile of zero rows after it, so that no slice is clamped."""
     value = dequantize_with_headroom(matrix, dtype)
     return jax.tree.map(lambda array: jnp.pad(array, ((0, height), (0, 0))), value)
 
@@ -82,24 +82,24 @@ def _matmul(left: Value, right: Value) -> jax.Array:
     return product if right[1] is None else product * right[1].T
 
 
-def _finish(result: jax.Array, spec: ProductSpec) -> jax.Array:
+def _finish(result: jax.Array, spec: GemmSpec) -> jax.Array:
     if result.dtype == F32:
         result = scales.round_to(result, np.dtype(spec.out_dtype))
     return result.astype(spec.out_dtype)
 
 
-def rows_product(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: ProductSpec
+def m_grouped_gemm(
+    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
 ) -> jax.Array:
-    """See `Backend.rows_product`."""
+    """See `Backend.m_grouped_gemm`."""
     dtype = _accumulator_dtype(a, b, spec)
-    rows, columns = len(a.data), b.data.shape[1 if b.layout is Layout.K_LAST else 2]
+    rows, columns = len(a.data), b.data.shape[1 if b.layout is Layout.K_MAJOR else 2]
     height = _tile_height(rows, len(bounds))
     left = _padded_value(a, dtype, height)
 
     def multiply_group(group: jax.Array, result: jax.Array) -> jax.Array:
-        weight = dequantize_with_headroom(_member(b, group), dtype)
-        weight = weight if b.layout is Layout.K_LAST else (weight[0].T, None)
+        weight = dequantize_with_headroom(_matrix_of(b, group), dtype)
+        weight = weight if b.layout is Layout.K_MAJOR else (weight[0].T, None)
 
         def multiply_tile(tile: jax.Array, result: jax.Array) -> jax.Array:
             first, live = _row_range(bounds, group, tile, height)
@@ -133,10 +133,10 @@ def _tile_reader(
     return read
 
 
-def contraction_product(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: ProductSpec
+def k_grouped_gemm(
+    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
 ) -> jax.Array:
-    """See `Backend.contraction_product`."""
+    """See `Backend.k_grouped_gemm`."""
     dtype = _accumulator_dtype(a, b, spec)
     tiled = Layout.TILED in (a.layout, b.layout)
     height = TILE if tiled else _tile_height(len(a.data), len(bounds))

@@ -16,7 +16,7 @@ from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.activation_math import fused_value
 from jax_sgmm._src.core.formats import E8M0
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import RECIPES, Target
+from jax_sgmm._src.core.recipes import RECIPES, Format
 from jax_sgmm._src.core.specs import PackedSpec
 from jax_sgmm._src.core.tiles import TILE
 
@@ -70,17 +70,19 @@ def _swizzle(scale: jax.Array, places: _Places, transposed: bool) -> jax.Array:
     return _gather(interleaved, places.offset + position, places).ravel()
 
 
-def _quantize_axis(stack: jax.Array, places: _Places, spec: PackedSpec, first: bool) -> Parts:
+def _quantize_axis(stack: jax.Array, places: _Places, spec: PackedSpec, columnwise: bool) -> Parts:
     def orient(array: jax.Array) -> jax.Array:
-        return array.mT if first else array
+        return array.mT if columnwise else array
 
     recipe = RECIPES["mxfp8"]
-    parts = quantize_stack(orient(stack), Target(recipe, spec.element, recipe.stack_block))
+    parts = quantize_stack(orient(stack), Format(recipe, spec.element, recipe.stack_block))
     assert parts.scale is not None
     # As bytes, since E8M0 has no zero to put after the last member.
     data, scale = (lax.bitcast_convert_type(part, jnp.uint8) for part in (parts.data, parts.scale))
     data = _to_members(orient(data), places)
-    scale = _swizzle(scale, places, first) if spec.swizzle else _to_members(orient(scale), places)
+    scale = (
+        _swizzle(scale, places, columnwise) if spec.swizzle else _to_members(orient(scale), places)
+    )
     return Parts(data.view(spec.element), scale.view(E8M0), None)
 
 
@@ -91,6 +93,6 @@ def quantize_packed(
     places = _places(members, x.size // TILE**2)
     value = scales.round_to(fused_value(spec.activation, x, None, dy), x.dtype)
     stack = _to_stack(value, places)
-    last = _quantize_axis(stack, places, spec, first=False) if spec.last else None
-    first = _quantize_axis(stack, places, spec, first=True) if spec.first else None
-    return last, first
+    rowwise = _quantize_axis(stack, places, spec, columnwise=False) if spec.rowwise else None
+    columnwise = _quantize_axis(stack, places, spec, columnwise=True) if spec.columnwise else None
+    return rowwise, columnwise

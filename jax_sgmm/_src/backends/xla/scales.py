@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.dequantization import block_extent
 from jax_sgmm._src.core.formats import E4M3, E8M0, F32, Block
-from jax_sgmm._src.core.recipes import Target
+from jax_sgmm._src.core.recipes import Format
 
 _FLOAT32 = np.finfo(np.float32)
 _MANTISSA_BITS = 23
@@ -53,7 +54,7 @@ def block_amax(values: jax.Array, block: Block) -> jax.Array:
     height, width = block_extent(block, values.shape)
     padding = [(0, 0)] * len(stack) + [(0, -rows % height), (0, -columns % width)]
     bits = jnp.pad(magnitude_bits(values), padding)
-    return bits.reshape(*stack, -(-rows // height), height, -1, width).max(axis=(-3, -1))
+    return bits.reshape(*stack, ceil_div(rows, height), height, -1, width).max(axis=(-3, -1))
 
 
 def _from_bits(bits: jax.Array) -> jax.Array:
@@ -73,45 +74,45 @@ def _exact_scale(amax: jax.Array, element: np.dtype) -> jax.Array:
     return _from_bits(amax) * _reciprocal_of_largest(element)
 
 
-def _power_of_two(target: Target, amax: jax.Array) -> ScaleAndMultiplier:
-    exact = magnitude_bits(_exact_scale(jnp.minimum(amax, _INFINITY_BITS), target.element))
+def _power_of_two(fmt: Format, amax: jax.Array) -> ScaleAndMultiplier:
+    exact = magnitude_bits(_exact_scale(jnp.minimum(amax, _INFINITY_BITS), fmt.element))
     rounded_up = (exact + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
-    exponent = jnp.clip(rounded_up, 1 if target.recipe.scale_dtype == F32 else 0, 254)
+    exponent = jnp.clip(rounded_up, 1 if fmt.recipe.scale_dtype == F32 else 0, 254)
     multiplier = _from_bits((254 - exponent) << _MANTISSA_BITS)
-    if target.recipe.scale_dtype == F32:
+    if fmt.recipe.scale_dtype == F32:
         return _nan_unless_finite(_from_bits(exponent << _MANTISSA_BITS), amax), multiplier
     code = jnp.where(amax < _INFINITY_BITS, exponent, _E8M0_NAN).astype(jnp.uint8)
     return lax.bitcast_convert_type(code, E8M0), multiplier
 
 
-def _amax(target: Target, amax: jax.Array) -> ScaleAndMultiplier:
-    scale = jnp.maximum(_exact_scale(amax, target.element), _FLOAT32.smallest_normal)
+def _amax(fmt: Format, amax: jax.Array) -> ScaleAndMultiplier:
+    scale = jnp.maximum(_exact_scale(amax, fmt.element), _FLOAT32.smallest_normal)
     return _nan_unless_finite(scale, amax), 1 / scale
 
 
-def block_scale(target: Target, amax: jax.Array) -> ScaleAndMultiplier:
+def block_scale(fmt: Format, amax: jax.Array) -> ScaleAndMultiplier:
     """Each block's stored scale, and the float32 that its values are multiplied by."""
-    return {"power_of_two": _power_of_two, "amax": _amax}[target.recipe.rule](target, amax)
+    return {"power_of_two": _power_of_two, "amax": _amax}[fmt.recipe.rule](fmt, amax)
 
 
-def _group_multiplier(target: Target, group_amax: jax.Array) -> jax.Array:
+def _group_multiplier(fmt: Format, group_amax: jax.Array) -> jax.Array:
     """What maps a group's largest magnitude to the largest element under the largest scale."""
-    largest = float(jnp.finfo(target.element).max) * float(jnp.finfo(E4M3).max)
+    largest = float(jnp.finfo(fmt.element).max) * float(jnp.finfo(E4M3).max)
     multiplier = jnp.minimum(largest / _from_bits(group_amax), _FLOAT32.max)
     return jnp.where(group_amax == 0, 1, multiplier)
 
 
-def nested_scale(target: Target, amax: jax.Array, group_amax: jax.Array) -> ScaleAndMultiplier:
+def nested_scale(fmt: Format, amax: jax.Array, group_amax: jax.Array) -> ScaleAndMultiplier:
     """As `block_scale`, for blocks under the scale of a group."""
-    outer = _group_multiplier(target, group_amax)
-    # The barrier keeps XLA from regrouping the three factors, which would round differently.
-    per_amax = lax.optimization_barrier(outer * _reciprocal_of_largest(target.element))
+    group_multiplier = _group_multiplier(fmt, group_amax)
+    # The barrier keeps XLA from regrouping the three operands, which would round differently.
+    per_amax = lax.optimization_barrier(group_multiplier * _reciprocal_of_largest(fmt.element))
     scale = saturate(_from_bits(amax) * per_amax, E4M3)
-    return scale.astype(E4M3), jnp.minimum(1 / (scale * (1 / outer)), _FLOAT32.max)
+    return scale.astype(E4M3), jnp.minimum(1 / (scale * (1 / group_multiplier)), _FLOAT32.max)
 
 
-def group_scale(target: Target, group_amax: jax.Array) -> jax.Array:
+def group_scale(fmt: Format, group_amax: jax.Array) -> jax.Array:
     """Each group's float32 scale."""
-    if target.block is None:
-        return block_scale(target, group_amax)[0]
-    return _nan_unless_finite(1 / _group_multiplier(target, group_amax), group_amax)
+    if fmt.block is None:
+        return block_scale(fmt, group_amax)[0]
+    return _nan_unless_finite(1 / _group_multiplier(fmt, group_amax), group_amax)

@@ -11,7 +11,7 @@ from oracle import BF16, F32, F64
 from jax_sgmm import quantize, scaled_grouped_mm
 
 # Named for what the sizes split; the last two take none.
-FORMS = ("rows", "contraction", "columns", "batched", "dense")
+FORMS = ("m_grouped", "k_grouped", "n_grouped", "batched", "dense")
 SHORT_ACCUMULATOR_BOUND = 1e-2  # for values of both signs and K up to a few thousand
 
 
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
     b: Side
     groups: int
     length: int
-    k: int  # the other dimension of the result where sizes split the contraction
+    k: int  # the other dimension of the result where sizes split K
     n: int
 
     @property
@@ -63,9 +63,9 @@ class Problem(NamedTuple):
         """What `a` and `b` are made from, and a bias. A split dimension comes first."""
         groups, length, k, n = self[3:]
         a_shape, b_shape, bias_shape = {
-            "rows": ((length, k), (groups, k, n), (groups, n)),
-            "contraction": ((length, k), (length, n), (groups, n)),
-            "columns": ((groups, n, k), (length, k), (length,)),
+            "m_grouped": ((length, k), (groups, k, n), (groups, n)),
+            "k_grouped": ((length, k), (length, n), (groups, n)),
+            "n_grouped": ((groups, n, k), (length, k), (length,)),
             "batched": ((groups, length, k), (groups, k, n), (groups, n)),
             "dense": ((length, k), (k, n), (n,)),
         }[self.form]
@@ -76,9 +76,9 @@ class Problem(NamedTuple):
         return a, b, inputs.normal(rng, bias_shape, scale=4)
 
     def operands(self, a, b, sizes):
-        if self.form == "contraction":
+        if self.form == "k_grouped":
             return self.a.operand(a, sizes, 0).mT, self.b.operand(b, sizes, 0)
-        if self.form == "columns":
+        if self.form == "n_grouped":
             return self.a.operand(a, None, -1), self.b.operand(b, sizes, -1).mT
         return self.a.operand(a, sizes if self.ragged else None, -1), self.b.operand(b, None, -2)
 
@@ -91,25 +91,25 @@ class Problem(NamedTuple):
             pairs = zip(a, b, strict=True)
             return np.stack([left(1, x, True) @ right(0, w, True) for x, w in pairs]), bias[:, None]
         spans = oracle.group_rows(sizes, self.length)
-        if self.form == "contraction":
+        if self.form == "k_grouped":
             return np.stack([left(0, a[s]).T @ right(0, b[s]) for s in spans]), bias[:, None]
         product, added = np.zeros((2, self.length, self.n))
         for g, rows in enumerate(spans):
-            if self.form == "rows":
+            if self.form == "m_grouped":
                 product[rows], added[rows] = left(1, a[rows]) @ right(0, b[g], True), bias[g]
             else:
                 product[rows], added[rows] = (
                     right(1, b[rows]) @ left(1, a[g], True).T,
                     bias[rows, None],
                 )
-        return (product, added) if self.form == "rows" else (product.T, added.T)
+        return (product, added) if self.form == "m_grouped" else (product.T, added.T)
 
     def assert_close(self, actual, expected, sizes, bound):
-        if self.form == "columns":
+        if self.form == "n_grouped":
             actual, expected = actual.T, expected.T
         if self.form == "dense":
             actual, expected = actual[None], expected[None]
-        split = self.form in ("rows", "columns")
+        split = self.form in ("m_grouped", "n_grouped")
         spans = oracle.group_rows(sizes, self.length) if split else None
         assert_groups_close(actual, expected, spans, bound)
 
