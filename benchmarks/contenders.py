@@ -148,7 +148,7 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         for name, axes in AXES.items()
     },
     "dgelu": {
-        row.gradient_recipe: _gelu_gradient_cast(row.gradient_recipe) for row in RECIPES.values()
+        name: _gelu_gradient_cast(name) for name, row in RECIPES.items() if row.forward.a.is_fp8
     },
     "moe_mlp": {
         "blockwise": _training_step(sg.moe_mlp, FP8_LAYER),

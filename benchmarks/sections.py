@@ -18,7 +18,6 @@ from benchmarks.problems import (
     Zeroing,
 )
 from benchmarks.workloads import Workload
-from jax_sgmm._src.core.formats import E2M1
 from jax_sgmm._src.core.recipes import RECIPES
 
 SPEEDUP, SHARE_OF_COPY, OUTSIDE, COST = "speedup", "share of copy", "share outside", "cost"
@@ -57,10 +56,9 @@ def _flops(problem: Problem) -> int:
 def _bytes_per_element(recipe: str | None, stack: bool = False) -> float:
     if recipe is None:
         return 2
-    row = RECIPES[recipe]
-    element = 0.5 if row.element == E2M1 else 1
-    height, width = (row.stack_block if stack else row.matrix_block) or (1, None)
-    return element + (row.scale_dtype.itemsize / (height * width) if width else 0)
+    fmt = RECIPES[recipe].forward.b if stack else RECIPES[recipe].forward.a
+    height, width = fmt.block or (1, None)
+    return fmt.bits / 8 + (fmt.scale_dtype.itemsize / (height * width) if width else 0)
 
 
 def _decode_bytes(w: Workload, tokens: str | None, weights: str) -> float:
@@ -71,7 +69,7 @@ def _decode_bytes(w: Workload, tokens: str | None, weights: str) -> float:
 
 def _quantize_bytes(w: Workload, recipe: str, axes: Sequence[int], inputs: int) -> float:
     """The input is read twice where a scale needs a whole group or column first."""
-    twice = RECIPES[recipe].has_group_scale or (recipe == "rowwise" and 0 in axes)
+    twice = RECIPES[recipe].forward.a.has_group_scale or (recipe == "rowwise" and 0 in axes)
     read = inputs * 2 * (2 if twice else 1)
     return w.rows * w.k * (read + len(axes) * _bytes_per_element(recipe))
 

@@ -15,12 +15,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.core import checks, cuts, dequantization, groups, meshes, operands, tiles
-from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, F32, NARROW_SCALES, Block
+from jax_sgmm._src.core.formats import (
+    BF16,
+    ELEMENTS,
+    F32,
+    NARROW_SCALES,
+    Block,
+    Format,
+)
 from jax_sgmm._src.core.gradient_guards import constant, rounded_from
 from jax_sgmm._src.core.operands import Layout, Operand, Parts
 from jax_sgmm._src.core.tiles import TILE
 
-ELEMENTS = (E4M3, E5M2, E2M1)
 SCALES = (*checks.FLOATS, *NARROW_SCALES)
 
 _LEAVES = ("data", "scale", "group_scale", "group_sizes", "value")
@@ -64,7 +70,7 @@ class Quantized:
         group_scale: ArrayLike | None = None,
         group_sizes: Any = None,
     ) -> None:
-        elements = checks.typed_array("data", data, ELEMENTS)
+        elements = checks.typed_array("data", data, tuple(ELEMENTS))
         checks.check_rank("data", elements.shape, "[R, K]", "[G, R, K]")
         block = check_block(block)
         sizes = _check_sizes(group_sizes, elements.shape)
@@ -157,6 +163,15 @@ def structure_of(quantized: Quantized) -> Structure:
 def parts_of(quantized: Quantized) -> Parts:
     """The data and scales of `quantized`, without the guard that users get on their gradient."""
     return Parts(*(vars(quantized)[name] for name in Parts._fields))
+
+
+def format_of(quantized: Quantized) -> Format:
+    """The format of `quantized`. Stored data does not name one, so it is read from the leaves."""
+    (data, scale, _), block = parts_of(quantized), quantized.block
+    # Only `quantize` makes differentiable ones, and its scales per 128 are powers of two.
+    blockwise = quantized.value is not None and block is not None and block[1] == TILE
+    scale_dtype = None if scale is None else scale.dtype
+    return Format(data.dtype, block, scale_dtype, "power_of_two" if blockwise else None)
 
 
 def _bare(structure: Structure | cuts.Tracked) -> Structure:
@@ -276,22 +291,22 @@ def own_bounds(quantized: Quantized) -> jax.Array | None:
 
 def as_operand(quantized: Quantized) -> Operand:
     """Its data and scales as a GEMM's operand: as stored, whatever the view, with no gradient."""
-    parts = meshes.untagged(constant(parts_of(quantized)))
+    parts, fmt = meshes.untagged(constant(parts_of(quantized))), format_of(quantized)
     if is_tiled(quantized):
-        return operands.from_tiles(parts, quantized.block)
+        return operands.from_tiles(parts, fmt)
     if quantized.ndim == 3:
-        return operands.from_stack(parts, quantized.block)
+        return operands.from_stack(parts, fmt)
     if parts.group_scale is None:
-        return operands.from_rows(parts, quantized.block, None)
+        return operands.from_rows(parts, fmt, None)
     parts = parts._replace(group_scale=meshes.replicate(parts.group_scale))
-    return operands.from_rows(parts, quantized.block, own_bounds(quantized))
+    return operands.from_rows(parts, fmt, own_bounds(quantized))
 
 
 def exact_dtype(quantized: Quantized) -> np.dtype:
     """The narrowest of bfloat16 and float32 that holds its value exactly."""
-    # Only `quantize` makes differentiable ones, and its scales per 128 are powers of two.
-    made_blockwise = quantized.value is not None and (quantized.block or (1, None))[1] == TILE
-    return operands.BF16 if made_blockwise else operands.exact_dtype(quantized)
+    fmt = format_of(quantized)
+    exact = fmt.fits_bfloat16 or fmt.power_of_two
+    return BF16 if exact and parts_of(quantized).group_scale is None else F32
 
 
 def exact_value(matrix: Any) -> Any:

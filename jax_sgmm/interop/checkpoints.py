@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from jax_sgmm._src.container import Quantized, check_block
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.arithmetic import ceil_div
-from jax_sgmm._src.core.formats import E4M3, E5M2, E8M0
+from jax_sgmm._src.core.formats import E4M3, E8M0, FP8
 from jax_sgmm.interop.storage import BYTE, narrow_floats, real_scales, unpack_fp4
 
 
@@ -21,7 +21,7 @@ def from_fp8_blocks(
         weight_scale_inv: One scale for each block. It multiplies, despite its name.
         block: The extent of a block along N and K.
     """
-    data = checks.typed_array("weight", weight, (E4M3, E5M2))
+    data = checks.typed_array("weight", weight, FP8)
     checks.check_rank("weight", data.shape, "[G, N, K]")
     if (extent := check_block(block)) is None:
         raise TypeError("block must be a pair of positive integers such as (128, 128), not None")

@@ -13,8 +13,8 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.api.quantization import check_axes
 from jax_sgmm._src.core import checks, groups, meshes
 from jax_sgmm._src.core.activations import find_activation
-from jax_sgmm._src.core.formats import E4M3, E5M2
-from jax_sgmm._src.core.specs import PackedSpec
+from jax_sgmm._src.core.formats import E4M3, FP8
+from jax_sgmm._src.core.specs import PackedInputs, PackedSpec
 from jax_sgmm._src.core.tiles import TILE
 
 _BLOCK = 32
@@ -63,7 +63,7 @@ def quantize_packed(
     capacity = values.size // TILE**2
     heights, widths = _in_tiles("rows", rows, capacity), _in_tiles("cols", cols, capacity)
     checks.check_shape("cols", widths.shape, heights.shape, "like rows")
-    element = E4M3 if dtype is None else checks.as_dtype("dtype", dtype, (E4M3, E5M2))
+    element = E4M3 if dtype is None else checks.as_dtype("dtype", dtype, FP8)
     directions = check_axes(axis, 2)
     spec = PackedSpec(element, True in directions, False in directions, function, bool(swizzle))
     rowwise, columnwise = _quantize(
@@ -112,5 +112,7 @@ def _quantize(
     x, dy = meshes.untagged((x, dy))
     size, (heights, widths) = x.size, map(meshes.replicate, (heights, widths))
     x, dy = jax.tree.map(lambda array: jnp.pad(array, (0, -size % TILE**2)), (x, dy))
-    results: Any = ops.quantize_packed(x, dy, _members(heights, widths, size // TILE**2), spec)
+    members = _members(heights, widths, size // TILE**2)
+    result = ops.quantize_packed(PackedInputs(x, dy, members), spec)
+    results: Any = result.rowwise, result.columnwise
     return [parts and (parts.data[:size], parts.scale[: size // _BLOCK]) for parts in results]

@@ -11,8 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api import matmul
-from jax_sgmm._src.container import ELEMENTS
 from jax_sgmm._src.core import checks, groups, meshes
+from jax_sgmm._src.core.formats import ELEMENTS
 from jax_sgmm.interop.scaling import Scales, Side, check_scales, to_quantized
 from jax_sgmm.interop.storage import BYTE, unpack_fp4
 

@@ -16,6 +16,7 @@ from jax_sgmm._src import backends
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import Conversion
+from jax_sgmm._src.core.formats import ELEMENTS, Format
 from jax_sgmm._src.core.operands import Layout, Operand
 
 needs_extension = pytest.mark.skipif(ffi.kernels is None, reason="needs the CUDA extension")
@@ -25,7 +26,8 @@ def stack(dtype, scale_dtype=None, block=None, layout=Layout.K_MAJOR):
     scale = block and ShapeDtypeStruct(
         (1, -(-256 // block[0]), 128 // (block[1] or 128)), scale_dtype
     )
-    return Operand(ShapeDtypeStruct((1, 256, 128), dtype), scale, None, block, layout)
+    fmt = Format(dtype, block, scale_dtype) if dtype in ELEMENTS else None
+    return Operand(ShapeDtypeStruct((1, 256, 128), dtype), scale, None, fmt, layout)
 
 
 TOKENS, WEIGHTS = stack(E4M3, F32, (1, 128)), stack(E4M3, F32, (128, 128))

@@ -144,9 +144,9 @@ def test_a_batch_becomes_one_launch_unless_that_copies_weights(
 ):
     launches, m_grouped_gemm = [], xla.m_grouped_gemm
 
-    def recording(a, b, *args):
-        launches.append((len(a.data), len(b.data)))
-        return m_grouped_gemm(a, b, *args)
+    def recording(inputs, spec):
+        launches.append((len(inputs.a.data), len(inputs.b.data)))
+        return m_grouped_gemm(inputs, spec)
 
     monkeypatch.setattr(xla, "m_grouped_gemm", recording)
     jax.jit(jax.vmap(ragged_dot, axes)).lower(*arguments(rng, axes))

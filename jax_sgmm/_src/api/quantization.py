@@ -11,8 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_sgmm._src.container import check_block
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.activations import ClampedSwiGLU, find_activation, output_width
-from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, Block
-from jax_sgmm._src.core.recipes import Format, RecipeRow, find_recipe, training_formats
+from jax_sgmm._src.core.formats import FP8, Block, Format
+from jax_sgmm._src.core.recipes import FormatPair, find_recipe
 from jax_sgmm._src.core.specs import QuantizeSpec
 from jax_sgmm._src.layers.quantization import run_quantize
 
@@ -43,11 +43,11 @@ def quantize(
     Returns:
         A `Quantized`, or a tuple of them for a tuple of axes.
     """
-    found, function = find_recipe(recipe), find_activation(activation)
+    formats, function = find_recipe(recipe), find_activation(activation)
     x, sizes = _check_input("x", x, group_sizes)
     output_width(function, "x", jnp.shape(x))
     directions = check_axes(axis, jnp.ndim(x))
-    fmt = _format(found, dtype, block, jnp.ndim(x))
+    fmt = _format(recipe, formats.forward, dtype, block, jnp.ndim(x))
     if sizes is not None and True in directions and fmt.block and fmt.block[0] > 1:
         raise ValueError(
             f"block={fmt.block} would share a scale between groups of rows; with group_sizes "
@@ -77,7 +77,7 @@ def quantize_grad(
     Returns:
         `(quantized, dbias)`, where `dbias` is float32 `[G, C]`, or None with `dbias=False`.
     """
-    default, function = training_formats(recipe).dy, find_activation(activation)
+    formats, function = find_recipe(recipe), find_activation(activation)
     dy, sizes = _check_input("dy", dy, group_sizes)
     if (function is None) != (x is None):
         given, missing = ("activation", "x") if x is None else ("x", "activation")
@@ -90,7 +90,7 @@ def quantize_grad(
         expected = (*jnp.shape(x)[:-1], output_width(function, "x", jnp.shape(x)))
         checks.check_shape("dy", jnp.shape(dy), expected, f"for x of shape {jnp.shape(x)}")
     directions = check_axes(axis, jnp.ndim(dy))
-    fmt = _format(default.recipe, default.element if dtype is None else dtype, None, jnp.ndim(dy))
+    fmt = _format(recipe, formats.dgrad, dtype, None, jnp.ndim(dy))
     spec = _spec(fmt, directions)._replace(activation=function, dbias=bool(dbias))
     results, sums = run_quantize(
         *((dy, None) if x is None else (x, dy)), sizes, spec, directions, False
@@ -108,9 +108,9 @@ def quantize_weights(w: Any, recipe: str = "blockwise") -> Any:
     w = checks.unwrap(w)
     if checks.is_halves(w):
         return tuple(quantize_weights(half, recipe) for half in w)
-    formats, w = training_formats(recipe), checks.typed_array("w", w, checks.FLOATS)
+    formats, w = find_recipe(recipe), checks.typed_array("w", w, checks.FLOATS)
     checks.check_rank("w", w.shape, "[G, K, N]")
-    spec = QuantizeSpec(rowwise=formats.w_for_dgrad, columnwise=formats.w)
+    spec = QuantizeSpec(rowwise=formats.dgrad.b, columnwise=formats.forward.b)
     (forward, backward), _ = run_quantize(
         lax.stop_gradient(w), None, None, spec, (False, True), False
     )
@@ -148,15 +148,18 @@ def check_axes(axis: Any, ndim: int) -> tuple[bool, ...]:
     return directions
 
 
-def _format(recipe: RecipeRow, dtype: Any, block: Any, ndim: int) -> Format:
-    elements = (E2M1,) if recipe.element == E2M1 else (E4M3, E5M2)
-    name = f"dtype for recipe {recipe.name!r}"
-    element = recipe.element if dtype is None else checks.as_dtype(name, dtype, elements)
-    block, blocks = check_block(block), (recipe.matrix_block, recipe.stack_block)
+def _format(
+    recipe: str, pair: FormatPair, dtype: DTypeLike | None, block: Block | None, ndim: int
+) -> Format:
+    """The format of `pair.a` with the user's choices. A stack defaults to the block of `pair.b`."""
+    element, elements = pair.a.element, FP8 if pair.a.is_fp8 else (pair.a.element,)
+    if dtype is not None:
+        element = checks.as_dtype(f"dtype for recipe {recipe!r}", dtype, elements)
+    block, blocks = check_block(block), (pair.a.block, pair.b.block)
     if block is not None and block not in blocks:
         choices = checks.one_of(list(dict.fromkeys([*blocks, None])))
-        raise ValueError(f"block must be {choices} for recipe {recipe.name!r}, but was {block}")
-    return Format(recipe, element, block or blocks[ndim - 2])
+        raise ValueError(f"block must be {choices} for recipe {recipe!r}, but was {block}")
+    return pair.a._replace(element=element, block=block or blocks[ndim - 2])
 
 
 def _spec(fmt: Format, directions: tuple[bool, ...]) -> QuantizeSpec:

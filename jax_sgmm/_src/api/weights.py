@@ -8,7 +8,8 @@ from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized, check_leaves, parts_of, structure_of
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.activations import Activation, output_width
-from jax_sgmm._src.core.recipes import Format, TrainingFormats, float_dtypes
+from jax_sgmm._src.core.formats import Format
+from jax_sgmm._src.core.recipes import TrainingFormats, float_dtypes
 from jax_sgmm._src.layers.stages import Branch, Stage
 
 
@@ -95,8 +96,8 @@ def _check_prepared(
     (count, k, n), (forward, backward) = weight.shape, prepared
     if not (
         structure_of(forward).transposed
-        and _has_format(forward, formats.w, (count, n, k))
-        and _has_format(backward, formats.w_for_dgrad, (count, k, n))
+        and _has_format(forward, formats.forward.b, (count, n, k))
+        and _has_format(backward, formats.dgrad.b, (count, k, n))
     ):
         raise ValueError(
             f"{names.prepared} is {prepared!r}, which does not go with {names.weight} of shape "

@@ -3,19 +3,28 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jax_sgmm._src.core import checks
 
+Family = Literal["none", "swish", "sigmoid", "relu", "squared_relu"]
+Half = Literal["gate", "up"]
+HALVES: tuple[Half, ...] = ("gate", "up")
+
 
 class Activation(NamedTuple):
-    """`function(x)`, or if gated `function(p) * q`; only "clamped_silu" reads the numbers."""
+    """`f(x)`, or if gated `f(p) * q`, where `family` and the constants define `f`.
 
-    function: str  # "gelu", "qgelu", "silu", "relu", "srelu" or "clamped_silu"
-    gated: bool = False
-    limit: float = 0.0
-    alpha: float = 0.0
+    "swish" is `x * sigmoid(linear * x)`. "sigmoid" is `x * sigmoid(linear * x * (1 + cubic * x^2))`
+    of `x` capped at `limit`, and its `q` is clipped to that limit and then offset.
+    """
+
+    family: Family
+    linear: float = 0.0
+    cubic: float = 0.0
+    limit: float = math.inf
     offset: float = 0.0
+    gated: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,21 +52,20 @@ class ClampedSwiGLU:
 ClampedSwiGLU.__module__ = "jax_sgmm.activations"  # the name that pickles hold
 
 
-def _clamped(activation: ClampedSwiGLU) -> Activation:
-    return Activation("clamped_silu", True, activation.limit, activation.alpha, activation.offset)
+def _clamped(swiglu: ClampedSwiGLU) -> Activation:
+    return Activation("sigmoid", swiglu.alpha, limit=swiglu.limit, offset=swiglu.offset, gated=True)
 
 
-_GATED_NAMES = {
-    "gelu": "geglu",
-    "qgelu": "qgeglu",
-    "silu": "swiglu",
-    "relu": "reglu",
-    "srelu": "sreglu",
-}
-
+_TABLE = (  # name, name when gated, function
+    ("gelu", "geglu", Activation("sigmoid", linear=2 * math.sqrt(2 / math.pi), cubic=0.044715)),
+    ("qgelu", "qgeglu", Activation("swish", linear=1.702)),
+    ("silu", "swiglu", Activation("swish", linear=1.0)),
+    ("relu", "reglu", Activation("relu")),
+    ("srelu", "sreglu", Activation("squared_relu")),
+)
 ACTIVATIONS = {
-    **{name: Activation(name) for name in _GATED_NAMES},
-    **{gated: Activation(name, gated=True) for name, gated in _GATED_NAMES.items()},
+    **{name: function for name, _, function in _TABLE},
+    **{name: function._replace(gated=True) for _, name, function in _TABLE},
     "clamped_swiglu": _clamped(ClampedSwiGLU()),
 }
 

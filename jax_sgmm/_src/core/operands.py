@@ -2,14 +2,14 @@
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmm._src.core import tiles
-from jax_sgmm._src.core.formats import BF16, E2M1, E4M3, F32, NARROW_SCALES, Block
+from jax_sgmm._src.core.formats import BF16, ELEMENTS, F32, Block, Format
 
 
 class Layout(enum.Enum):
@@ -26,14 +26,24 @@ class Operand:
     """One side of a GEMM, with value `data * scale * group_scale`.
 
     `scale` is `[..., ceil(R/r), ceil(K/k)]` for `block=(r, k)`; a tiled operand has no `k=None`.
-    `group_scale` is float32 `[G or 1, R or 1]`. A plain array has no `scale`.
+    `group_scale` is float32 `[G or 1, R or 1]`. A plain array has no `scale` and no `format`.
     """
 
     data: jax.Array
     scale: jax.Array | None = None
     group_scale: jax.Array | None = None
-    block: Block | None = dataclasses.field(default=None, metadata={"static": True})
+    format: Format | None = dataclasses.field(default=None, metadata={"static": True})
     layout: Layout = dataclasses.field(default=Layout.K_MAJOR, metadata={"static": True})
+
+    @property
+    def block(self) -> Block | None:
+        """The extent in `data` of one entry of `scale`."""
+        return None if self.format is None else self.format.block
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `data` is an ordinary array."""
+        return self.format is None
 
 
 class Parts(NamedTuple):
@@ -47,30 +57,22 @@ class Parts(NamedTuple):
     group_scale: jax.Array | None
 
 
-def is_plain(operand: Operand) -> bool:
-    """Whether the operand is an ordinary array."""
-    return operand.data.dtype.itemsize > 1
+def exact_dtype(operand: Operand) -> np.dtype:
+    """The narrowest of bfloat16 and float32 that holds a quantized operand's value exactly."""
+    assert operand.format is not None
+    return BF16 if operand.format.fits_bfloat16 and operand.group_scale is None else F32
 
 
-def _has_narrow_scales(operand: Any) -> bool:
-    return operand.scale is None or operand.scale.dtype in NARROW_SCALES
-
-
-def exact_dtype(operand: Any) -> np.dtype:
-    """The narrowest dtype that holds the value of a quantized `Operand` or a `Quantized`."""
-    return BF16 if _has_narrow_scales(operand) and operand.group_scale is None else F32
-
-
-def from_stack(parts: Parts, block: Block | None, layout: Layout = Layout.K_MAJOR) -> Operand:
+def from_stack(parts: Parts, fmt: Format, layout: Layout = Layout.K_MAJOR) -> Operand:
     """The operand for a quantized stack, whose `group_scale` may be `[G]` or `[G, R]`."""
     group_scale = parts.group_scale
     group_scale = (
         group_scale[:, None] if group_scale is not None and group_scale.ndim == 1 else group_scale
     )
-    return Operand(parts.data, parts.scale, group_scale, block, layout)
+    return Operand(parts.data, parts.scale, group_scale, fmt, layout)
 
 
-def from_rows(parts: Parts, block: Block | None, bounds: jax.Array | None) -> Operand:
+def from_rows(parts: Parts, fmt: Format, bounds: jax.Array | None) -> Operand:
     """The operand for a matrix with a scalar `group_scale`, or one for each group in `bounds`.
 
     Without `bounds` there may be one for each row, as in a matrix that `vmap` took from a stack.
@@ -80,7 +82,7 @@ def from_rows(parts: Parts, block: Block | None, bounds: jax.Array | None) -> Op
         group_scale = group_scale.reshape(1, group_scale.size)
     elif group_scale is not None and bounds is not None:
         group_scale = per_row(group_scale, bounds, len(parts.data))[None]
-    return Operand(parts.data, parts.scale, group_scale, block)
+    return Operand(parts.data, parts.scale, group_scale, fmt)
 
 
 def per_row(per_group: jax.Array, bounds: jax.Array, rows: int) -> jax.Array:
@@ -90,14 +92,16 @@ def per_row(per_group: jax.Array, bounds: jax.Array, rows: int) -> jax.Array:
     return tiles.spread(per_group, bounds, rows)
 
 
-def from_tiles(parts: Parts, block: Block | None) -> Operand:
+def from_tiles(parts: Parts, fmt: Format) -> Operand:
     """The tiled operand for a matrix that was quantized along its ragged axis."""
-    if block is None or block[1] is not None:
-        return from_stack(parts, block, Layout.TILED)
+    if not fmt.scale_spans_k:
+        return from_stack(parts, fmt, Layout.TILED)
     assert parts.scale is not None
-    return Operand(parts.data, None, parts.scale.squeeze(2).astype(F32), None, Layout.TILED)
+    return Operand(
+        parts.data, None, parts.scale.squeeze(2).astype(F32), fmt.without_scales(), Layout.TILED
+    )
 
 
 def movable(data: jax.Array) -> jax.Array:
     """Upcast packed elements to a byte each, so that they can be transposed and gathered."""
-    return data.astype(E4M3) if data.dtype == E2M1 else data
+    return data.astype(ELEMENTS[data.dtype].unpacked)

@@ -1,13 +1,23 @@
-"""The static options and the results of the operations."""
+"""The inputs, static options and results of each operation."""
 
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jax_sgmm._src.core.activations import Activation
-from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import Format
+from jax_sgmm._src.core.activations import Activation, Half
+from jax_sgmm._src.core.formats import Format
+from jax_sgmm._src.core.operands import Operand, Parts
+
+
+class GemmInputs(NamedTuple):
+    """The arrays of a GEMM."""
+
+    a: Operand
+    b: Operand
+    bounds: jax.Array
+    bias: jax.Array | None = None  # [G, N], in any floating dtype
+    model: jax.Array | None = None  # never read: an array that `dw` should be sharded like
 
 
 class GemmSpec(NamedTuple):
@@ -17,6 +27,15 @@ class GemmSpec(NamedTuple):
     fast_accum: bool = False
     full_precision: bool = True  # False lets float32 operands keep 16 bits of their 24
     define_dead: bool = True  # False may leave dead rows of the result unwritten
+
+
+class QuantizeInputs(NamedTuple):
+    """The arrays of a quantization."""
+
+    x: jax.Array  # a matrix [M, C] with `bounds`, or a stack [G, R, C] without
+    up: jax.Array | None = None  # a gated activation's second half, if `x` is only the gate
+    dy: jax.Array | None = None  # the gradient of the activation's result, in any floating dtype
+    bounds: jax.Array | None = None
 
 
 class QuantizeSpec(NamedTuple):
@@ -29,7 +48,7 @@ class QuantizeSpec(NamedTuple):
     rowwise: Format | None = None
     columnwise: Format | None = None
     activation: Activation | None = None
-    half: str | None = None  # with `up` and `dy`: whose gradient is wanted, "gate" or "up"
+    half: Half | None = None  # with `up` and `dy`: whose gradient is wanted, "gate" or "up"
     plain: bool = False
     dbias: bool = False
     define_dead: bool = True  # False may leave dead rows and unused tiles unwritten
@@ -38,10 +57,18 @@ class QuantizeSpec(NamedTuple):
 class QuantizeResult(NamedTuple):
     """The results that a `QuantizeSpec` asked for; the others are None."""
 
-    rowwise: Parts | None
-    columnwise: Parts | None
-    plain: jax.Array | None  # the value that was quantized, in the dtype of `x`
-    dbias: jax.Array | None  # float32 [G, C]
+    rowwise: Parts | None = None
+    columnwise: Parts | None = None
+    plain: jax.Array | None = None  # the value that was quantized, in the dtype of `x`
+    dbias: jax.Array | None = None  # float32 [G, C]
+
+
+class PackedInputs(NamedTuple):
+    """The arrays of an MXFP8 quantization of packed members."""
+
+    x: jax.Array  # flat, a multiple of TILE**2 long
+    dy: jax.Array | None  # like `x`: the gradient of the activation's result
+    members: jax.Array  # int32 [G, 3]: offset in TILE**2 elements, then rows and columns in TILE
 
 
 class PackedSpec(NamedTuple):

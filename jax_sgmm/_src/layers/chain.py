@@ -19,11 +19,11 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax_sgmm._src import ops
 from jax_sgmm._src.container import Quantized, as_operand
 from jax_sgmm._src.core import meshes, operands
-from jax_sgmm._src.core.activations import Activation
+from jax_sgmm._src.core.activations import Activation, Half
 from jax_sgmm._src.core.gradient_guards import constant
 from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.recipes import TrainingFormats
-from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
+from jax_sgmm._src.core.specs import GemmSpec, QuantizeInputs, QuantizeSpec
 from jax_sgmm._src.layers.stages import Branch, Stage
 from jax_sgmm._src.ops import Gemm, Mode
 from jax_sgmm._src.ops.quantizer import NOT_DIFFERENTIABLE
@@ -133,14 +133,13 @@ def _weight_operands(chain: Chain, weights: _Weights, for_dx: bool) -> tuple[Ope
     if chain.formats is None or chain.deferred:
         plain = Operand(weights.master, layout=Layout.MN_MAJOR)
         return plain, plain if for_dx else None
-    spec = QuantizeSpec(chain.formats.w_for_dgrad if for_dx else None, chain.formats.w)
-    rowwise, columnwise, _, _ = ops.quantize(weights.master, None, None, None, spec)
+    spec = QuantizeSpec(chain.formats.dgrad.b if for_dx else None, chain.formats.forward.b)
+    result = ops.quantize(QuantizeInputs(weights.master), spec)
+    rowwise, columnwise = result.rowwise, result.columnwise
     assert columnwise is not None
-    backward = rowwise and operands.from_stack(
-        rowwise, chain.formats.w_for_dgrad.block, Layout.MN_MAJOR
-    )
+    backward = rowwise and operands.from_stack(rowwise, chain.formats.dgrad.b, Layout.MN_MAJOR)
     backward = checkpoint_name(backward, f"{chain.name}_weights")
-    return operands.from_stack(columnwise, chain.formats.w.block), backward
+    return operands.from_stack(columnwise, chain.formats.forward.b), backward
 
 
 def _prepare(
@@ -162,13 +161,13 @@ def _prepare(
     )
     rowwise = columnwise = plain = dbias = None
     if spec.rowwise or spec.columnwise or spec.plain or spec.dbias:
-        rowwise, columnwise, plain, dbias = ops.quantize(x, up, dy, bounds, spec)
+        result = ops.quantize(QuantizeInputs(x, up, dy, bounds), spec)
+        rowwise, columnwise = result.rowwise, result.columnwise
+        plain, dbias = result.plain, result.dbias
     if chain.quantizes_early:
         return _Tokens(
-            rowwise and spec.rowwise and operands.from_rows(rowwise, spec.rowwise.block, bounds),
-            columnwise
-            and spec.columnwise
-            and operands.from_tiles(columnwise, spec.columnwise.block),
+            rowwise and spec.rowwise and operands.from_rows(rowwise, spec.rowwise, bounds),
+            columnwise and spec.columnwise and operands.from_tiles(columnwise, spec.columnwise),
             dbias,
         )
     plain = x if plain is None else plain
@@ -182,7 +181,7 @@ def _forward(
 ) -> tuple[jax.Array, list[_Saved]]:
     formats, saved = chain.formats, []
     inputs: tuple[jax.Array, ...] = (x,)
-    spec = QuantizeSpec(formats.x, formats.x_for_wgrad) if formats else QuantizeSpec()
+    spec = QuantizeSpec(formats.forward.a, formats.wgrad.a) if formats else QuantizeSpec()
     for index, (stage, activation) in enumerate(zip(stages, chain.activations, strict=True)):
         for_dw, for_dx = (demand.dw(index), demand.before(index)) if demand else (False, False)
         tokens = _prepare(chain, inputs, None, bounds, spec, rows=True, columns=for_dw)
@@ -192,7 +191,7 @@ def _forward(
         pairs = [_weight_operands(chain, weights, for_dx) for weights in stage]
         inputs = tuple(
             Gemm(Mode.FORWARD, options, formats, weights.frozen)(
-                tokens.rows, w, bounds, weights.bias
+                tokens.rows, w, bounds, bias=weights.bias
             )
             for weights, (w, _) in zip(stage, pairs, strict=True)
         )
@@ -211,7 +210,7 @@ def _finish(chain: Chain, inputs: tuple[jax.Array, ...], bounds: jax.Array) -> A
         return inputs[0]
     spec = QuantizeSpec(activation=chain.activations[-1], plain=True, define_dead=chain.define_dead)
     up = inputs[1] if len(inputs) == 2 else None
-    return ops.quantize(inputs[0], up, None, bounds, spec).plain
+    return ops.quantize(QuantizeInputs(inputs[0], up, bounds=bounds), spec).plain
 
 
 def _backward_stage(
@@ -219,13 +218,13 @@ def _backward_stage(
 ) -> tuple[Any, tuple[_Weights, ...]]:
     """The gradient of the stage's input if it is needed, and those of its weights."""
     formats, activation, for_dx = chain.formats, chain.activations[index], demand.before(index)
-    halves = ("gate", "up") if len(saved.weights) == 2 else (None,)
+    halves: tuple[Half | None, ...] = ("gate", "up") if len(saved.weights) == 2 else (None,)
     inputs, outer = (saved.preactivations, dy) if saved.preactivations else ((dy,), None)
-    fmt = formats.dy if formats else None
+    for_dgrad, for_wgrad = (formats.dgrad.a, formats.wgrad.b) if formats else (None, None)
     terms, gradients = [], []
     branches = (saved.weights, saved.models, demand.stages[index], demand.no_gradients()[index])
     for half, w, model, wanted, blank in zip(halves, *branches, strict=True):
-        spec = QuantizeSpec(fmt, fmt, activation, half, dbias=wanted.dbias is not None)
+        spec = QuantizeSpec(for_dgrad, for_wgrad, activation, half, dbias=wanted.dbias is not None)
         tokens = _prepare(chain, inputs, outer, bounds, spec, for_dx, wanted.dw is not None)
         dw, dbias = _weight_gradients(chain, saved.columns, tokens, bounds, wanted, model)
         gradients.append(dataclasses.replace(blank, master=dw, bias=dbias))

@@ -63,9 +63,9 @@ def _multiply(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -> j
     if bounds is None:
         return _multiply_whole(spec, a, b, bias)
     if b.ndim == 3:
-        return Gemm(Mode.FORWARD, spec)(_operand(a, True), _operand(b, False), bounds, bias)
+        return Gemm(Mode.FORWARD, spec)(_operand(a, True), _operand(b, False), bounds, bias=bias)
     if a.ndim == 2:
-        return Gemm(Mode.WGRAD, spec)(_split_operand(a.mT), _split_operand(b), bounds, bias)
+        return Gemm(Mode.WGRAD, spec)(_split_operand(a.mT), _split_operand(b), bounds, bias=bias)
     # Ragged columns are the ragged rows of the transposed GEMM, where no bias fits.
     gemm = Gemm(Mode.FORWARD, spec if bias is None else spec._replace(out_dtype=F32))
     result = gemm(_operand(b.mT, True), _operand(a, True), bounds).T
@@ -83,13 +83,13 @@ def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any) -> jax.Arra
     if a.ndim == 2:
         stack = jax.tree.map(lambda x: x[None], dataclasses.replace(right, group_scale=None))
         right = dataclasses.replace(stack, group_scale=right.group_scale)
-        return gemm(left, right, bounds, None if bias is None else bias[None])
+        return gemm(left, right, bounds, bias=None if bias is None else bias[None])
     if left.group_scale is not None:
         # One for each row, so that the batch can become more rows.
         per_row = jnp.broadcast_to(left.group_scale, a.shape[:2])
         left = dataclasses.replace(left, group_scale=per_row[:, None])
     right, bias = jax.tree.map(lambda x: x[:, None], (right, bias))
-    return gemm(left, right, jnp.broadcast_to(bounds, (a.shape[0], 1, 2)), bias, batched=True)
+    return gemm(left, right, jnp.broadcast_to(bounds, (a.shape[0], 1, 2)), bias=bias, batched=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

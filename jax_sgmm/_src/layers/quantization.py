@@ -9,7 +9,7 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.container import Quantized, Structure
 from jax_sgmm._src.core import groups
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.specs import QuantizeSpec
+from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeSpec
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
@@ -26,7 +26,8 @@ def run_quantize(
     sizes = None if bounds is None else bounds[:, 1] - bounds[:, 0]
     if lone:
         x, dy = jax.tree.map(lambda matrix: matrix[None], (x, dy))
-    result = ops.quantize(lax.stop_gradient(x) if differentiable else x, None, dy, bounds, spec)
+    source = lax.stop_gradient(x) if differentiable else x
+    result = ops.quantize(QuantizeInputs(source, dy=dy, bounds=bounds), spec)
     value = _unquantized(x, bounds, spec) if differentiable else None
 
     def package(rowwise: bool) -> Quantized:
@@ -47,6 +48,6 @@ def _unquantized(x: jax.Array, bounds: jax.Array | None, spec: QuantizeSpec) -> 
     if bounds is None and spec.activation is None:
         return x
     plain = QuantizeSpec(activation=spec.activation, plain=True)
-    value = ops.quantize(x, None, None, bounds, plain).plain
+    value = ops.quantize(QuantizeInputs(x, bounds=bounds), plain).plain
     assert value is not None
     return value

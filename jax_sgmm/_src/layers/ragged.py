@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from jax_sgmm._src.container import Quantized, as_operand
+from jax_sgmm._src.container import Quantized, as_operand, exact_dtype
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.operands import Layout, Operand, exact_dtype
+from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.ops.gemm import Gemm
 
 

@@ -25,13 +25,13 @@ from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import checks, meshes, operands, tiles
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import Format, TrainingFormats
-from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
+from jax_sgmm._src.core.recipes import FormatPair, TrainingFormats
+from jax_sgmm._src.core.specs import GemmInputs, GemmSpec, QuantizeInputs, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops import relayout
 from jax_sgmm._src.ops.shards import quantize_shard
 from jax_sgmm._src.transforms import primitive
-from jax_sgmm._src.transforms.operation import Operation, Result, Split
+from jax_sgmm._src.transforms.operation import Labels, Operation, Result, Split
 
 _gemm_p = primitive.define("jax_sgmm_product")
 
@@ -70,12 +70,11 @@ def _features(operand: Operand) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Gemm(Operation):
-    """Arguments `(a, b, bounds, bias, model)`, with `a` and `b` as in the module's formulas.
+class Gemm(Operation[GemmInputs]):
+    """One grouped GEMM, with `a` and `b` as in the module's formulas.
 
     The layout of weights refers to `k` in every mode: `MN_MAJOR` is `[g, k, n]`, which if quantized
     has its scales along `n`. In wgrad an operand is tiled, plain `[m, _]` or quantized `[_, m]`.
-    `model`, if given, is never read: it is an array that `dw` should be sharded like.
     """
 
     mode: Mode
@@ -89,33 +88,33 @@ class Gemm(Operation):
         a: Operand,
         b: Operand,
         bounds: jax.Array,
-        bias: jax.Array | None = None,
-        model: jax.Array | None = None,
-        **options: Any,
+        *,
+        batched: bool = False,
+        like: Any = None,
+        **optional: jax.Array | None,
     ) -> jax.Array:
+        """Multiply. `optional` has the other `GemmInputs`; for the rest see `primitive.apply`."""
         # XLA's partitioner, which takes over beside Auto axes, knows no partial sums.
         gemm = self
         if self.unreduced and meshes.mesh_of((a, b)).auto_axes:
             gemm = dataclasses.replace(self, unreduced=frozenset())
-        return primitive.apply(_gemm_p, gemm, (a, b, bounds, bias, model), **options)
+        inputs = GemmInputs(a, b, bounds, **optional)
+        return primitive.apply(_gemm_p, gemm, inputs, batched=batched, like=like)
 
     def __repr__(self) -> str:
         return f"{self.mode.name.lower()}({self.formats.name if self.formats else None})"
 
     @property
     def couples_rows(self) -> bool:
-        return self.formats is not None and self._formats()[0].recipe.has_group_scale
+        return self.formats is not None and self._formats().a.has_group_scale
 
     def unreduced_axes(self, split: Split) -> frozenset[str]:
         return self.unreduced & frozenset(split.get(self.mode.value, ()))
 
-    def _formats(self) -> tuple[Format, Format]:
+    def _formats(self) -> FormatPair:
         assert self.formats is not None
-        return {
-            Mode.FORWARD: (self.formats.x, self.formats.w),
-            Mode.DGRAD: (self.formats.dy, self.formats.w_for_dgrad),
-            Mode.WGRAD: (self.formats.x_for_wgrad, self.formats.dy),
-        }[self.mode]
+        _, forward, dgrad, wgrad = self.formats
+        return {Mode.FORWARD: forward, Mode.DGRAD: dgrad, Mode.WGRAD: wgrad}[self.mode]
 
     def _data_labels(self, a: Operand, b: Operand) -> list[list[str]]:
         if self.mode is not Mode.WGRAD:
@@ -127,30 +126,29 @@ class Gemm(Operation):
             for x, f in ((a, "k"), (b, "n"))
         ]
 
-    def labels(self, a: Operand, b: Operand, bounds: Any, bias: Any, model: Any) -> list[str]:
+    def labels(self, inputs: GemmInputs) -> Labels:
+        a, b, groups = inputs.a, inputs.b, inputs.bounds.shape[0]
         of_a, of_b = self._data_labels(a, b)
-        groups, one_tiled = (
-            bounds.shape[0],
-            (a.layout is Layout.TILED) != (b.layout is Layout.TILED),
-        )
-        return [
-            *_operand_labels(a, of_a, groups),
-            *_operand_labels(b, of_b, groups),
-            "g! edge!" if one_tiled else "g edge!",
-            *([] if bias is None else ["g n"]),
-            *([] if model is None else ["g k n" if self.mode is Mode.WGRAD else " ".join(of_b)]),
-        ]
+        one_tiled = (a.layout is Layout.TILED) != (b.layout is Layout.TILED)
+        return {
+            "a": _operand_labels(a, of_a, groups),
+            "b": _operand_labels(b, of_b, groups),
+            "bounds": "g! edge!" if one_tiled else "g edge!",
+            "bias": "g n",
+            "model": "g k n" if self.mode is Mode.WGRAD else " ".join(of_b),
+        }
 
-    def results(self, a: Operand, b: Operand, bounds: Any, *_: Any) -> Result:
+    def results(self, inputs: GemmInputs) -> Result:
+        a, b = inputs.a, inputs.b
         if self.mode is Mode.WGRAD:
-            shape = (bounds.shape[0], _features(a), _features(b))
+            shape = (inputs.bounds.shape[0], _features(a), _features(b))
             return Result(shape, self.spec.out_dtype, "g k n")
         kept = "n" if self.mode is Mode.FORWARD else "k"
         columns = b.data.shape[self._data_labels(a, b)[1].index(kept)]
         return Result((a.data.shape[0], columns), self.spec.out_dtype, f"m {kept}")
 
-    def run(self, backend: Backend, split: Split, *args: Any) -> jax.Array:
-        a, b, bounds, bias, _ = args
+    def run(self, backend: Backend, split: Split, inputs: GemmInputs) -> jax.Array:
+        a, b, bounds, bias = inputs.a, inputs.b, inputs.bounds, inputs.bias
         spec, partial_sums = self.spec, split.get(self.mode.value, ())
         partial_sums = tuple(axis for axis in partial_sums if axis not in self.unreduced)
         other_groups = () if self.mode is Mode.WGRAD else split.get("g", ())
@@ -160,16 +158,18 @@ class Gemm(Operation):
         if other_groups:
             spec = spec._replace(define_dead=True)
         if a.data.size == 0 or b.data.size == 0 or bounds.size == 0:
-            result = self._bias_alone(self.results(a, b, bounds).shape, bounds, bias)
+            result = self._bias_alone(self.results(inputs).shape, bounds, bias)
         elif self.mode is Mode.WGRAD:
-            result = self._k_grouped(backend, split, a, b, bounds, bias, spec)
+            result = self._k_grouped(backend, split, inputs._replace(bias=bias), spec)
         else:
-            result = self._m_grouped(backend, split, a, b, bounds, bias, spec)
+            result = self._m_grouped(backend, split, inputs._replace(bias=bias), spec)
         if partial_sums or other_groups:
             result = lax.psum(result, partial_sums + other_groups)
         return result.astype(self.spec.out_dtype)
 
-    def _bias_alone(self, shape: tuple[int, ...], bounds: Any, bias: Any) -> jax.Array:
+    def _bias_alone(
+        self, shape: tuple[int, ...], bounds: jax.Array, bias: jax.Array | None
+    ) -> jax.Array:
         if bias is None or bias.size == 0:
             return jnp.zeros(shape, self.spec.out_dtype)
         if self.mode is Mode.WGRAD:
@@ -177,61 +177,55 @@ class Gemm(Operation):
         return tiles.spread(bias, bounds, shape[0])
 
     def _quantize(
-        self, backend: Backend, split: Split, x: Operand, side: int, labels: list[str], bounds: Any
+        self,
+        backend: Backend,
+        split: Split,
+        x: Operand,
+        side: int,
+        labels: list[str],
+        bounds: jax.Array | None,
     ) -> Operand:
         """Quantize a plain operand along the contracted axis, if the recipe applies to it."""
-        if self.formats is None or not operands.is_plain(x) or (side == 1 and self.frozen):
+        if self.formats is None or not x.is_plain or (side == 1 and self.frozen):
             return x
         rows, columns = (label.rstrip("!") for label in labels[-2:])
         fmt, rowwise = self._formats()[side], columns == self.mode.value
         spec = QuantizeSpec(fmt if rowwise else None, None if rowwise else fmt, define_dead=False)
         axes = (split.get(rows, ()), split.get(columns, ()))
-        result = quantize_shard(backend, axes, x.data, None, None, bounds, spec)
+        result = quantize_shard(backend, axes, QuantizeInputs(x.data, bounds=bounds), spec)
         parts = result.rowwise or result.columnwise
         assert parts is not None
         if bounds is None:
-            return operands.from_stack(parts, fmt.block)
+            return operands.from_stack(parts, fmt)
         if rowwise:
-            return operands.from_rows(parts, fmt.block, bounds)
-        return operands.from_tiles(parts, fmt.block)
+            return operands.from_rows(parts, fmt, bounds)
+        return operands.from_tiles(parts, fmt)
 
     def _m_grouped(
-        self,
-        backend: Backend,
-        split: Split,
-        a: Operand,
-        b: Operand,
-        bounds: jax.Array,
-        bias: jax.Array | None,
-        spec: GemmSpec,
+        self, backend: Backend, split: Split, inputs: GemmInputs, spec: GemmSpec
     ) -> jax.Array:
+        a, b, bounds = inputs.a, inputs.b, inputs.bounds
         of_a, of_b = self._data_labels(a, b)
         a = self._quantize(backend, split, a, 0, of_a, bounds)
         layout = Layout.K_MAJOR if of_b[-1] == self.mode.value else Layout.MN_MAJOR
         b = self._quantize(backend, split, dataclasses.replace(b, layout=layout), 1, of_b, None)
-        if b.layout is Layout.MN_MAJOR and not operands.is_plain(b):
+        if b.layout is Layout.MN_MAJOR and not b.is_plain:
             b = relayout.contract_rows(b)
-        if self.frozen and self.formats and self._formats()[0].recipe.rule == "power_of_two":
+        if self.frozen:
             a = relayout.match_upcast(a, b)
-        return backend.m_grouped_gemm(a, b, bounds, bias, spec)
+        return backend.m_grouped_gemm(inputs._replace(a=a, b=b), spec)
 
     def _k_grouped(
-        self,
-        backend: Backend,
-        split: Split,
-        a: Operand,
-        b: Operand,
-        bounds: jax.Array,
-        bias: jax.Array | None,
-        spec: GemmSpec,
+        self, backend: Backend, split: Split, inputs: GemmInputs, spec: GemmSpec
     ) -> jax.Array:
+        a, b, bounds = inputs.a, inputs.b, inputs.bounds
         if "g" in split and a.layout is b.layout is Layout.TILED:
             # Tiles were placed by the global group number, which the backend does not see.
             bounds += TILE * len(bounds) * lax.axis_index(split["g"])
         of_a, of_b = self._data_labels(a, b)
         a = relayout.split_by_groups(self._quantize(backend, split, a, 0, of_a, bounds), bounds)
         b = relayout.split_by_groups(self._quantize(backend, split, b, 1, of_b, bounds), bounds)
-        return backend.k_grouped_gemm(a, b, bounds, bias, spec)
+        return backend.k_grouped_gemm(inputs._replace(a=a, b=b, bounds=bounds), spec)
 
     def _derivative(
         self, mode: Mode, dtype: np.dtype, unreduced: frozenset[str] = frozenset()
@@ -239,13 +233,12 @@ class Gemm(Operation):
         spec = self.spec._replace(out_dtype=dtype, define_dead=True)
         return Gemm(mode, spec, self.formats, self.frozen and mode is not Mode.WGRAD, unreduced)
 
-    def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
-        (a, b, bounds, *_), (a_dot, b_dot, _, bias_dot, _) = args, tangents
+    def jvp(self, inputs: GemmInputs, tangents: GemmInputs) -> tuple[jax.Array, jax.Array]:
+        a, b, bounds = inputs.a, inputs.b, inputs.bounds
+        a_dot, b_dot, bias_dot = tangents.a, tangents.b, tangents.bias
         # Callers let no tangent reach a quantized operand.
-        assert all(
-            operands.is_plain(x) for x, dot in ((a, a_dot), (b, b_dot)) if jax.tree.leaves(dot)
-        )
-        result = self(*args)
+        assert all(x.is_plain for x, dot in ((a, a_dot), (b, b_dot)) if jax.tree.leaves(dot))
+        result = self(**inputs._asdict())
         linear, terms = self._derivative(self.mode, result.dtype, self.unreduced), []
         if jax.tree.leaves(a_dot):
             terms.append(linear(a_dot, b, bounds))
@@ -269,9 +262,9 @@ class Gemm(Operation):
         )
 
     def transpose(
-        self, args: Any, cotangent: jax.Array, dtype: np.dtype, unreduced: frozenset[str]
+        self, inputs: GemmInputs, cotangent: jax.Array, dtype: np.dtype, unreduced: frozenset[str]
     ) -> jax.Array:
-        a, b, bounds, _, model = args
+        a, b, bounds = inputs.a, inputs.b, inputs.bounds
         if self.mode is Mode.WGRAD:
             mode, tokens = (Mode.DGRAD, b) if a.data is None else (Mode.FORWARD, a)
             weights = Operand(cotangent, layout=Layout.MN_MAJOR)
@@ -281,7 +274,7 @@ class Gemm(Operation):
             return self._derivative(mode, dtype)(Operand(cotangent), b, bounds)
         pair = [Operand(array, layout=Layout.MN_MAJOR) for array in (a.data, cotangent)]
         x, dy = pair if (self.mode is Mode.FORWARD) == (b.layout is Layout.MN_MAJOR) else pair[::-1]
-        return self._derivative(Mode.WGRAD, dtype, unreduced)(x, dy, bounds, model=model)
+        return self._derivative(Mode.WGRAD, dtype, unreduced)(x, dy, bounds, model=inputs.model)
 
 
 def sum_groups(value: jax.Array, bounds: jax.Array | None, like: Any) -> jax.Array:

@@ -13,15 +13,14 @@ from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import activation_math, meshes, tiles
 from jax_sgmm._src.core.arithmetic import ceil_div
-from jax_sgmm._src.core.formats import F32
+from jax_sgmm._src.core.formats import F32, Format
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import Format
-from jax_sgmm._src.core.specs import QuantizeResult, QuantizeSpec
+from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops.gemm import sum_groups
 from jax_sgmm._src.ops.shards import quantize_shard
 from jax_sgmm._src.transforms import primitive
-from jax_sgmm._src.transforms.operation import Operation, Result, Split
+from jax_sgmm._src.transforms.operation import Labels, Operation, Result, Split
 
 NOT_DIFFERENTIABLE = (
     "cannot differentiate through quantization, since an FP8 cotangent would underflow. Pass "
@@ -34,14 +33,11 @@ _quantize_p = primitive.define("jax_sgmm_quantize")
 
 
 def quantize(
-    x: jax.Array,
-    up: jax.Array | None,
-    dy: jax.Array | None,
-    bounds: jax.Array | None,
+    inputs: QuantizeInputs,
     spec: QuantizeSpec,
 ) -> QuantizeResult:
     """`Backend.quantize` under any transformation. Only `plain` and `dbias` have derivatives."""
-    return primitive.apply(_quantize_p, Quantize(spec), (x, up, dy, bounds))
+    return primitive.apply(_quantize_p, Quantize(spec), inputs)
 
 
 def _parts(fmt: Format, shape: tuple[int, ...], labels: list[str], groups: Result) -> Parts:
@@ -49,36 +45,36 @@ def _parts(fmt: Format, shape: tuple[int, ...], labels: list[str], groups: Resul
     scale = None
     if fmt.block is not None:
         (r, k), (*stack, rows, columns) = fmt.block, shape
-        assert fmt.recipe.scale_dtype is not None
+        assert fmt.scale_dtype is not None
         units = [f"{labels[-2]}/{r}", f"{labels[-1]}/{k}" if k else "_"]
         scale_shape = (*stack, ceil_div(rows, r), ceil_div(columns, k) if k else 1)
-        scale = Result(scale_shape, fmt.recipe.scale_dtype, " ".join(labels[:-2] + units))
+        scale = Result(scale_shape, fmt.scale_dtype, " ".join(labels[:-2] + units))
     data: Any = Result(shape, fmt.element, " ".join(labels))
-    return Parts(data, scale, groups if fmt.recipe.has_group_scale else None)  # type: ignore[arg-type]
+    return Parts(data, scale, groups if fmt.has_group_scale else None)  # type: ignore[arg-type]
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(Operation):
-    """Arguments `(x, up, dy, bounds)`."""
+class Quantize(Operation[QuantizeInputs]):
+    """One pass over `x`, which gives the results that `spec` asks for."""
 
     spec: QuantizeSpec
 
-    def _joins_halves(self, up: Any) -> bool:
+    def _joins_halves(self, up: jax.Array | None) -> bool:
         return self.spec.activation is not None and self.spec.activation.gated and up is None
 
-    def _value_labels(self, up: Any, bounds: Any) -> list[str]:
+    def _value_labels(self, up: jax.Array | None, bounds: jax.Array | None) -> list[str]:
         # A shard of `[p | q]` would not hold both halves, and tiles do not add up over shards.
         columns = "_" if self._joins_halves(up) else "c"
         if bounds is None:
             return ["g", "r", columns]
         return ["m!" if self.spec.columnwise else "m", columns]
 
-    def labels(self, x: Any, up: Any, dy: Any, bounds: Any) -> list[str]:
-        value = " ".join(self._value_labels(up, bounds))
-        labels = [value for array in (x, up, dy) if array is not None]
-        return labels if bounds is None else [*labels, "g! edge!"]
+    def labels(self, inputs: QuantizeInputs) -> Labels:
+        value = " ".join(self._value_labels(inputs.up, inputs.bounds))
+        return {"x": value, "up": value, "dy": value, "bounds": "g! edge!"}
 
-    def results(self, x: Any, up: Any, dy: Any, bounds: Any) -> Any:
+    def results(self, inputs: QuantizeInputs) -> QuantizeResult:
+        x, up, dy, bounds = inputs.x, inputs.up, inputs.dy, inputs.bounds
         spec, labels = self.spec, self._value_labels(up, bounds)
         labels[0] = labels[0].rstrip("!")
         columns = x.shape[-1] // 2 if self._joins_halves(up) and dy is None else x.shape[-1]
@@ -106,24 +102,24 @@ class Quantize(Operation):
         (rows, columns), (count,) = shape, groups.shape
         tiled = (tiles.tile_count(rows, count), columns, TILE)
         parts = _parts(fmt, tiled, ["_", labels[1], "_"], groups)
-        if fmt.block is None or fmt.block[1] is not None:
+        if not fmt.scale_spans_k:
             return parts
         per_group = _parts(fmt, (count, columns, rows), ["g", labels[1], "_"], groups)
         return parts._replace(scale=per_group.scale)
 
-    def run(self, backend: Backend, split: Split, x: Any, up: Any, dy: Any, bounds: Any) -> Any:
-        if x.size == 0 or (bounds is not None and bounds.size == 0):
-            return self._without_elements(self.results(x, up, dy, bounds))
+    def run(self, backend: Backend, split: Split, inputs: QuantizeInputs) -> QuantizeResult:
+        if inputs.x.size == 0 or (inputs.bounds is not None and inputs.bounds.size == 0):
+            return self._without_elements(self.results(inputs))
         rows = split.get("m", split.get("r", ()))
-        result = quantize_shard(backend, (rows, split.get("c", ())), x, up, dy, bounds, self.spec)
+        result = quantize_shard(backend, (rows, split.get("c", ())), inputs, self.spec)
         if result.dbias is not None and rows:
             return result._replace(dbias=lax.psum(result.dbias, rows))
         return result
 
-    def _without_elements(self, types: Any) -> QuantizeResult:
+    def _without_elements(self, types: QuantizeResult) -> QuantizeResult:
         """Zeros throughout, with the scales that a single zero would get."""
         zero = xla.quantize(
-            jnp.zeros((1, 1, 1), F32), None, None, None, self.spec._replace(activation=None)
+            QuantizeInputs(jnp.zeros((1, 1, 1), F32)), self.spec._replace(activation=None)
         )
         return jax.tree.map(
             lambda value, result: jnp.full(result.shape, value.reshape(()), result.dtype),
@@ -131,21 +127,24 @@ class Quantize(Operation):
             types,
         )
 
-    def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
+    def jvp(
+        self, inputs: QuantizeInputs, tangents: QuantizeInputs
+    ) -> tuple[QuantizeResult, QuantizeResult]:
         if self.spec.rowwise or self.spec.columnwise:
             raise TypeError(NOT_DIFFERENTIABLE)
-        args, tangents = meshes.untagged((args, tangents))
-        result, (*inputs, bounds) = quantize(*args, self.spec), args  # type: ignore[call-arg]
+        inputs, tangents = meshes.untagged((inputs, tangents))
+        result, bounds = quantize(inputs, self.spec), inputs.bounds
+        arrays = inputs.x, inputs.up, inputs.dy
 
         def live(array: jax.Array | None) -> Any:
             return array if array is None or bounds is None else tiles.zero_dead_rows(array, bounds)
 
-        pairs = zip(inputs, tangents, strict=False)
+        pairs = zip(arrays, (tangents.x, tangents.up, tangents.dy), strict=True)
         dots = [jnp.zeros_like(x) if dot is None and x is not None else dot for x, dot in pairs]
-        dot = live(self._value_tangent(tuple(map(live, inputs)), tuple(map(live, dots))))
-        plain = dot.astype(inputs[0].dtype) if self.spec.plain else None
+        dot = live(self._value_tangent(tuple(map(live, arrays)), tuple(map(live, dots))))
+        plain = dot.astype(inputs.x.dtype) if self.spec.plain else None
         dbias = None if result.dbias is None else sum_groups(dot, bounds, jax.typeof(result.dbias))
-        return result, (plain, dbias)
+        return result, QuantizeResult(plain=plain, dbias=dbias)
 
     def _value_tangent(self, inputs: tuple[Any, ...], dots: tuple[Any, ...]) -> jax.Array:
         activation, half, (x, up, dy) = self.spec.activation, self.spec.half, inputs

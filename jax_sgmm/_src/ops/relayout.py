@@ -7,15 +7,8 @@ import jax.numpy as jnp
 
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.dequantization import dequantize
-from jax_sgmm._src.core.formats import BF16, E2M1, E8M0, F32
-from jax_sgmm._src.core.operands import (
-    Layout,
-    Operand,
-    _has_narrow_scales,
-    exact_dtype,
-    is_plain,
-    movable,
-)
+from jax_sgmm._src.core.formats import BF16, E8M0, F32, Format
+from jax_sgmm._src.core.operands import Layout, Operand, exact_dtype, movable
 from jax_sgmm._src.core.tiles import TILE
 
 
@@ -24,9 +17,10 @@ def contract_rows(stack: Operand) -> Operand:
     group_scale = stack.group_scale
     if group_scale is not None and group_scale.shape[1] > 1:
         return Operand(dequantize(stack), layout=Layout.MN_MAJOR)
-    if stack.data.dtype != E2M1 and stack.block in (None, (TILE, TILE)):
+    assert stack.format is not None
+    if not stack.format.is_packed and stack.block in (None, (TILE, TILE)):
         scale = None if stack.scale is None else stack.scale.mT
-        return Operand(stack.data.mT, scale, group_scale, stack.block)
+        return Operand(stack.data.mT, scale, group_scale, stack.format)
     # The group's scale stays outside, where it cannot spoil an exact bfloat16.
     blocks = dataclasses.replace(stack, group_scale=None)
     return Operand(
@@ -36,15 +30,25 @@ def contract_rows(stack: Operand) -> Operand:
 
 def match_upcast(tokens: Operand, weights: Operand) -> Operand:
     """Store the tokens' power-of-two scales as E8M0, if the weights will be upcast to bfloat16."""
-    if is_plain(weights):
-        upcast = weights.data.dtype == BF16
-    else:
-        fp8_scales = weights.block is None or weights.block[1] in (None, TILE)
-        upcast = _has_narrow_scales(weights) and (weights.data.dtype == E2M1 or not fp8_scales)
-    if not upcast or tokens.scale is None or tokens.scale.dtype != F32:
+    fmt = tokens.format
+    if (
+        fmt is None
+        or not fmt.power_of_two
+        or fmt.scale_dtype != F32
+        or not _runs_in_bfloat16(weights)
+    ):
         return tokens
+    assert tokens.scale is not None
     exponent = tokens.scale.view(jnp.uint32) >> jnp.finfo(F32).nmant
-    return dataclasses.replace(tokens, scale=exponent.astype(jnp.uint8).view(E8M0))
+    scale = exponent.astype(jnp.uint8).view(E8M0)
+    return dataclasses.replace(tokens, scale=scale, format=fmt._replace(scale_dtype=E8M0))
+
+
+def _runs_in_bfloat16(weights: Operand) -> bool:
+    if (fmt := weights.format) is None:
+        return weights.data.dtype == BF16
+    runs_in_fp8 = fmt.is_fp8 and (fmt.block is None or fmt.block[1] in (None, TILE))
+    return fmt.fits_bfloat16 and not runs_in_fp8
 
 
 def split_by_groups(matrix: Operand, bounds: jax.Array) -> Operand:
@@ -58,6 +62,5 @@ def split_by_groups(matrix: Operand, bounds: jax.Array) -> Operand:
         assert matrix.block is not None
         scale = jnp.repeat(matrix.scale.astype(F32), matrix.block[0], axis=0)[: len(matrix.data)].T
         group_scale = scale if group_scale is None else scale * group_scale
-    return Operand(
-        tiles.to_tiles(movable(matrix.data).T, bounds), None, group_scale, None, Layout.TILED
-    )
+    data = tiles.to_tiles(movable(matrix.data).T, bounds)
+    return Operand(data, None, group_scale, Format(data.dtype), Layout.TILED)

@@ -17,10 +17,10 @@ Runner = Callable[[Arrays], Arrays]
 def run(call: Call, backend: Backend, split: Split, operands: Sequence[jax.Array]) -> Arrays:
     """The flat results of `call` on one device's operands."""
     if not call.batches:
-        args = call.tree.unflatten(operands)
+        inputs = call.tree.unflatten(operands)
         # A program that forbids implicit broadcasts and promotions does so for its own code.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return jax.tree.leaves(call.operation.run(backend, split, *args))
+            return jax.tree.leaves(call.operation.run(backend, split, inputs))
 
     def run_inner(members: Arrays) -> Arrays:
         return run(call.inner, backend, split, members)

@@ -13,13 +13,15 @@ bounds, which hold positions along `m`.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from jax_sgmm._src.backends.protocol import Backend
 
+Inputs = TypeVar("Inputs", bound=tuple)
+Labels = Mapping[str, str | list[str]]  # by input; one that is a pytree has an entry for each leaf
 Axes = tuple[str, ...]
 Split = Mapping[str, Axes]  # the mesh axes over which each label is split
 
@@ -57,8 +59,12 @@ class Result:
     labels: str
 
 
-class Operation:
-    """The static part of a call. `args` is a tuple of pytrees, with no batch axes."""
+class Operation(Generic[Inputs]):
+    """The static part of a call.
+
+    `inputs` is a `NamedTuple` of pytrees with no batch axes, in which None means absent. A further
+    input is a field there and an entry in `labels`; a further result is a `Result` in `results`.
+    """
 
     @property
     def couples_rows(self) -> bool:
@@ -69,26 +75,26 @@ class Operation:
         """The mesh axes over which `run` leaves its results as partial sums."""
         return frozenset()
 
-    def labels(self, *args: Any) -> list[str]:
-        """The labels of each leaf of `args`."""
+    def labels(self, inputs: Inputs) -> Labels:
+        """The labels of each input, by name. Those of absent inputs are ignored."""
         raise NotImplementedError
 
-    def results(self, *args: Any) -> Any:
+    def results(self, inputs: Inputs) -> Any:
         """A pytree of `Result`s."""
         raise NotImplementedError
 
-    def run(self, backend: Backend, split: Split, *args: Any) -> Any:
+    def run(self, backend: Backend, split: Split, inputs: Inputs) -> Any:
         """One device's results, with whatever collectives `split` calls for."""
         raise NotImplementedError
 
-    def jvp(self, args: Any, tangents: Any) -> tuple[Any, Any]:
+    def jvp(self, inputs: Inputs, tangents: Inputs) -> tuple[Any, Any]:
         """The results and their tangents. A zero in `tangents` is None."""
         raise NotImplementedError
 
     def transpose(
-        self, args: Any, cotangent: jax.Array, dtype: np.dtype, unreduced: frozenset[str]
+        self, inputs: Inputs, cotangent: jax.Array, dtype: np.dtype, unreduced: frozenset[str]
     ) -> jax.Array:
-        """The cotangent of the one array that is missing from `args`.
+        """The cotangent of the one array that is missing from `inputs`.
 
         It may be left as partial sums over the mesh axes in `unreduced`.
         """
@@ -102,7 +108,7 @@ class Signature(NamedTuple):
     result_dims: list[Dims]
     operands: list[jax.ShapeDtypeStruct]
     results: list[jax.ShapeDtypeStruct]
-    result_tree: Any
+    result_tree: jax.tree_util.PyTreeDef
 
     @property
     def dims(self) -> list[Dims]:
@@ -125,7 +131,7 @@ class Call:
     """
 
     operation: Operation
-    tree: Any = dataclasses.field(repr=False)
+    tree: jax.tree_util.PyTreeDef = dataclasses.field(repr=False)
     batches: tuple[tuple[bool, ...], ...] = ()
     stacks_partial_sums: bool = False  # as leading axes, in place of an `unreduced` result
 
@@ -138,10 +144,12 @@ class Call:
         shapes = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
         if self.batches:
             return self._batched_signature(shapes)
-        args = self.tree.unflatten(shapes)
-        results, tree = jax.tree.flatten(self.operation.results(*args))
+        inputs = self.tree.unflatten(shapes)
+        labels = self.operation.labels(inputs)
+        given = [labels[name] for name, value in inputs._asdict().items() if value is not None]
+        results, tree = jax.tree.flatten(self.operation.results(inputs))
         return Signature(
-            [_parse(labels) for labels in self.operation.labels(*args)],
+            list(map(_parse, jax.tree.leaves(given))),
             [_parse(result.labels) for result in results],
             shapes,
             [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results],

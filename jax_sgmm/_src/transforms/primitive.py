@@ -15,7 +15,7 @@ from jax_sgmm._src import backends
 from jax_sgmm._src.core import checks, meshes
 from jax_sgmm._src.transforms import batching as batched
 from jax_sgmm._src.transforms import sharding
-from jax_sgmm._src.transforms.operation import Call, Dims, Operation
+from jax_sgmm._src.transforms.operation import Call, Dims, Inputs, Operation
 
 
 def define(name: str) -> Primitive:
@@ -38,8 +38,8 @@ def define(name: str) -> Primitive:
 
 def apply(
     primitive: Primitive,
-    operation: Operation,
-    args: tuple[Any, ...],
+    operation: Operation[Inputs],
+    inputs: Inputs,
     *,
     batched: bool = False,
     like: Any = None,
@@ -49,7 +49,7 @@ def apply(
     With `batched` every array has one more leading axis. `like` is the type of an array whose
     sharding on Explicit axes the only result should have.
     """
-    operands, tree = jax.tree.flatten(args)
+    operands, tree = jax.tree.flatten(inputs)
     call = Call(operation, tree, ((True,) * len(operands),) if batched else ())
     results = _bind(primitive, call, operands, [] if like is None else [like.sharding.spec])
     results = call.signature(operands).result_tree.unflatten(results)

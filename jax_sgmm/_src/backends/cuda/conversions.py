@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_sgmm._src.backends.cuda.ffi import pad_axis
 from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.dequantization import dequantize
-from jax_sgmm._src.core.formats import F32, NARROW_SCALES
+from jax_sgmm._src.core.formats import F32, Format
 from jax_sgmm._src.core.operands import Layout, Operand
 
 PROMOTION_K = 128
@@ -81,12 +81,15 @@ def _block(operand: Operand) -> tuple[int, int]:
 
 def _fold_into_group_scale(operand: Operand) -> Operand:
     """Move scales that span all of K into `group_scale`, which the epilogue applies."""
-    if operand.scale is None or operand.block is None or operand.block[1] is not None:
+    if operand.format is None or not operand.format.scale_spans_k:
         return operand
+    assert operand.scale is not None and operand.block is not None
     group_scale = _repeat(operand.scale[..., 0].astype(F32), 1, operand.block[0], rows_of(operand))
     if operand.group_scale is not None:
         group_scale *= operand.group_scale
-    return replace(operand, scale=None, block=None, group_scale=group_scale)
+    return replace(
+        operand, scale=None, format=operand.format.without_scales(), group_scale=group_scale
+    )
 
 
 def _repeat(scale: jax.Array, axis: int, times: int, count: int) -> jax.Array:
@@ -96,38 +99,40 @@ def _repeat(scale: jax.Array, axis: int, times: int, count: int) -> jax.Array:
 
 def _reblock(operand: Operand, rows: int, k: int = PROMOTION_K) -> Operand:
     """The same value, with float32 scales for blocks that divide the ones it has."""
+    assert operand.format is not None
+    fmt = Format(operand.format.element, (rows, k), F32)
     batch, height, width = operand.data.shape
     shape = (batch, ceil_div(height, rows), ceil_div(width, k))
     if operand.scale is None:
-        return replace(operand, scale=jnp.ones(shape, F32), block=(rows, k))
+        return replace(operand, scale=jnp.ones(shape, F32), format=fmt)
     old_rows, old_k = _block(operand)
     scale = _repeat(operand.scale.astype(F32), 1, old_rows // rows, shape[1])
     scale = _repeat(scale, 2, old_k // k, shape[2])
-    return replace(operand, scale=scale, block=(rows, k))
+    return replace(operand, scale=scale, format=fmt)
 
 
 def _upcast(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
     if operand.data.dtype == dtype:
         return operand
     value = dequantize(replace(operand, group_scale=None), dtype)
-    return replace(operand, data=value, scale=None, block=None)
+    return replace(operand, data=value, scale=None, format=None)
 
 
 def _with_simple_blocks(operand: Operand) -> Operand:
     """Reblock to sides that are powers of two, at least 16 along K, as the kernels index them."""
-    if operand.scale is None:
+    if (fmt := operand.format) is None or fmt.block is None:
         return operand
     rows, k = (math.gcd(side, LARGEST_BLOCK) for side in _block(operand))
     if k < 16:
         return _upcast(operand, F32)
-    if (rows, k) == operand.block and operand.scale.dtype in (F32, *NARROW_SCALES):
+    if (rows, k) == fmt.block and (fmt.scale_dtype == F32 or fmt.fits_bfloat16):
         return operand
     return _reblock(operand, rows, k)
 
 
 def _alignment(operand: Operand) -> int:
     """The multiple that a contiguous axis needs: 8 elements, and 16 bytes for TMA."""
-    return max(8, 128 // jnp.finfo(operand.data.dtype).bits)
+    return 8 if operand.format is None else 128 // operand.format.bits
 
 
 def _pad_k(operand: Operand, multiple: int) -> Operand:

@@ -106,6 +106,13 @@ def pad_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
 
 
 def activation_attributes(activation: Activation | None) -> dict[str, Any]:
-    function, gated, limit, alpha, offset = activation or Activation("")
-    numbers = {"limit": limit, "alpha": alpha, "offset": offset}
-    return {"activation": function, "gated": gated} | jax.tree.map(np.float32, numbers)
+    """The attributes that tell a handler an activation."""
+    row = activation or Activation("none")
+    return {
+        "family": row.family,
+        "gated": row.gated,
+        "linear": np.float32(row.linear),
+        "cubic": np.float32(row.linear * row.cubic),  # the kernels take the coefficient of x^3
+        "limit": np.float32(row.limit),
+        "offset": np.float32(row.offset),
+    }

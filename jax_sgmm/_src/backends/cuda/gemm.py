@@ -11,29 +11,21 @@ from jax_sgmm._src.backends.cuda.conversions import convert, normalize, pad_grou
 from jax_sgmm._src.backends.cuda.plan import named_kernel, plan_gemm
 from jax_sgmm._src.core.arithmetic import round_up
 from jax_sgmm._src.core.operands import Operand
-from jax_sgmm._src.core.specs import GemmSpec
+from jax_sgmm._src.core.specs import GemmInputs, GemmSpec
 
 
-def m_grouped_gemm(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
-) -> jax.Array:
-    return _gemm(True, a, b, bounds, bias, spec)[0]
+def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
+    """See `Backend.m_grouped_gemm`."""
+    return _gemm(True, inputs, spec)[0]
 
 
-def k_grouped_gemm(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
-) -> jax.Array:
-    return _gemm(False, a, b, bounds, bias, spec)
+def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
+    """See `Backend.k_grouped_gemm`."""
+    return _gemm(False, inputs, spec)
 
 
-def _gemm(
-    m_grouped: bool,
-    a: Operand,
-    b: Operand,
-    bounds: jax.Array,
-    bias: jax.Array | None,
-    spec: GemmSpec,
-) -> jax.Array:
+def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
+    a, b, bounds, bias = inputs.a, inputs.b, inputs.bounds, inputs.bias
     rows, cols = rows_of(a), rows_of(b)
     kernel, capability = named_kernel(), ffi.target_capability()
     plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=kernel)

@@ -7,18 +7,26 @@ from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.quantizer import quantize
 from jax_sgmm._src.core.formats import E8M0
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.specs import PackedSpec, QuantizeSpec
+from jax_sgmm._src.core.specs import (
+    PackedInputs,
+    PackedSpec,
+    QuantizeInputs,
+    QuantizeResult,
+    QuantizeSpec,
+)
 from jax_sgmm._src.core.tiles import TILE
 
 
-def quantize_packed(
-    x: jax.Array, dy: jax.Array | None, members: jax.Array, spec: PackedSpec
-) -> tuple[Parts | None, Parts | None]:
+def quantize_packed(inputs: PackedInputs, spec: PackedSpec) -> QuantizeResult:
+    """See `Backend.quantize_packed`."""
+    x, dy, members = inputs
     if dy is not None and dy.dtype != x.dtype:
         gradient = QuantizeSpec(activation=spec.activation, plain=True)
-        value = quantize(x.reshape(1, -1, TILE), None, dy.reshape(1, -1, TILE), None, gradient)
+        stacks = QuantizeInputs(x.reshape(1, -1, TILE), dy=dy.reshape(1, -1, TILE))
+        value = quantize(stacks, gradient)
         assert value.plain is not None
-        return quantize_packed(value.plain.ravel(), None, members, spec._replace(activation=None))
+        flat = PackedInputs(value.plain.ravel(), None, members)
+        return quantize_packed(flat, spec._replace(activation=None))
     tiles, results = x.size // TILE**2, {}
     for axis in [ffi.ROWWISE] * spec.rowwise + [ffi.COLUMNWISE] * spec.columnwise:
         results[axis] = ShapeDtypeStruct((tiles, TILE**2), spec.element)
@@ -40,4 +48,4 @@ def quantize_packed(
         else None
         for axis in (ffi.ROWWISE, ffi.COLUMNWISE)
     )
-    return rowwise, columnwise
+    return QuantizeResult(rowwise, columnwise)

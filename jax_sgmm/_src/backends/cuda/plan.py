@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import (
@@ -19,7 +18,7 @@ from jax_sgmm._src.backends.cuda.conversions import (
     normalize,
     rows_of,
 )
-from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, NARROW_SCALES
+from jax_sgmm._src.core.formats import BF16
 from jax_sgmm._src.core.operands import Layout, Operand
 
 # A kernel upcasts a weight anew for every 128 rows. From this many a group, one pass is cheaper.
@@ -100,13 +99,13 @@ def _exact_conversions(a: Operand, b: Operand) -> Iterator[Conversions]:
 def _promotes(operand: Operand) -> bool:
     """Whether it is FP8 with scales that apply when the accumulator is promoted to float32."""
     _, block_k = operand.block or (1, None)
-    return operand.data.dtype in (E4M3, E5M2) and (block_k or 0) % PROMOTION_K == 0
+    return (
+        operand.format is not None and operand.format.is_fp8 and (block_k or 0) % PROMOTION_K == 0
+    )
 
 
 def _fits_bfloat16(operand: Operand) -> bool:
-    if operand.scale is not None:
-        return operand.scale.dtype in NARROW_SCALES
-    return operand.data.dtype in (jnp.bfloat16, E4M3, E5M2, E2M1)
+    return operand.data.dtype == BF16 if operand.format is None else operand.format.fits_bfloat16
 
 
 def _registry_type(operand: Operand) -> tuple[Any, ...]:

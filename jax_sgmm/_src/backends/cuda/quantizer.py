@@ -9,11 +9,11 @@ from jax import ShapeDtypeStruct
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.ffi import pad_axis
+from jax_sgmm._src.core.activations import HALVES
 from jax_sgmm._src.core.arithmetic import ceil_div, round_up
-from jax_sgmm._src.core.formats import F32
+from jax_sgmm._src.core.formats import F32, Format
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import Format
-from jax_sgmm._src.core.specs import QuantizeResult, QuantizeSpec
+from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 
 PIECE = 16  # the elements that a thread quantizes at a time
@@ -31,18 +31,14 @@ class _Extent(NamedTuple):
     scaled_groups: int
 
 
-def quantize(
-    x: jax.Array,
-    up: jax.Array | None,
-    dy: jax.Array | None,
-    bounds: jax.Array | None,
-    spec: QuantizeSpec,
-) -> QuantizeResult:
-    if dy is not None and dy.dtype != x.dtype:
-        return _quantize_mixed_gradient(x, up, dy, bounds, spec)
-    if spec.activation and spec.activation.gated and up is None and x.shape[-1] % (2 * PIECE):
-        return _quantize_unaligned_halves(x, dy, bounds, spec)
-    return _launch(x, up, dy, bounds, spec)
+def quantize(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:
+    """See `Backend.quantize`."""
+    if inputs.dy is not None and inputs.dy.dtype != inputs.x.dtype:
+        return _quantize_mixed_gradient(inputs, spec)
+    joined = spec.activation and spec.activation.gated and inputs.up is None
+    if joined and inputs.x.shape[-1] % (2 * PIECE):
+        return _quantize_unaligned_halves(inputs, spec)
+    return _launch(inputs, spec)
 
 
 def _unquantized(spec: QuantizeSpec) -> QuantizeSpec:
@@ -53,51 +49,43 @@ def _quantize_value(
     value: jax.Array, dbias: jax.Array | None, bounds: jax.Array | None, spec: QuantizeSpec
 ) -> QuantizeResult:
     """Quantize an already activated `value`: the second pass for inputs that cannot be fused."""
-    result = QuantizeResult(None, None, None, None)
+    result = QuantizeResult()
     if spec.rowwise or spec.columnwise:
         cast = QuantizeSpec(spec.rowwise, spec.columnwise, define_dead=spec.define_dead)
-        result = _launch(value, None, None, bounds, cast)
+        result = _launch(QuantizeInputs(value, bounds=bounds), cast)
     return result._replace(plain=value if spec.plain else None, dbias=dbias)
 
 
-def _quantize_mixed_gradient(
-    x: jax.Array, up: jax.Array | None, dy: jax.Array, bounds: jax.Array | None, spec: QuantizeSpec
-) -> QuantizeResult:
+def _quantize_mixed_gradient(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:
     """Take the gradient in float32, then quantize it, where `dy` and `x` differ in dtype.
 
     The kernel reads one dtype, and rounding `dy` to that of `x` would change the result.
     """
-    wide_x, wide_up, wide_dy = jax.tree.map(lambda array: array.astype(F32), (x, up, dy))
-    wide = quantize(wide_x, wide_up, wide_dy, bounds, _unquantized(spec))
+    x, up, dy = jax.tree.map(lambda array: array.astype(F32), (inputs.x, inputs.up, inputs.dy))
+    wide = quantize(inputs._replace(x=x, up=up, dy=dy), _unquantized(spec))
     assert wide.plain is not None
-    return _quantize_value(wide.plain.astype(x.dtype), wide.dbias, bounds, spec)
+    return _quantize_value(wide.plain.astype(inputs.x.dtype), wide.dbias, inputs.bounds, spec)
 
 
-def _quantize_unaligned_halves(
-    x: jax.Array, dy: jax.Array | None, bounds: jax.Array | None, spec: QuantizeSpec
-) -> QuantizeResult:
+def _quantize_unaligned_halves(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:
     """Split `x` into gate and up, so that each half gets its own padding.
 
     A gradient is joined before it is quantized, since the padding would shift its blocks.
     """
-    gate, up = jnp.split(x, 2, axis=-1)
-    if dy is None:
-        return _launch(gate, up, None, bounds, spec)
-    halves = [
-        _launch(gate, up, dy, bounds, _unquantized(spec)._replace(half=half))
-        for half in ("gate", "up")
-    ]
+    gate, up = jnp.split(inputs.x, 2, axis=-1)
+    inputs = inputs._replace(x=gate, up=up)
+    if inputs.dy is None:
+        return _launch(inputs, spec)
+    halves = [_launch(inputs, _unquantized(spec)._replace(half=half)) for half in HALVES]
     joint = jax.tree.map(lambda *both: jnp.concatenate(both, axis=-1), *halves)
-    return _quantize_value(joint.plain, joint.dbias, bounds, spec)
+    return _quantize_value(joint.plain, joint.dbias, inputs.bounds, spec)
 
 
 def _launch(
-    x: jax.Array,
-    up: jax.Array | None,
-    dy: jax.Array | None,
-    bounds: jax.Array | None,
+    inputs: QuantizeInputs,
     spec: QuantizeSpec,
 ) -> QuantizeResult:
+    x, up, dy, bounds = inputs.x, inputs.up, inputs.dy, inputs.bounds
     halves_shrink = spec.activation and spec.activation.gated and up is None and dy is None
     batch, rows = 1 if bounds is not None else len(x), x.shape[-2]
     cols = x.shape[-1] // 2 if halves_shrink else x.shape[-1]
@@ -147,14 +135,14 @@ def _results(
         return {}
     batch, out_rows, length, scaled_groups = extent
     results = {axis: ShapeDtypeStruct((batch, out_rows, round_up(length, PIECE)), fmt.element)}
-    if fmt.recipe.has_group_scale:
+    if fmt.has_group_scale:
         results[f"{axis}_group_scale"] = ShapeDtypeStruct((groups,), F32)
     match fmt.block:
         case (_, None):
             results[f"{axis}_line_scale"] = ShapeDtypeStruct((scaled_groups, out_rows, 1), F32)
         case (int(height), int(width)):
             shape = (batch, ceil_div(out_rows, height), ceil_div(length, width))
-            results[f"{axis}_scale"] = ShapeDtypeStruct(shape, fmt.recipe.scale_dtype)
+            results[f"{axis}_scale"] = ShapeDtypeStruct(shape, fmt.scale_dtype)
     return results
 
 
@@ -180,7 +168,7 @@ def _format_attributes(axis: str, fmt: Format | None) -> dict[str, Any]:
         return {}
     height, width = fmt.block or (1, None)
     return {
-        f"{axis}_rule": fmt.recipe.rule,
+        f"{axis}_rule": fmt.rule,
         f"{axis}_block": np.int32(width or 0),
         f"{axis}_square": height > 1,
     }

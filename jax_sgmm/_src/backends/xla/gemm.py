@@ -14,7 +14,7 @@ from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.dequantization import dequantize_with_headroom
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.specs import GemmSpec
+from jax_sgmm._src.core.specs import GemmInputs, GemmSpec
 from jax_sgmm._src.core.tiles import TILE
 
 Step = Callable[[jax.Array, jax.Array], jax.Array]
@@ -88,10 +88,9 @@ def _finish(result: jax.Array, spec: GemmSpec) -> jax.Array:
     return result.astype(spec.out_dtype)
 
 
-def m_grouped_gemm(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
-) -> jax.Array:
+def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     """See `Backend.m_grouped_gemm`."""
+    a, b, bounds, bias = inputs.a, inputs.b, inputs.bounds, inputs.bias
     dtype = _accumulator_dtype(a, b, spec)
     rows, columns = len(a.data), b.data.shape[1 if b.layout is Layout.K_MAJOR else 2]
     height = _tile_height(rows, len(bounds))
@@ -133,10 +132,9 @@ def _tile_reader(
     return read
 
 
-def k_grouped_gemm(
-    a: Operand, b: Operand, bounds: jax.Array, bias: jax.Array | None, spec: GemmSpec
-) -> jax.Array:
+def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     """See `Backend.k_grouped_gemm`."""
+    a, b, bounds, bias = inputs.a, inputs.b, inputs.bounds, inputs.bias
     dtype = _accumulator_dtype(a, b, spec)
     tiled = Layout.TILED in (a.layout, b.layout)
     height = TILE if tiled else _tile_height(len(a.data), len(bounds))

@@ -16,8 +16,8 @@ from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.activation_math import fused_value
 from jax_sgmm._src.core.formats import E8M0
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import RECIPES, Format
-from jax_sgmm._src.core.specs import PackedSpec
+from jax_sgmm._src.core.recipes import MXFP8
+from jax_sgmm._src.core.specs import PackedInputs, PackedSpec, QuantizeResult
 from jax_sgmm._src.core.tiles import TILE
 
 
@@ -74,8 +74,7 @@ def _quantize_axis(stack: jax.Array, places: _Places, spec: PackedSpec, columnwi
     def orient(array: jax.Array) -> jax.Array:
         return array.mT if columnwise else array
 
-    recipe = RECIPES["mxfp8"]
-    parts = quantize_stack(orient(stack), Format(recipe, spec.element, recipe.stack_block))
+    parts = quantize_stack(orient(stack), MXFP8._replace(element=spec.element))
     assert parts.scale is not None
     # As bytes, since E8M0 has no zero to put after the last member.
     data, scale = (lax.bitcast_convert_type(part, jnp.uint8) for part in (parts.data, parts.scale))
@@ -86,13 +85,12 @@ def _quantize_axis(stack: jax.Array, places: _Places, spec: PackedSpec, columnwi
     return Parts(data.view(spec.element), scale.view(E8M0), None)
 
 
-def quantize_packed(
-    x: jax.Array, dy: jax.Array | None, members: jax.Array, spec: PackedSpec
-) -> tuple[Parts | None, Parts | None]:
+def quantize_packed(inputs: PackedInputs, spec: PackedSpec) -> QuantizeResult:
     """See `Backend.quantize_packed`."""
+    x, dy, members = inputs
     places = _places(members, x.size // TILE**2)
     value = scales.round_to(fused_value(spec.activation, x, None, dy), x.dtype)
     stack = _to_stack(value, places)
     rowwise = _quantize_axis(stack, places, spec, columnwise=False) if spec.rowwise else None
     columnwise = _quantize_axis(stack, places, spec, columnwise=True) if spec.columnwise else None
-    return rowwise, columnwise
+    return QuantizeResult(rowwise, columnwise)

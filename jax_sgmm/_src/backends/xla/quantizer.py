@@ -7,9 +7,9 @@ from jax_sgmm._src.backends.xla import scales
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.activation_math import fused_value
 from jax_sgmm._src.core.dequantization import expand_blocks
+from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm._src.core.recipes import Format
-from jax_sgmm._src.core.specs import QuantizeResult, QuantizeSpec
+from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 
 # The mesh axes that cut an array's rows, and those that cut its columns.
 Split = tuple[tuple[str, ...], tuple[str, ...]]
@@ -18,10 +18,6 @@ _UNSPLIT: Split = ((), ())
 
 def _over_shards(amax: jax.Array, axes: tuple[str, ...]) -> jax.Array:
     return jax.lax.pmax(amax, axes) if axes else amax
-
-
-def _spans_axis(fmt: Format) -> bool:
-    return fmt.block is not None and fmt.block[1] is None
 
 
 def _cast(values: jax.Array, fmt: Format, multiplier: jax.Array) -> jax.Array:
@@ -34,7 +30,7 @@ def _quantize_blocks(values: jax.Array, fmt: Format, axes: tuple[str, ...] = ())
     """Quantize along the last axis, which `axes` cut, for a recipe with block scales alone."""
     assert fmt.block is not None
     amax = scales.block_amax(values, fmt.block)
-    amax = _over_shards(amax, axes) if _spans_axis(fmt) else amax
+    amax = _over_shards(amax, axes) if fmt.scale_spans_k else amax
     scale, multiplier = scales.block_scale(fmt, amax)
     return Parts(_cast(values, fmt, multiplier), scale, None)
 
@@ -53,7 +49,7 @@ def _quantize_groups(
 
 def quantize_stack(stack: jax.Array, fmt: Format, split: Split = _UNSPLIT) -> Parts:
     """Quantize each matrix of a float32 stack along its last axis."""
-    if not fmt.recipe.has_group_scale:
+    if not fmt.has_group_scale:
         return _quantize_blocks(stack, fmt, split[1])
     amax = _over_shards(scales.magnitude_bits(stack).max(axis=(1, 2)), split[0] + split[1])
     return _quantize_groups(stack, fmt, amax, amax[:, None, None])
@@ -69,7 +65,7 @@ def _group_amax(matrix: jax.Array, bounds: jax.Array, split: Split) -> jax.Array
 
 
 def _quantize_rowwise(matrix: jax.Array, bounds: jax.Array, fmt: Format, split: Split) -> Parts:
-    if not fmt.recipe.has_group_scale:
+    if not fmt.has_group_scale:
         return _quantize_blocks(matrix, fmt, split[1])
     amax = _group_amax(matrix, bounds, split)
     return _quantize_groups(matrix, fmt, amax, tiles.spread(amax, bounds, len(matrix))[:, None])
@@ -81,10 +77,10 @@ def _quantize_columnwise(matrix: jax.Array, bounds: jax.Array, fmt: Format, spli
     def per_tile(per_group: jax.Array) -> jax.Array:
         return tiles.spread(per_group, tiles.tile_bounds(bounds), len(tiled))
 
-    if fmt.recipe.has_group_scale:
+    if fmt.has_group_scale:
         amax = _group_amax(matrix, bounds, split)
         return _quantize_groups(tiled, fmt, amax, per_tile(amax)[:, None, None])
-    if not _spans_axis(fmt):
+    if not fmt.scale_spans_k:
         return _quantize_blocks(tiled, fmt)
     amax = _over_shards(_column_amax(scales.magnitude_bits(matrix), bounds), split[0])[:, :, None]
     scale, multiplier = scales.block_scale(fmt, amax)
@@ -97,16 +93,10 @@ def _sum_groups(value: jax.Array, bounds: jax.Array | None) -> jax.Array:
     return tiles.reduce_tiles(jnp.add, tiles.to_tiles(value, bounds).sum(axis=-1), bounds)
 
 
-def quantize(
-    x: jax.Array,
-    up: jax.Array | None,
-    dy: jax.Array | None,
-    bounds: jax.Array | None,
-    spec: QuantizeSpec,
-    split: Split = _UNSPLIT,
-) -> QuantizeResult:
+def quantize(inputs: QuantizeInputs, spec: QuantizeSpec, split: Split = _UNSPLIT) -> QuantizeResult:
     """See `Backend.quantize`. Scales that span the shards of `split` agree; `dbias` is local."""
-    value = fused_value(spec.activation, x, up, dy, spec.half)
+    x, bounds = inputs.x, inputs.bounds
+    value = fused_value(spec.activation, x, inputs.up, inputs.dy, spec.half)
     if bounds is not None:
         value = tiles.zero_dead_rows(value, bounds)
     rounded = value if spec.activation is None else scales.round_to(value, x.dtype)

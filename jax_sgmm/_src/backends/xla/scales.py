@@ -11,8 +11,7 @@ from jax import lax
 
 from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.dequantization import block_extent
-from jax_sgmm._src.core.formats import E4M3, E8M0, F32, Block
-from jax_sgmm._src.core.recipes import Format
+from jax_sgmm._src.core.formats import E4M3, E8M0, F32, Block, Format
 
 _FLOAT32 = np.finfo(np.float32)
 _MANTISSA_BITS = 23
@@ -77,9 +76,9 @@ def _exact_scale(amax: jax.Array, element: np.dtype) -> jax.Array:
 def _power_of_two(fmt: Format, amax: jax.Array) -> ScaleAndMultiplier:
     exact = magnitude_bits(_exact_scale(jnp.minimum(amax, _INFINITY_BITS), fmt.element))
     rounded_up = (exact + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS
-    exponent = jnp.clip(rounded_up, 1 if fmt.recipe.scale_dtype == F32 else 0, 254)
+    exponent = jnp.clip(rounded_up, 1 if fmt.scale_dtype == F32 else 0, 254)
     multiplier = _from_bits((254 - exponent) << _MANTISSA_BITS)
-    if fmt.recipe.scale_dtype == F32:
+    if fmt.scale_dtype == F32:
         return _nan_unless_finite(_from_bits(exponent << _MANTISSA_BITS), amax), multiplier
     code = jnp.where(amax < _INFINITY_BITS, exponent, _E8M0_NAN).astype(jnp.uint8)
     return lax.bitcast_convert_type(code, E8M0), multiplier
@@ -92,7 +91,8 @@ def _amax(fmt: Format, amax: jax.Array) -> ScaleAndMultiplier:
 
 def block_scale(fmt: Format, amax: jax.Array) -> ScaleAndMultiplier:
     """Each block's stored scale, and the float32 that its values are multiplied by."""
-    return {"power_of_two": _power_of_two, "amax": _amax}[fmt.recipe.rule](fmt, amax)
+    assert fmt.rule in ("power_of_two", "amax")
+    return (_power_of_two if fmt.rule == "power_of_two" else _amax)(fmt, amax)
 
 
 def _group_multiplier(fmt: Format, group_amax: jax.Array) -> jax.Array:
