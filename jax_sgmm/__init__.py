@@ -14,10 +14,13 @@ from jax_sgmm._src.backends import FallbackWarning
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core.activations import ClampedSwiGLU
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ClampedSwiGLU",
     "FallbackWarning",
     "Quantized",
+    "__version__",
     "grouped_dense",
     "interop",
     "moe_layer",

@@ -3,17 +3,16 @@
 import importlib.metadata
 import platform
 import sys
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmm import quantize, ragged_dot
+from jax_sgmm import __version__, quantize, ragged_dot
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.container import as_operand
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import RECIPES
+from jax_sgmm._src.core.recipes import RECIPES, RecipeName
 
 SIZES, ROWS, K, N = (70, 0, 150), 256, 192, 136
 # The relative error of a GEMM of normal values that quantization alone explains.
@@ -21,7 +20,7 @@ BOUNDS = {None: 0.005, "mxfp4": 0.25, "nvfp4": 0.25}
 FP8_BOUND = 0.08
 
 
-def _server(device: Any, recipe: str | None) -> str:
+def _server(device: jax.Device, recipe: RecipeName | None) -> str:
     """What multiplies tokens and weights of `recipe` on `device`."""
     if device.platform != "gpu" or cuda.obstacle():
         return "XLA"
@@ -37,7 +36,7 @@ def _server(device: Any, recipe: str | None) -> str:
     return "{} (tokens: {.value}; weights: {.value})".format(plan.kernel, *plan.conversions)
 
 
-def _error(device: Any, recipe: str | None) -> float:
+def _error(device: jax.Device, recipe: RecipeName | None) -> float:
     """The worst relative error among y, dx and dw, against NumPy."""
     rng = np.random.default_rng(0)
     shapes = (ROWS, K), (len(SIZES), K, N), (ROWS, N)
@@ -62,7 +61,7 @@ def _error(device: Any, recipe: str | None) -> float:
     return float(np.max(errors))
 
 
-def _report(device: Any) -> bool:
+def _report(device: jax.Device) -> bool:
     """Print a device's lines, and return whether it passed."""
     capability = getattr(device, "compute_capability", None)
     print(f"\n{device}: {device.device_kind}", end="")
@@ -78,9 +77,10 @@ def _report(device: Any) -> bool:
 
 
 def main() -> None:
-    names = ("jax_sgmm", "jax", "jaxlib", "numpy")
+    names = ("jax", "jaxlib", "numpy")
     found = (one for name in names for one in importlib.metadata.distributions(name=name))
-    versions = {"Python": platform.python_version()} | {one.name: one.version for one in found}
+    versions = {"Python": platform.python_version(), "jax_sgmm": __version__}
+    versions |= {one.name: one.version for one in found}
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     obstacle = cuda.obstacle()
     print(f"CUDA kernels: {f'not usable, since {obstacle}' if obstacle else 'loaded'}")

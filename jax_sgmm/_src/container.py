@@ -24,6 +24,7 @@ from jax_sgmm._src.core.formats import (
     Format,
 )
 from jax_sgmm._src.core.gradient_guards import constant, rounded_from
+from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.operands import Layout, Operand, Parts
 from jax_sgmm._src.core.tiles import TILE
 
@@ -52,6 +53,13 @@ class Quantized:
         block: `(r, k)`, where `k=None` stands for the whole contracted axis.
         group_scale: A scalar, `[G]`, or for a stack `[G, R]`.
         group_sizes: Splits the R rows of a matrix into groups.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import Quantized
+        >>> data = jnp.ones((1, 4), jnp.float8_e4m3fn)
+        >>> Quantized(data, jnp.array([[2.0, 3.0]]), block=(1, 2)).dequantize().tolist()
+        [[2.0, 2.0, 3.0, 3.0]]
     """
 
     data: jax.Array
@@ -68,7 +76,7 @@ class Quantized:
         *,
         block: Block | None = None,
         group_scale: ArrayLike | None = None,
-        group_sizes: Any = None,
+        group_sizes: Integers | None = None,
     ) -> None:
         elements = checks.typed_array("data", data, tuple(ELEMENTS))
         checks.check_rank("data", elements.shape, "[R, K]", "[G, R, K]")
@@ -227,7 +235,7 @@ def check_block(block: Any) -> Block | None:
     return int(block[0]), None if block[1] is None else int(block[1])
 
 
-def _check_sizes(group_sizes: Any, shape: tuple[int, ...]) -> Any:
+def _check_sizes(group_sizes: Integers | None, shape: tuple[int, ...]) -> Any:
     if group_sizes is None:
         return None
     if len(shape) == 3:
@@ -342,11 +350,12 @@ def _stored_value(quantized: Quantized, dtype: np.dtype) -> jax.Array:
     length = structure_of(quantized).ragged_length
     shape = (quantized.mT if structure_of(quantized).transposed else quantized).shape
 
-    def compute(operand: Operand, bounds: Any) -> jax.Array:
+    def compute(operand: Operand, bounds: jax.Array | None) -> jax.Array:
         if 0 in shape or (bounds is not None and len(bounds) == 0):
             return jnp.zeros(shape, dtype)
         value = dequantization.dequantize(operand, dtype, bounds)
         if length is not None:
+            assert bounds is not None
             return tiles.from_tiles(value, bounds, length).T
         return value if bounds is None else tiles.zero_dead_rows(value, bounds)
 

@@ -1,6 +1,6 @@
 """Expert weights of public checkpoints, which store `[out, in]`, as right operands `[G, K, N]`."""
 
-from typing import Any
+from typing import Any, Literal, overload
 
 from jax.typing import ArrayLike
 
@@ -20,6 +20,13 @@ def from_fp8_blocks(
         weight: FP8 `[G, N, K]`.
         weight_scale_inv: One scale for each block. It multiplies, despite its name.
         block: The extent of a block along N and K.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> weight = jnp.ones((2, 128, 256), jnp.float8_e4m3fn)
+        >>> interop.from_fp8_blocks(weight, jnp.ones((2, 1, 2))).shape
+        (2, 256, 128)
     """
     data = checks.typed_array("weight", weight, FP8)
     checks.check_rank("weight", data.shape, "[G, N, K]")
@@ -32,7 +39,27 @@ def from_fp8_blocks(
     return Quantized(data, scale, block=extent).mT
 
 
-def from_mxfp4(blocks: ArrayLike, scales: ArrayLike, *, interleaved: bool = False) -> Any:
+@overload
+def from_mxfp4(
+    blocks: ArrayLike, scales: ArrayLike, *, interleaved: Literal[False] = ...
+) -> Quantized: ...
+
+
+@overload
+def from_mxfp4(
+    blocks: ArrayLike, scales: ArrayLike, *, interleaved: Literal[True]
+) -> tuple[Quantized, Quantized]: ...
+
+
+@overload
+def from_mxfp4(
+    blocks: ArrayLike, scales: ArrayLike, *, interleaved: bool
+) -> Quantized | tuple[Quantized, Quantized]: ...
+
+
+def from_mxfp4(
+    blocks: ArrayLike, scales: ArrayLike, *, interleaved: bool = False
+) -> Quantized | tuple[Quantized, Quantized]:
     """The MXFP4 weights of gpt-oss.
 
     Args:
@@ -42,6 +69,14 @@ def from_mxfp4(blocks: ArrayLike, scales: ArrayLike, *, interleaved: bool = Fals
 
     Returns:
         A `Quantized`, or if `interleaved` a tuple `(gate, up)` of them. Split the bias likewise.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> blocks, scales = jnp.zeros((2, 8, 1, 16), "uint8"), jnp.full((2, 8, 1), 127, "uint8")
+        >>> gate, up = interop.from_mxfp4(blocks, scales, interleaved=True)
+        >>> gate.shape
+        (2, 32, 4)
     """
     packed, scale = (
         checks.typed_array("blocks", blocks, (BYTE,)),
@@ -62,7 +97,8 @@ def from_mxfp4(blocks: ArrayLike, scales: ArrayLike, *, interleaved: bool = Fals
         raise ValueError(f"interleaved=True needs an even N, but blocks has N = {n}")
     # Unlike a strided index, this works where N is sharded.
     pairs = [array.reshape(count, n // 2, 2, *array.shape[2:]) for array in (packed, scale)]
-    return tuple(weights(*(array[:, :, half] for array in pairs)) for half in (0, 1))
+    gate, up = (weights(*(array[:, :, half] for array in pairs)) for half in (0, 1))
+    return gate, up
 
 
 def from_nvfp4(weight: ArrayLike, weight_scale: ArrayLike, weight_scale_2: ArrayLike) -> Quantized:
@@ -72,6 +108,13 @@ def from_nvfp4(weight: ArrayLike, weight_scale: ArrayLike, weight_scale_2: Array
         weight: uint8 `[G, N, K/2]`.
         weight_scale: E4M3 `[G, N, K/16]`, or its bytes.
         weight_scale_2: `[G]`, or `[G, N]` where fused gate and up halves each have their own.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> weight, scale = jnp.zeros((2, 4, 8), "uint8"), jnp.ones((2, 4, 1), jnp.float8_e4m3fn)
+        >>> interop.from_nvfp4(weight, scale, jnp.ones(2)).shape
+        (2, 16, 4)
     """
     packed = checks.typed_array("weight", weight, (BYTE,))
     checks.check_rank("weight", packed.shape, "[G, N, K/2]")

@@ -1,7 +1,7 @@
 """Transformer Engine's MXFP8 form for members that differ in both dimensions."""
 
 import functools
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +12,57 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_sgmm._src import ops
 from jax_sgmm._src.api.quantization import check_axes
 from jax_sgmm._src.core import checks, groups, meshes
-from jax_sgmm._src.core.activations import find_activation
+from jax_sgmm._src.core.activations import ActivationName, find_activation
 from jax_sgmm._src.core.formats import E4M3, FP8
+from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.specs import PackedInputs, PackedSpec
 from jax_sgmm._src.core.tiles import TILE
+
+Packed = tuple[jax.Array, jax.Array]  # data and scale
 
 _BLOCK = 32
 _MAX_SIZE = checks.MAX_DIMENSION * TILE  # runs of TILE elements are counted in 32 bits
 
 
+@overload
 def quantize_packed(
     flat: ArrayLike,
-    rows: Any,
-    cols: Any,
+    rows: Integers,
+    cols: Integers,
+    *,
+    axis: int = ...,
+    activation: ActivationName | None = ...,
+    x: ArrayLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    swizzle: bool = ...,
+) -> Packed: ...
+
+
+@overload
+def quantize_packed(
+    flat: ArrayLike,
+    rows: Integers,
+    cols: Integers,
+    *,
+    axis: tuple[int, ...],
+    activation: ActivationName | None = ...,
+    x: ArrayLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    swizzle: bool = ...,
+) -> tuple[Packed, ...]: ...
+
+
+def quantize_packed(
+    flat: ArrayLike,
+    rows: Integers,
+    cols: Integers,
     *,
     axis: int | tuple[int, ...] = -1,
-    activation: str | None = None,
+    activation: ActivationName | None = None,
     x: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     swizzle: bool = False,
-) -> Any:
+) -> Packed | tuple[Packed, ...]:
     """Quantize to MXFP8 row-major `rows[g] x cols[g]` members that follow one another in `flat`.
 
     A member whose dimensions are negative or not multiples of 128, or that would overrun `flat`,
@@ -51,6 +82,13 @@ def quantize_packed(
         `(data, scale)`, or a tuple of such pairs for a tuple of axes. `data` keeps the layout of
         `flat`. `scale` is flat E8M0: each member's `[rows, cols/32]` or `[rows/32, cols]`, or with
         `swizzle` the tiles of `[rows, cols/32]` or `[cols, rows/32]`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> data, scale = interop.quantize_packed(jnp.ones(128 * 256), rows=[128], cols=[256])
+        >>> data.shape, scale.shape
+        ((32768,), (1024,))
     """
     values, function = _check_flat("flat", flat), find_activation(activation)
     if function is not None and function.gated:
@@ -82,7 +120,7 @@ def _check_flat(name: str, value: Any) -> Any:
     return array
 
 
-def _in_tiles(name: str, value: Any, capacity: int) -> Any:
+def _in_tiles(name: str, value: Integers, capacity: int) -> Any:
     """Int32 dimensions in tiles: -1 for an illegal one, and at most one more than can fit."""
     lengths = groups.integers(name, value)
     if lengths.ndim != 1:

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_sgmm._src.api import matmul
 from jax_sgmm._src.core import checks, groups, meshes
 from jax_sgmm._src.core.formats import ELEMENTS
-from jax_sgmm.interop.scaling import Scales, Side, check_scales, to_quantized
+from jax_sgmm._src.core.groups import Integers
+from jax_sgmm.interop.scaling import Choice, Scales, Side, check_scales, to_quantized
 from jax_sgmm.interop.storage import BYTE, unpack_fp4
 
 Shape = tuple[int, ...]
@@ -22,14 +23,14 @@ Shape = tuple[int, ...]
 def scaled_grouped_mm(
     mat_a: ArrayLike,
     mat_b: ArrayLike,
-    scale_a: Any,
-    scale_recipe_a: Any,
-    scale_b: Any,
-    scale_recipe_b: Any,
-    swizzle_a: Any = None,
-    swizzle_b: Any = None,
+    scale_a: ArrayLike | Sequence[ArrayLike],
+    scale_recipe_a: Choice | Sequence[Choice],
+    scale_b: ArrayLike | Sequence[ArrayLike],
+    scale_recipe_b: Choice | Sequence[Choice],
+    swizzle_a: Choice | Sequence[Choice] | None = None,
+    swizzle_b: Choice | Sequence[Choice] | None = None,
     bias: ArrayLike | None = None,
-    offs: Any = None,
+    offs: Integers | None = None,
     output_dtype: DTypeLike | None = jnp.bfloat16,
     contraction_dim: Sequence[int] | None = (),
     use_fast_accum: bool = False,
@@ -45,6 +46,14 @@ def scaled_grouped_mm(
         offs: The end of each group along the split axis. Two stacks take none.
         output_dtype: bfloat16 (also for None), float16 or float32.
         contraction_dim: Empty, None, or `(-1, -2)`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> a, b = jnp.ones((2, 4), jnp.float8_e4m3fn), jnp.ones((2, 4, 1), jnp.float8_e4m3fn)
+        >>> kind = interop.ScalingType.TensorWise
+        >>> interop.scaled_grouped_mm(a, b, 2.0, kind, 3.0, kind, offs=[1, 2]).tolist()
+        [[24.0], [24.0]]
     """
     a, a_shape = _check_matrix("mat_a", mat_a, -1, "[M, K]", "[G, M, K]")
     b, b_shape = _check_matrix("mat_b", mat_b, -2, "[K, N]", "[G, K, N]")
@@ -75,7 +84,7 @@ def _check_matrix(name: str, value: Any, k_axis: int, *layouts: str) -> tuple[An
     return array, (*others, k)
 
 
-def _sizes_from_ends(offs: Any, a: Shape, b: Shape) -> Any:
+def _sizes_from_ends(offs: Integers | None, a: Shape, b: Shape) -> Any:
     if len(a) == len(b) == 3:
         if offs is not None:
             raise ValueError("mat_a and mat_b are both stacks, which take no offs; leave it out")

@@ -37,6 +37,9 @@ class SwizzleType(enum.IntEnum):
     SWIZZLE_32_4_4 = 1
 
 
+# PyTorch's own enums and plain integers stand for the members above.
+Choice = int | enum.Enum
+
 _BLOCKS: dict[ScalingType, Block] = {
     ScalingType.RowWise: (1, None),
     ScalingType.BlockWise1x16: (1, 16),

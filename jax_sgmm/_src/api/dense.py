@@ -5,10 +5,23 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from jax_sgmm._src.api.types import (
+    Bias,
+    Biases,
+    MlpQuantizedWeights,
+    QuantizedWeights,
+    Weight,
+    Weights,
+)
 from jax_sgmm._src.api.weights import Names, check_stage
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.activations import Activation, ClampedSwiGLU, find_activation
-from jax_sgmm._src.core.recipes import TrainingFormats, float_dtypes, optional_formats
+from jax_sgmm._src.core.activations import (
+    Activation,
+    ActivationLike,
+    find_activation,
+)
+from jax_sgmm._src.core.groups import Integers
+from jax_sgmm._src.core.recipes import RecipeName, TrainingFormats, float_dtypes, optional_formats
 from jax_sgmm._src.layers.chain import Chain
 from jax_sgmm._src.layers.dense import run_dense
 from jax_sgmm._src.layers.stages import Branch, Stage, expert_count
@@ -16,14 +29,14 @@ from jax_sgmm._src.layers.stages import Branch, Stage, expert_count
 
 def grouped_dense(
     x: ArrayLike,
-    w: Any,
-    group_sizes: Any,
+    w: Weights,
+    group_sizes: Integers,
     *,
-    bias: Any = None,
-    activation: str | ClampedSwiGLU | None = None,
-    recipe: str | None = "blockwise",
-    group_offset: Any = None,
-    w_quantized: Any = None,
+    bias: Biases | None = None,
+    activation: ActivationLike | None = None,
+    recipe: RecipeName | None = "blockwise",
+    group_offset: Integers | None = None,
+    w_quantized: QuantizedWeights | None = None,
 ) -> jax.Array:
     """`activation(x[m] @ w[g] + bias[g])` for each row m of each group g, in the dtype of `x`.
 
@@ -36,10 +49,18 @@ def grouped_dense(
         recipe: How to quantize the operands of the three GEMMs, or None not to.
         group_offset: The group that `w[0]` serves, if `group_sizes` covers more than `w`.
         w_quantized: `quantize_weights(w, recipe)`, to save quantizing `w` again.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import grouped_dense
+        >>> x, w = jnp.ones((3, 4)), jnp.ones((2, 4, 8))
+        >>> grouped_dense(x, w, [1, 2], activation="reglu")[0].tolist()
+        [16.0, 16.0, 16.0, 16.0]
     """
     formats, tokens = check_tokens(x, recipe)
     function, names = find_activation(activation), Names("w", "bias", "w_quantized")
-    stage, _ = check_stage(names, Branch(w, bias, w_quantized), tokens.shape[1], function, formats)
+    unchecked = Branch._make((w, bias, w_quantized))
+    stage, _ = check_stage(names, unchecked, tokens.shape[1], function, formats)
     sizes = groups.check_sizes(group_sizes, len(tokens))
     offset = groups.check_offset(group_offset, sizes, "w", expert_count((stage,)))
     return run_dense(Chain("grouped_dense", (function,), formats), tokens, (stage,), sizes, offset)
@@ -47,16 +68,16 @@ def grouped_dense(
 
 def moe_mlp(
     x: ArrayLike,
-    w_in: Any,
-    w_out: Any,
-    group_sizes: Any,
+    w_in: Weights,
+    w_out: Weight,
+    group_sizes: Integers,
     *,
-    b_in: Any = None,
-    b_out: Any = None,
-    activation: str | ClampedSwiGLU | None = "swiglu",
-    recipe: str | None = "blockwise",
-    group_offset: Any = None,
-    w_quantized: Any = None,
+    b_in: Biases | None = None,
+    b_out: Bias | None = None,
+    activation: ActivationLike | None = "swiglu",
+    recipe: RecipeName | None = "blockwise",
+    group_offset: Integers | None = None,
+    w_quantized: MlpQuantizedWeights | None = None,
 ) -> jax.Array:
     """Two `grouped_dense` layers, with the activation fused into the quantization between them.
 
@@ -74,6 +95,13 @@ def moe_mlp(
         recipe: How to quantize the operands of the six GEMMs, or None not to.
         group_offset: The group that the first expert serves, if `group_sizes` covers more.
         w_quantized: The results of `quantize_weights` for `w_in` and for `w_out`, as a tuple.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import moe_mlp
+        >>> x, w_in, w_out = jnp.ones((3, 4)), jnp.ones((2, 4, 8)), jnp.ones((2, 8, 4))
+        >>> moe_mlp(x, w_in, w_out, [1, 2], activation="relu")[:, 0].tolist()
+        [32.0, 32.0, 32.0]
     """
     formats, tokens = check_tokens(x, recipe)
     chain, stages = check_mlp(
@@ -84,7 +112,7 @@ def moe_mlp(
     return run_dense(chain, tokens, stages, sizes, offset)
 
 
-def check_tokens(x: Any, recipe: Any) -> tuple[TrainingFormats | None, Any]:
+def check_tokens(x: ArrayLike, recipe: RecipeName | None) -> tuple[TrainingFormats | None, Any]:
     """The formats of `recipe`, and `x` as an array that they apply to."""
     formats = optional_formats(recipe)
     x = checks.typed_array("x", x, float_dtypes(formats))
@@ -97,7 +125,7 @@ def check_mlp(
     weights: Any,
     biases: Any,
     prepared: Any,
-    activation: Any,
+    activation: ActivationLike | None,
     formats: TrainingFormats | None,
 ) -> tuple[Chain, tuple[Stage, Stage]]:
     """The two stages of an MLP on rows like `x`."""

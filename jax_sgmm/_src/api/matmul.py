@@ -14,6 +14,7 @@ from jax_sgmm._src.container import (
     structure_of,
 )
 from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.specs import GemmSpec
 from jax_sgmm._src.layers.matmul import Matrix, run_matmul, split_length
 
@@ -21,10 +22,10 @@ from jax_sgmm._src.layers.matmul import Matrix, run_matmul, split_length
 def scaled_grouped_mm(
     a: ArrayLike | Quantized,
     b: ArrayLike | Quantized,
-    group_sizes: Any = None,
+    group_sizes: Integers | None = None,
     *,
     bias: ArrayLike | None = None,
-    group_offset: Any = None,
+    group_offset: Integers | None = None,
     out_dtype: DTypeLike | None = jnp.bfloat16,
     fast_accum: bool = False,
 ) -> jax.Array:
@@ -47,6 +48,13 @@ def scaled_grouped_mm(
         group_offset: In the first form, the group that `b[0]` serves.
         out_dtype: bfloat16 (also for None), float16 or float32.
         fast_accum: Lets the tensor cores' short accumulator run over the whole contraction.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import quantize, scaled_grouped_mm
+        >>> x, w = jnp.ones((3, 4)), jnp.ones((2, 4, 8))
+        >>> scaled_grouped_mm(quantize(x), quantize(w, axis=1), [1, 2])[:, 0].tolist()
+        [4.0, 4.0, 4.0]
     """
     left, right = (
         check_operand("a", a, "[M, K]", "[G, M, K]"),
@@ -94,7 +102,9 @@ def check_operand(
     return operand
 
 
-def _check_groups(a: Matrix, b: Matrix, group_sizes: Any, group_offset: Any) -> tuple[Any, Any]:
+def _check_groups(
+    a: Matrix, b: Matrix, group_sizes: Integers | None, group_offset: Integers | None
+) -> tuple[Any, Any]:
     ranks, shapes = (a.ndim, b.ndim), f"a of shape {a.shape} and b of shape {b.shape}"
     if group_offset is not None and ranks != (2, 3):
         raise ValueError(f"group_offset needs a [M, K] and b [G, K, N], but got {shapes}")

@@ -1,6 +1,6 @@
 """`moe_layer`, the dropless mixture-of-experts layer."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -8,26 +8,29 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.api.dense import check_mlp, check_tokens
+from jax_sgmm._src.api.types import Bias, Biases, MlpQuantizedWeights, Weight, Weights
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.activations import ClampedSwiGLU
+from jax_sgmm._src.core.activations import ActivationLike
+from jax_sgmm._src.core.groups import Integers
+from jax_sgmm._src.core.recipes import RecipeName
 from jax_sgmm._src.layers.moe import LARGEST_ID, run_moe
 
 
 def moe_layer(
     x: ArrayLike,
-    expert_ids: Any,
+    expert_ids: ArrayLike | Sequence[Integers],
     gates: ArrayLike,
-    w_in: Any,
-    w_out: Any,
+    w_in: Weights,
+    w_out: Weight,
     *,
-    b_in: Any = None,
-    b_out: Any = None,
-    activation: str | ClampedSwiGLU | None = "swiglu",
-    recipe: str | None = "blockwise",
+    b_in: Biases | None = None,
+    b_out: Bias | None = None,
+    activation: ActivationLike | None = "swiglu",
+    recipe: RecipeName | None = "blockwise",
     axis_name: Hashable | None = None,
-    w_quantized: Any = None,
+    w_quantized: MlpQuantizedWeights | None = None,
 ) -> jax.Array:
-    """For each token t, the sum over j of `gates[t, j]` times expert `expert_ids[t, j]` of it.
+    """Send each token through its k experts, and add their outputs weighted by `gates`.
 
     No token is dropped. The experts are those of `moe_mlp`, which describes the other arguments.
 
@@ -37,6 +40,14 @@ def moe_layer(
         gates: Weights `[T, k]`, used as given.
         axis_name: Inside `shard_map`, the mesh axis over which both the tokens and the experts
             are split. Ids then count the experts of all devices.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import moe_layer
+        >>> x, w_in, w_out = jnp.ones((3, 4)), jnp.ones((2, 4, 8)), jnp.ones((2, 8, 4))
+        >>> ids, gates = jnp.array([[1], [0], [1]]), jnp.array([[1.0], [0.5], [0.25]])
+        >>> moe_layer(x, ids, gates, w_in, w_out, activation="relu")[:, 0].tolist()
+        [32.0, 16.0, 8.0]
     """
     formats, tokens = check_tokens(x, recipe)
     chain, stages = check_mlp(

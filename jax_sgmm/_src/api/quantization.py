@@ -1,33 +1,69 @@
 """`quantize`, `quantize_grad` and `quantize_weights`."""
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sgmm._src.container import check_block
+from jax_sgmm._src.api.types import WeightPair
+from jax_sgmm._src.container import Quantized, check_block
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.activations import ClampedSwiGLU, find_activation, output_width
+from jax_sgmm._src.core.activations import (
+    ActivationLike,
+    find_activation,
+    output_width,
+)
+from jax_sgmm._src.core.checks import Box
 from jax_sgmm._src.core.formats import FP8, Block, Format
-from jax_sgmm._src.core.recipes import FormatPair, find_recipe
+from jax_sgmm._src.core.groups import Integers
+from jax_sgmm._src.core.recipes import FormatPair, RecipeName, find_recipe
 from jax_sgmm._src.core.specs import QuantizeSpec
 from jax_sgmm._src.layers.quantization import run_quantize
 
 
+@overload
 def quantize(
     x: ArrayLike,
-    recipe: str = "blockwise",
-    group_sizes: Any = None,
+    recipe: RecipeName = ...,
+    group_sizes: Integers | None = ...,
+    *,
+    axis: int = ...,
+    activation: ActivationLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    block: Block | None = ...,
+    differentiable: bool = ...,
+) -> Quantized: ...
+
+
+@overload
+def quantize(
+    x: ArrayLike,
+    recipe: RecipeName = ...,
+    group_sizes: Integers | None = ...,
+    *,
+    axis: tuple[int, ...],
+    activation: ActivationLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    block: Block | None = ...,
+    differentiable: bool = ...,
+) -> tuple[Quantized, ...]: ...
+
+
+def quantize(
+    x: ArrayLike,
+    recipe: RecipeName = "blockwise",
+    group_sizes: Integers | None = None,
     *,
     axis: int | tuple[int, ...] = -1,
-    activation: str | ClampedSwiGLU | None = None,
+    activation: ActivationLike | None = None,
     dtype: DTypeLike | None = None,
     block: Block | None = None,
     differentiable: bool = False,
-) -> Any:
+) -> Quantized | tuple[Quantized, ...]:
     """Quantize `activation(x)` for a GEMM that contracts `axis`.
 
     Args:
@@ -42,6 +78,12 @@ def quantize(
 
     Returns:
         A `Quantized`, or a tuple of them for a tuple of axes.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import Quantized, quantize
+        >>> quantize(jnp.ones((4, 256)))
+        Quantized(data=float8_e4m3fn[4, 256], scale=float32[4, 2], block=(1, 128))
     """
     formats, function = find_recipe(recipe), find_activation(activation)
     x, sizes = _check_input("x", x, group_sizes)
@@ -58,17 +100,73 @@ def quantize(
     return results if isinstance(axis, tuple | list) else results[0]
 
 
+@overload
 def quantize_grad(
     dy: ArrayLike,
-    recipe: str = "blockwise",
-    group_sizes: Any = None,
+    recipe: RecipeName = ...,
+    group_sizes: Integers | None = ...,
+    *,
+    axis: int = ...,
+    activation: ActivationLike | None = ...,
+    x: ArrayLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    dbias: Literal[True] = ...,
+) -> tuple[Quantized, jax.Array]: ...
+
+
+@overload
+def quantize_grad(
+    dy: ArrayLike,
+    recipe: RecipeName = ...,
+    group_sizes: Integers | None = ...,
+    *,
+    axis: tuple[int, ...],
+    activation: ActivationLike | None = ...,
+    x: ArrayLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    dbias: Literal[True] = ...,
+) -> tuple[tuple[Quantized, ...], jax.Array]: ...
+
+
+@overload
+def quantize_grad(
+    dy: ArrayLike,
+    recipe: RecipeName = ...,
+    group_sizes: Integers | None = ...,
+    *,
+    axis: int = ...,
+    activation: ActivationLike | None = ...,
+    x: ArrayLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    dbias: bool,
+) -> tuple[Quantized, jax.Array | None]: ...
+
+
+@overload
+def quantize_grad(
+    dy: ArrayLike,
+    recipe: RecipeName = ...,
+    group_sizes: Integers | None = ...,
+    *,
+    axis: tuple[int, ...],
+    activation: ActivationLike | None = ...,
+    x: ArrayLike | None = ...,
+    dtype: DTypeLike | None = ...,
+    dbias: bool,
+) -> tuple[tuple[Quantized, ...], jax.Array | None]: ...
+
+
+def quantize_grad(
+    dy: ArrayLike,
+    recipe: RecipeName = "blockwise",
+    group_sizes: Integers | None = None,
     *,
     axis: int | tuple[int, ...] = -1,
-    activation: str | ClampedSwiGLU | None = None,
+    activation: ActivationLike | None = None,
     x: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
     dbias: bool = True,
-) -> tuple[Any, jax.Array | None]:
+) -> tuple[Quantized | tuple[Quantized, ...], jax.Array | None]:
     """Quantize a gradient in the recipe's gradient format, and sum it over each group.
 
     The gradient is `dy`, or given `activation` and its input `x`, the gradient with respect to
@@ -76,6 +174,13 @@ def quantize_grad(
 
     Returns:
         `(quantized, dbias)`, where `dbias` is float32 `[G, C]`, or None with `dbias=False`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import quantize_grad
+        >>> dy, dbias = quantize_grad(jnp.ones((3, 2)), "tensorwise", [1, 2])
+        >>> dy.data.dtype.name, dbias.tolist()
+        ('float8_e5m2', [[1.0, 1.0], [2.0, 2.0]])
     """
     formats, function = find_recipe(recipe), find_activation(activation)
     dy, sizes = _check_input("dy", dy, group_sizes)
@@ -98,26 +203,45 @@ def quantize_grad(
     return results if isinstance(axis, tuple | list) else results[0], sums
 
 
-def quantize_weights(w: Any, recipe: str = "blockwise") -> Any:
+@overload
+def quantize_weights(w: ArrayLike | Box, recipe: RecipeName = ...) -> WeightPair: ...
+
+
+@overload
+def quantize_weights(
+    w: Sequence[ArrayLike | Box], recipe: RecipeName = ...
+) -> tuple[WeightPair, ...]: ...
+
+
+def quantize_weights(
+    w: ArrayLike | Box | Sequence[ArrayLike | Box], recipe: RecipeName = "blockwise"
+) -> WeightPair | tuple[WeightPair, ...]:
     """Quantize weights `[G, K, N]` once, to pass to the layers as `w_quantized`.
 
     Returns:
         `(forward, backward)`: the right operands of `x @ w` and of `dy @ w.mT`, with no gradient.
         For a tuple `(gate, up)` of weights, one such pair for each.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import quantize_weights
+        >>> forward, backward = quantize_weights(jnp.ones((2, 4, 8)))
+        >>> forward.shape, backward.shape
+        ((2, 4, 8), (2, 8, 4))
     """
-    w = checks.unwrap(w)
-    if checks.is_halves(w):
-        return tuple(quantize_weights(half, recipe) for half in w)
-    formats, w = find_recipe(recipe), checks.typed_array("w", w, checks.FLOATS)
-    checks.check_rank("w", w.shape, "[G, K, N]")
+    given = checks.unwrap(w)
+    if checks.is_halves(given):
+        return tuple(quantize_weights(half, recipe) for half in given)
+    formats, stack = find_recipe(recipe), checks.typed_array("w", given, checks.FLOATS)
+    checks.check_rank("w", stack.shape, "[G, K, N]")
     spec = QuantizeSpec(rowwise=formats.dgrad.b, columnwise=formats.forward.b)
     (forward, backward), _ = run_quantize(
-        lax.stop_gradient(w), None, None, spec, (False, True), False
+        lax.stop_gradient(stack), None, None, spec, (False, True), False
     )
     return forward, backward.mT
 
 
-def _check_input(name: str, array: Any, group_sizes: Any) -> tuple[Any, Any]:
+def _check_input(name: str, array: Any, group_sizes: Integers | None) -> tuple[Any, Any]:
     array = checks.typed_array(name, array, checks.FLOATS)
     checks.check_rank(name, array.shape, "[M, C]", "[G, R, C]")
     if group_sizes is None:
@@ -130,7 +254,7 @@ def _check_input(name: str, array: Any, group_sizes: Any) -> tuple[Any, Any]:
     return array, groups.check_sizes(group_sizes, len(array))
 
 
-def check_axes(axis: Any, ndim: int) -> tuple[bool, ...]:
+def check_axes(axis: int | Sequence[int], ndim: int) -> tuple[bool, ...]:
     """For each axis that was asked for, whether it is the last."""
     axes = tuple(axis) if isinstance(axis, tuple | list) else (axis,)
     if not all(isinstance(one, numbers.Integral) for one in axes):

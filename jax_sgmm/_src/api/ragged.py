@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.recipes import float_dtypes, optional_formats
+from jax_sgmm._src.core.groups import Integers
+from jax_sgmm._src.core.recipes import RecipeName, float_dtypes, optional_formats
 from jax_sgmm._src.core.specs import GemmSpec
 from jax_sgmm._src.layers.ragged import run_ragged_dot
 from jax_sgmm._src.ops import Gemm, Mode
@@ -18,13 +20,13 @@ from jax_sgmm._src.ops import Gemm, Mode
 def ragged_dot(
     lhs: ArrayLike,
     rhs: ArrayLike | Quantized,
-    group_sizes: Any,
+    group_sizes: Integers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    group_offset: Any = None,
-    out_sharding: Any = None,
+    group_offset: Integers | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     *,
-    recipe: str | None = "blockwise",
+    recipe: RecipeName | None = "blockwise",
 ) -> jax.Array:
     """`lhs[m] @ rhs[g]` for each row m of each group g, quantizing in every derivative too.
 
@@ -38,6 +40,13 @@ def ragged_dot(
         group_offset: The group that `rhs[0]` serves, if `group_sizes` covers more than `rhs`.
         out_sharding: The result's sharding on Explicit mesh axes.
         recipe: How to quantize the operands, or None not to.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import ragged_dot
+        >>> x, w = jnp.ones((3, 4)), jnp.ones((2, 4, 8))
+        >>> ragged_dot(x, w, [1, 1])[:, 0].tolist()  # the last row is in no group
+        [4.0, 4.0, 0.0]
     """
     formats = optional_formats(recipe)
     dtypes = float_dtypes(formats)

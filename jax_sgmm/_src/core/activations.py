@@ -3,10 +3,12 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from jax_sgmm._src.core import checks
 
+ActivationName = Literal["gelu", "qgelu", "silu", "relu", "srelu"]
+GatedName = Literal["geglu", "qgeglu", "swiglu", "reglu", "sreglu", "clamped_swiglu"]
 Family = Literal["none", "swish", "sigmoid", "relu", "squared_relu"]
 Half = Literal["gate", "up"]
 HALVES: tuple[Half, ...] = ("gate", "up")
@@ -32,6 +34,13 @@ class ClampedSwiGLU:
     """The gated activation of gpt-oss: `p' * sigmoid(alpha * p') * q'`.
 
     Here `p' = min(p, limit)` and `q' = clip(q, -limit, limit) + offset`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import ClampedSwiGLU, quantize
+        >>> x = jnp.array([[100.0, 100.0]])  # p and q
+        >>> quantize(x, activation=ClampedSwiGLU(limit=3, alpha=10)).dequantize().tolist()
+        [[12.0]]
     """
 
     limit: float = 7.0
@@ -52,6 +61,9 @@ class ClampedSwiGLU:
 ClampedSwiGLU.__module__ = "jax_sgmm.activations"  # the name that pickles hold
 
 
+ActivationLike = ActivationName | GatedName | ClampedSwiGLU
+
+
 def _clamped(swiglu: ClampedSwiGLU) -> Activation:
     return Activation("sigmoid", swiglu.alpha, limit=swiglu.limit, offset=swiglu.offset, gated=True)
 
@@ -70,7 +82,7 @@ ACTIVATIONS = {
 }
 
 
-def find_activation(activation: Any) -> Activation | None:
+def find_activation(activation: object) -> Activation | None:
     """The activation that a user named."""
     if activation is None:
         return None

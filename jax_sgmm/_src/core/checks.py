@@ -1,7 +1,7 @@
 """The size limits, and the checks that every public function makes on its arrays."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,13 @@ FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 FLOATS_AND_DOUBLE = (*FLOATS, np.dtype(np.float64))
 
 
-def one_of(choices: Sequence[Any]) -> str:
+class Box(Protocol):
+    """A wrapper, such as a Flax variable, that stands for what it holds."""
+
+    def __jax_array__(self) -> Any: ...
+
+
+def one_of(choices: Sequence[object]) -> str:
     """`choices` in words, for an error message."""
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
@@ -87,7 +93,7 @@ def typed_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
     raise TypeError(f"{name} must have dtype {one_of(allowed)}, but has {array.dtype}; {remedy}")
 
 
-def _is_python_numbers(value: Any) -> bool:
+def _is_python_numbers(value: object) -> bool:
     """Whether `value` holds only Python numbers, which have no dtype of their own."""
     return all(type(leaf) in (int, float) for leaf in jax.tree.leaves(value))
 
@@ -100,7 +106,7 @@ def scale_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
     return typed_array(name, array, allowed)
 
 
-def is_halves(weight: Any) -> bool:
+def is_halves(weight: object) -> bool:
     """Whether `weight` is a sequence of stacks, as opposed to one stack in nested lists."""
     if not isinstance(weight, tuple | list) or not weight:
         return False

@@ -5,6 +5,8 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from jax_sgmm._src.core.meshes import Tree
+
 NO_GRADIENT_FOR_QUANTIZED = (
     "cannot differentiate with respect to the data or scales of a Quantized. Keep it out of the "
     "differentiated arguments and of the optimizer's parameters, and pass it as an argument of its "
@@ -13,7 +15,7 @@ NO_GRADIENT_FOR_QUANTIZED = (
 )
 
 
-def constant(tree: Any, message: str = NO_GRADIENT_FOR_QUANTIZED) -> Any:
+def constant(tree: Tree, message: str = NO_GRADIENT_FOR_QUANTIZED) -> Tree:
     """Return `tree`, but raise `message` if it is differentiated."""
 
     def refuse(primals: Any, tangents: Any) -> Any:

@@ -1,14 +1,18 @@
 """Group sizes: checking them on the host, and turning them into bounds on the device."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jax_sgmm._src.core import checks, meshes
+
+Integers = ArrayLike | Sequence[ArrayLike]  # as a user may give them
 
 # Up to here a masked sum over all pairs of groups is one small kernel; a scan is several.
 _PAIRWISE_GROUPS = 512
@@ -45,7 +49,7 @@ def clip_to_int32(values: Any, low: int, high: int) -> Any:
     return jnp.clip(values, max(low, jnp.iinfo(values.dtype).min), high).astype(jnp.int32)
 
 
-def check_sizes(group_sizes: Any, rows: int) -> Any:
+def check_sizes(group_sizes: Integers, rows: int) -> Any:
     """`group_sizes` as an array. Only sizes on the host can be checked by value."""
     sizes = integers("group_sizes", group_sizes)
     if sizes.ndim != 1:
@@ -63,7 +67,9 @@ def check_sizes(group_sizes: Any, rows: int) -> Any:
     return sizes.astype(np.int32)
 
 
-def check_offset(group_offset: Any, sizes: Any, name: str, count: int) -> Any:
+def check_offset(
+    group_offset: Integers | None, sizes: jax.Array | np.ndarray, name: str, count: int
+) -> Any:
     """`group_offset` as an array or None, for `count` matrices in the stack called `name`."""
     if group_offset is None:
         if len(sizes) != count:

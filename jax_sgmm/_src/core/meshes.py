@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 Tree = TypeVar("Tree")
 
 
-def mesh_of_types(types: Iterable[Any]) -> AbstractMesh:
+def mesh_of_types(types: Iterable[jax.core.ShapedArray]) -> AbstractMesh:
     """The mesh of the context, or else the one that some type is sharded on; it may be empty."""
     context = jax.sharding.get_abstract_mesh()
     candidates = (context, *(array.sharding.mesh for array in types))
@@ -24,18 +24,18 @@ def mesh_of(tree: Any) -> AbstractMesh:
     return mesh_of_types(map(jax.typeof, jax.tree.leaves(tree)))
 
 
-def spec_of(array: Any) -> PartitionSpec:
+def spec_of(array: jax.Array) -> PartitionSpec:
     """How `array` is split over Explicit axes, with one entry for each dimension."""
     return PartitionSpec(*jax.typeof(array).sharding.spec.partitions)
 
 
-def keep_reduced(spec: PartitionSpec, array: Any) -> PartitionSpec:
+def keep_reduced(spec: PartitionSpec, array: jax.Array) -> PartitionSpec:
     """`spec` with the `reduced` tags of `array`, on those axes that `spec` does not split over."""
     split = {axis for entry in spec for axis in axes_of(entry)}
     return PartitionSpec(*spec, reduced=jax.typeof(array).sharding.spec.reduced - split)
 
 
-def gradient_type(primal: Any) -> Any:
+def gradient_type(primal: jax.core.ShapedArray) -> jax.core.ShapedArray:
     """The type of the gradient for the type `primal`: `unreduced` where that is `reduced`.
 
     It leaves a gradient's type as it is, since JAX's versions give a transpose rule either one.
@@ -92,7 +92,7 @@ def replicate(array: jax.Array) -> jax.Array:
     return reshard(array, mesh_of(array), PartitionSpec(*[None] * array.ndim))
 
 
-def shard_like(array: jax.Array, like: Any) -> jax.Array:
+def shard_like(array: jax.Array, like: jax.core.ShapedArray) -> jax.Array:
     """`array` with the sharding of the type `like`."""
     return reshard(array, mesh_of_types([like, jax.typeof(array)]), like.sharding.spec)
 

@@ -1,11 +1,13 @@
 """The recipes: which format each operand of the three training GEMMs takes."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, E8M0, F32, Format
+
+RecipeName = Literal["blockwise", "rowwise", "tensorwise", "mxfp8", "mxfp4", "nvfp4"]
 
 
 class FormatPair(NamedTuple):
@@ -39,7 +41,7 @@ MXFP4 = Format(E2M1, (1, 32), E8M0, "power_of_two")
 NVFP4 = Format(E2M1, (1, 16), E4M3, "two_level")
 
 _BLOCKWISE, _MXFP8 = (BLOCKWISE_1X128, BLOCKWISE_128X128), (MXFP8, MXFP8)
-_TABLE = {  # forward, dgrad, wgrad
+_TABLE: dict[RecipeName, tuple[tuple[Format, Format], ...]] = {  # forward, dgrad, wgrad
     "blockwise": (_BLOCKWISE, _BLOCKWISE, (BLOCKWISE_1X128, BLOCKWISE_1X128)),
     "rowwise": ((PER_ROW, PER_ROW),) * 3,
     "tensorwise": (

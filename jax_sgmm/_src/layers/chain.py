@@ -109,7 +109,8 @@ def run_chain(
     """The layer's result for rows `x`, grouped by `bounds`."""
     weights = tuple(tuple(map(_weights, stage)) for stage in stages)
     chain = chain._replace(deferred=meshes.may_be_split((x, weights)))
-    return _chain(chain, *meshes.vary_together((x, weights, bounds)))
+    with jax.named_scope(chain.name):
+        return _chain(chain, *meshes.vary_together((x, weights, bounds)))
 
 
 def _weights(branch: Branch) -> _Weights:

@@ -9,11 +9,17 @@ import jax.numpy as jnp
 from jax_sgmm._src.core import groups, meshes
 from jax_sgmm._src.layers import layout
 from jax_sgmm._src.layers.chain import Chain, run_chain
-from jax_sgmm._src.layers.stages import expert_count
+from jax_sgmm._src.layers.stages import Stage, expert_count
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run_dense(chain: Chain, x: jax.Array, stages: Any, sizes: Any, offset: Any) -> jax.Array:
+def run_dense(
+    chain: Chain,
+    x: jax.Array,
+    stages: tuple[Stage, ...],
+    sizes: jax.Array,
+    offset: jax.Array | None,
+) -> jax.Array:
     x = meshes.untagged(x)
     bounds = groups.bounds_of(sizes, len(x), offset, expert_count(stages))
     found = layout.find_layout(x, stages, chain.formats)

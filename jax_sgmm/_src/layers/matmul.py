@@ -34,7 +34,12 @@ def split_length(a: Matrix, b: Matrix) -> int:
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_matmul(
-    spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, sizes: Any, offset: Any
+    spec: GemmSpec,
+    a: Matrix,
+    b: Matrix,
+    bias: jax.Array | None,
+    sizes: jax.Array | None,
+    offset: jax.Array | None,
 ) -> jax.Array:
     count = b.shape[0] if b.ndim == 3 else None
     bounds = None if sizes is None else groups.bounds_of(sizes, split_length(a, b), offset, count)
@@ -59,7 +64,9 @@ def _split_operand(matrix: Matrix) -> Operand:
     return Operand(matrix, layout=Layout.MN_MAJOR)
 
 
-def _multiply(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -> jax.Array:
+def _multiply(
+    spec: GemmSpec, a: Matrix, b: Matrix, bias: jax.Array | None, bounds: jax.Array | None
+) -> jax.Array:
     if bounds is None:
         return _multiply_whole(spec, a, b, bias)
     if b.ndim == 3:
@@ -76,7 +83,7 @@ def _multiply(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -> j
     return (result + bias[None].astype(F32)).astype(spec.out_dtype)
 
 
-def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any) -> jax.Array:
+def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, bias: jax.Array | None) -> jax.Array:
     """The forms without sizes: a GEMM with a single group, or a batch of those."""
     left, right, bounds = _operand(a, True), _operand(b, False), groups.one_group(a.shape[-2])
     gemm = Gemm(Mode.FORWARD, spec)
@@ -93,7 +100,9 @@ def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any) -> jax.Arra
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _multiply_quantized(spec: GemmSpec, a: Matrix, b: Matrix, bias: Any, bounds: Any) -> jax.Array:
+def _multiply_quantized(
+    spec: GemmSpec, a: Matrix, b: Matrix, bias: jax.Array | None, bounds: jax.Array | None
+) -> jax.Array:
     return _multiply(spec, a, b, bias, bounds)
 
 

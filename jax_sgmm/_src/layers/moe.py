@@ -64,6 +64,10 @@ def _mixture(
     x, ids, gates, stages = meshes.vary_together((x, ids, gates, stages))
     if ids.size == 0:
         return jnp.zeros_like(x, dtype, shape=(len(x), stages[-1][0].weight.shape[2]))
-    routes, bounds = routing.sort_by_expert(ids, experts)
-    rows = run_chain(chain, routing.dispatch(x, routes), stages, bounds)
-    return routing.combine(dtype, meshes.replicate(rows), gates, routes)
+    with jax.named_scope("sort_by_expert"):
+        routes, bounds = routing.sort_by_expert(ids, experts)
+    with jax.named_scope("dispatch"):
+        rows = routing.dispatch(x, routes)
+    rows = run_chain(chain, rows, stages, bounds)
+    with jax.named_scope("combine"):
+        return routing.combine(dtype, meshes.replicate(rows), gates, routes)

@@ -1,7 +1,6 @@
 """The GEMM of `ragged_dot`, for plain or `Quantized` weights."""
 
 import functools
-from typing import Any
 
 import jax
 
@@ -12,7 +11,9 @@ from jax_sgmm._src.ops.gemm import Gemm
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run_ragged_dot(gemm: Gemm, x: jax.Array, w: Any, sizes: Any, offset: Any) -> jax.Array:
+def run_ragged_dot(
+    gemm: Gemm, x: jax.Array, w: jax.Array | Quantized, sizes: jax.Array, offset: jax.Array | None
+) -> jax.Array:
     bounds = groups.bounds_of(sizes, len(x), offset, w.shape[0])
     if isinstance(w, Quantized):
         if w.value is None:

@@ -1,6 +1,6 @@
 """A layer's weights, arranged as a chain of stages."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -10,7 +10,7 @@ from jax_sgmm._src.container import Quantized
 class Branch(NamedTuple):
     """One GEMM of a layer, as the user gave it."""
 
-    weight: Any  # [G, K, N], plain or Quantized
+    weight: jax.Array | Quantized  # [G, K, N]
     bias: jax.Array | None
     prepared: tuple[Quantized, Quantized] | None  # from quantize_weights
 

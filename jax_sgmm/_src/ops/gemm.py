@@ -14,7 +14,6 @@ import dataclasses
 import enum
 import functools
 import operator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +89,7 @@ class Gemm(Operation[GemmInputs]):
         bounds: jax.Array,
         *,
         batched: bool = False,
-        like: Any = None,
+        like: jax.core.ShapedArray | None = None,
         **optional: jax.Array | None,
     ) -> jax.Array:
         """Multiply. `optional` has the other `GemmInputs`; for the rest see `primitive.apply`."""
@@ -102,7 +101,11 @@ class Gemm(Operation[GemmInputs]):
         return primitive.apply(_gemm_p, gemm, inputs, batched=batched, like=like)
 
     def __repr__(self) -> str:
-        return f"{self.mode.name.lower()}({self.formats.name if self.formats else None})"
+        return f"{self.scope}({self.formats.name if self.formats else None})"
+
+    @property
+    def scope(self) -> str:
+        return self.mode.name.lower()
 
     @property
     def couples_rows(self) -> bool:
@@ -192,7 +195,8 @@ class Gemm(Operation[GemmInputs]):
         fmt, rowwise = self._formats()[side], columns == self.mode.value
         spec = QuantizeSpec(fmt if rowwise else None, None if rowwise else fmt, define_dead=False)
         axes = (split.get(rows, ()), split.get(columns, ()))
-        result = quantize_shard(backend, axes, QuantizeInputs(x.data, bounds=bounds), spec)
+        with jax.named_scope("quantize"):
+            result = quantize_shard(backend, axes, QuantizeInputs(x.data, bounds=bounds), spec)
         parts = result.rowwise or result.columnwise
         assert parts is not None
         if bounds is None:
@@ -277,7 +281,7 @@ class Gemm(Operation[GemmInputs]):
         return self._derivative(Mode.WGRAD, dtype, unreduced)(x, dy, bounds, model=inputs.model)
 
 
-def sum_groups(value: jax.Array, bounds: jax.Array | None, like: Any) -> jax.Array:
+def sum_groups(value: jax.Array, bounds: jax.Array | None, like: jax.core.ShapedArray) -> jax.Array:
     """Sum each group's rows in a fixed order, giving an array of type `like`."""
     if bounds is None:
         return value.sum(axis=1).astype(like.dtype)

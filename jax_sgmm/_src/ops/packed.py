@@ -29,6 +29,10 @@ class QuantizePacked(Operation[PackedInputs]):
 
     spec: PackedSpec
 
+    @property
+    def scope(self) -> str:
+        return "quantize_packed"
+
     def labels(self, inputs: PackedInputs) -> Labels:
         return {"x": "_", "dy": "_", "members": "_ _"}
 

@@ -59,6 +59,10 @@ class Quantize(Operation[QuantizeInputs]):
 
     spec: QuantizeSpec
 
+    @property
+    def scope(self) -> str:
+        return "quantize" if self.spec.rowwise or self.spec.columnwise else "activation_or_dbias"
+
     def _joins_halves(self, up: jax.Array | None) -> bool:
         return self.spec.activation is not None and self.spec.activation.gated and up is None
 

@@ -20,7 +20,8 @@ def run(call: Call, backend: Backend, split: Split, operands: Sequence[jax.Array
         inputs = call.tree.unflatten(operands)
         # A program that forbids implicit broadcasts and promotions does so for its own code.
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            return jax.tree.leaves(call.operation.run(backend, split, inputs))
+            run_named = jax.named_call(call.operation.run, name=call.operation.scope)
+            return jax.tree.leaves(run_named(backend, split, inputs))
 
     def run_inner(members: Arrays) -> Arrays:
         return run(call.inner, backend, split, members)

@@ -67,6 +67,11 @@ class Operation(Generic[Inputs]):
     """
 
     @property
+    def scope(self) -> str:
+        """The name that its kernels have in a profile."""
+        raise NotImplementedError
+
+    @property
     def couples_rows(self) -> bool:
         """Whether a result's row depends on other rows of its group, which labels cannot show."""
         return False

@@ -42,7 +42,7 @@ def apply(
     inputs: Inputs,
     *,
     batched: bool = False,
-    like: Any = None,
+    like: jax.core.ShapedArray | None = None,
 ) -> Any:
     """The results of `operation`.
 

@@ -29,7 +29,8 @@ def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     rows, cols = rows_of(a), rows_of(b)
     kernel, capability = named_kernel(), ffi.target_capability()
     plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=kernel)
-    a, b = convert(normalize(a), normalize(b), plan.conversions, m_grouped)
+    with jax.named_scope("convert_operands"):
+        a, b = convert(normalize(a), normalize(b), plan.conversions, m_grouped)
     batch, pitch = 1 if m_grouped else len(bounds), round_up(cols, 8)
     out = ffi.call(
         ffi.GEMM,

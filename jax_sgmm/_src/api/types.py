@@ -1,0 +1,17 @@
+"""The types of the layers' arguments."""
+
+from collections.abc import Sequence
+
+from jax.typing import ArrayLike
+
+from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.core.checks import Box
+
+Weight = ArrayLike | Quantized | Box
+Weights = Weight | Sequence[Weight]  # one stack, or (gate, up)
+Bias = ArrayLike | Box
+Biases = Bias | Sequence[Bias]  # one array, or (gate, up)
+
+WeightPair = tuple[Quantized, Quantized]  # from `quantize_weights`: for forward and for dgrad
+QuantizedWeights = WeightPair | Sequence[WeightPair] | Box  # one pair, or those of (gate, up)
+MlpQuantizedWeights = Sequence[QuantizedWeights | None] | Box  # for `w_in` and for `w_out`
