@@ -62,10 +62,13 @@ std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream) {
   if (up) job.up = up->expect({x.dtype}, {rows, job.cols}).data;
   if (joined) job.up = x.as<uint8_t>() + bytes_of(x.dtype, job.cols);
   job.dh = call.get("dh").expect({ungated_dtype(x.dtype)}, {rows, job.cols}).data;
-  job.gates = call.get("gates").expect({kF32}, {rows}).as<float>();
+  if (const Buffer* gates = call.find("gates")) {
+    job.gates = gates->expect({kF32}, {rows}).as<float>();
+    job.gate_sums =
+        call.get("gate_sums").expect({kF32}, {rows, ceil_div(job.cols, kTile)}).as<float>();
+  }
   job.gate_hidden = call.attribute<bool>("gate_hidden");
-  job.gate_sums =
-      call.get("gate_sums").expect({kF32}, {rows, ceil_div(job.cols, kTile)}).as<float>();
+  job.define_tiles = call.attribute<bool>("define_tiles");
   job.sinks[kOfGateHalf] = read_sink(call, job, "dx", x.shape[1]);
   if (up) job.sinks[kOfUpHalf] = read_sink(call, job, "dup", job.cols);
   if (joined) job.sinks[kOfUpHalf] = second_half_of(job.sinks[kOfGateHalf], job);

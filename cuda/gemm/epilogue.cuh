@@ -37,4 +37,14 @@ __device__ void store_pair(void* array, int64_t index, float2 pair) {
   }
 }
 
+// Stores pair number `index` of the result, or adds it to what is there.
+template <DType kType>
+__device__ void finish_pair(const Gemm& gemm, int64_t index, float2 pair) {
+  if (gemm.accumulate) {
+    const float2 existing = load_pair<kType>(gemm.out, index);
+    pair = {pair.x + existing.x, pair.y + existing.y};
+  }
+  store_pair<kType>(gemm.out, index, pair);
+}
+
 }  // namespace sgmm

@@ -63,7 +63,7 @@ bool accepts_fp8_projection(const Gemm& gemm) {
 }
 
 bool accepts_fp8_decode(const Gemm& gemm) {
-  return is_decode(gemm) && is_unfused(gemm) && !gemm.accumulate && has_fp8_formats(gemm) &&
+  return is_decode(gemm) && is_unfused(gemm) && has_fp8_formats(gemm) &&
          has_scales(gemm.b, kF32, 128, 128);
 }
 
@@ -78,8 +78,8 @@ bool accepts_upcast(const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
   const bool mx = (is_fp8(b.dtype) || b.dtype == kE2M1) && has_scales(b, kE8M0, 1, 32);
   const bool nvfp4 = b.dtype == kE2M1 && has_scales(b, kE4M3, 1, 16);
-  return gemm.grouping == Grouping::kM && is_unfused(gemm) && !gemm.accumulate &&
-         a.dtype == kBF16 && b.layout == Layout::kKMajor && (mx || nvfp4);
+  return gemm.grouping == Grouping::kM && is_unfused(gemm) && a.dtype == kBF16 &&
+         b.layout == Layout::kKMajor && (mx || nvfp4);
 }
 
 bool accepts_fp4_decode(const Gemm& gemm) {

@@ -125,6 +125,8 @@ void launch_scatter(const Quantization& job, const LocalOutput& output, cudaStre
 Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
   if (!job.source.gather.present() || job.source.weights || job.define_dead) return job;
   Output &rows = job.outputs[kRowwise], &columns = job.outputs[kColumnwise];
+  // With one row for each token, one pass for both axes reads the least.
+  if (job.source.rows_per_token == 1 && rows.data && columns.data) return job;
   if (is_local_e4m3(columns) && bits_of(job.source.dtype) == 16) {
     const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
     const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);

@@ -99,7 +99,7 @@ __device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, con
       x[i] = Eight<kType>::load(job.x, row * job.x_pitch + col);
       if (job.up) up[i] = Eight<kType>::load(job.up, row * job.x_pitch + col);
       dh[i] = Eight<kGradientType>::load(job.dh, row * job.cols + col);
-      gates[i] = __ldg(job.gates + row);
+      gates[i] = job.gates ? __ldg(job.gates + row) : 1.f;
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -113,7 +113,7 @@ __device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, con
 #pragma unroll
       for (int lanes = 1; lanes < kTile / 8; lanes *= 2)
         dot += __shfl_xor_sync(kWholeWarp, dot, lanes);
-      if (writing && fill_col() == 0) {
+      if (writing && fill_col() == 0 && job.gates) {
         job.gate_sums[row * ceil_div(job.cols, kTile) + window.col / kTile] = dot;
       }
       Eight<kType> rounded[kValues];
@@ -153,7 +153,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 2)
     const unsigned index = count - 1 - item;
     const int tile = tiles.start + index / strips, col = index % strips * kTile;
     const Span rows = find_run(job.bounds, tile).rows;
-    if (uniform(rows.size) == 0) continue;
+    if (uniform(rows.size) == 0 && !job.define_tiles) continue;
     const Window window{rows.start, rows.size, col, min(job.cols - col, kTile)};
     float sums[2][8] = {};
 #pragma unroll 1

@@ -98,7 +98,8 @@ struct HiddenGradient {
   Bounds bounds;
   int cols;            // of h; a multiple of 16
   const void* dh;      // in the `ungated_dtype`
-  const float* gates;  // one for each row
+  const float* gates;  // one for each row; null stands for ones, with no `gate_sums`
+  bool define_tiles;   // whether unused tiles between the groups become zeros
   bool gate_hidden;    // whether the hidden value is gates * h, or h
   float* gate_sums;    // [rows, strips]: the dot product of h and dh over each 128 columns
   Sink sinks[3];

@@ -26,6 +26,7 @@ def real_scales(name: str, value: Any) -> Any:
 @jax.jit
 def unpack_fp4(packed: jax.Array) -> jax.Array:
     """Bytes `[..., K/2]` as E2M1 `[..., K]`. The low nibble comes first, as it does in XLA."""
-    # The barrier stops constant folding, which in jax 0.10 garbles a bitcast to 4 bits.
-    pairs = lax.bitcast_convert_type(lax.optimization_barrier(packed), E2M1)
+    if jax.__version_info__ < (0, 11):  # whose constant folding garbles a bitcast to 4 bits
+        packed = lax.optimization_barrier(packed)
+    pairs = lax.bitcast_convert_type(packed, E2M1)
     return jnp.reshape(pairs, (*packed.shape[:-1], 2 * packed.shape[-1]))

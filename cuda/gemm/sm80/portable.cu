@@ -117,14 +117,10 @@ __device__ void store(const Accumulator& acc, const Gemm& gemm, const Tile& tile
       const float group_scale =
           value_or(gemm.a.group_scale, tile.group, tile.a.rows.start + row, 1.f);
       const float* own = &acc[eight / 2][across][eight % 2 * 2];
-      float2 pair{fmaf(own[0] * group_scale, group_scales.x, biases.x),
-                  fmaf(own[1] * group_scale, group_scales.y, biases.y)};
+      const float2 pair{fmaf(own[0] * group_scale, group_scales.x, biases.x),
+                        fmaf(own[1] * group_scale, group_scales.y, biases.y)};
       const int64_t index = (int64_t{tile.out_row + row} * gemm.out_pitch + col) >> 1;
-      if (gemm.accumulate) {
-        const float2 existing = load_pair<kOut>(gemm.out, index);
-        pair = {pair.x + existing.x, pair.y + existing.y};
-      }
-      store_pair<kOut>(gemm.out, index, pair);
+      finish_pair<kOut>(gemm, index, pair);
     }
   }
 }

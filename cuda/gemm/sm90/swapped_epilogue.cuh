@@ -28,9 +28,10 @@ __device__ void store_swapped(const float (&acc)[kCount], const Gemm& gemm, cons
                                     ? __ldg(token_scales + token * gemm.a.group_scale.row_stride)
                                     : 1.f;
       if (token >= rows) continue;
-      store_pair<type.value>(gemm.out, first + int64_t{token} * (gemm.out_pitch / 2),
-                             {fmaf(pair.x * group_scale, group_scales.x, biases.x),
-                              fmaf(pair.y * group_scale, group_scales.y, biases.y)});
+      const int64_t index = first + int64_t{token} * (gemm.out_pitch / 2);
+      const float2 result{fmaf(pair.x * group_scale, group_scales.x, biases.x),
+                          fmaf(pair.y * group_scale, group_scales.y, biases.y)};
+      finish_pair<type.value>(gemm, index, result);
     }
   });
 }

@@ -5,9 +5,11 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
+from jax_sgmm._src.api.activation import CheckedActivation, check_activation
 from jax_sgmm._src.api.types import (
     Bias,
     Biases,
+    LayerActivation,
     MlpQuantizedWeights,
     QuantizedWeights,
     Weight,
@@ -15,16 +17,12 @@ from jax_sgmm._src.api.types import (
 )
 from jax_sgmm._src.api.weights import Names, check_stage
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.activations import (
-    Activation,
-    ActivationLike,
-    find_activation,
-)
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.recipes import RecipeName, TrainingFormats, float_dtypes, optional_formats
-from jax_sgmm._src.layers.chain import Chain
 from jax_sgmm._src.layers.dense import run_dense
-from jax_sgmm._src.layers.stages import Branch, Stage, expert_count
+from jax_sgmm._src.layers.projection import Layer
+from jax_sgmm._src.layers.row_function import RowFunction
+from jax_sgmm._src.layers.stages import Stage, expert_count
 
 
 def grouped_dense(
@@ -33,7 +31,7 @@ def grouped_dense(
     group_sizes: Integers,
     *,
     bias: Biases | None = None,
-    activation: ActivationLike | None = None,
+    activation: LayerActivation | None = None,
     recipe: RecipeName | None = "blockwise",
     group_offset: Integers | None = None,
     w_quantized: QuantizedWeights | None = None,
@@ -45,7 +43,7 @@ def grouped_dense(
         w: Weights `[G, K, N]`, plain or `Quantized`, or a tuple `(gate, up)` of them.
         group_sizes: How many rows each group owns.
         bias: `[G, N]`, or a tuple if `w` is one.
-        activation: A gated one halves N, unless `w` is a tuple.
+        activation: A gated one halves N, unless `w` is a tuple. For a function, see `moe_mlp`.
         recipe: How to quantize the operands of the three GEMMs, or None not to.
         group_offset: The group that `w[0]` serves, if `group_sizes` covers more than `w`.
         w_quantized: `quantize_weights(w, recipe)`, to save quantizing `w` again.
@@ -58,12 +56,15 @@ def grouped_dense(
         [16.0, 16.0, 16.0, 16.0]
     """
     formats, tokens = check_tokens(x, recipe)
-    function, names = find_activation(activation), Names("w", "bias", "w_quantized")
-    unchecked = Branch._make((w, bias, w_quantized))
-    stage, _ = check_stage(names, unchecked, tokens.shape[1], function, formats)
+    checked, names = check_activation(activation), Names("w", "bias", "w_quantized")
+    stage = check_stage(
+        names, (w, bias, w_quantized), tokens.shape[1], checked.takes_halves, formats
+    )
+    checked.width("w", stage, len(tokens), tokens.dtype)
     sizes = groups.check_sizes(group_sizes, len(tokens))
     offset = groups.check_offset(group_offset, sizes, "w", expert_count((stage,)))
-    return run_dense(Chain("grouped_dense", (function,), formats), tokens, (stage,), sizes, offset)
+    layer = Layer("grouped_dense", checked.fused, formats)
+    return run_dense(layer, checked.function, tokens, (stage,), sizes, offset)
 
 
 def moe_mlp(
@@ -74,15 +75,15 @@ def moe_mlp(
     *,
     b_in: Biases | None = None,
     b_out: Bias | None = None,
-    activation: ActivationLike | None = "swiglu",
+    activation: LayerActivation | None = "swiglu",
     recipe: RecipeName | None = "blockwise",
     group_offset: Integers | None = None,
     w_quantized: MlpQuantizedWeights | None = None,
 ) -> jax.Array:
-    """Two `grouped_dense` layers, with the activation fused into the quantization between them.
+    """Two `grouped_dense` layers, with the activation fused between them.
 
-    The residuals carry the `checkpoint_name`s "moe_mlp_input", "moe_mlp_preactivation",
-    "moe_mlp_hidden" and "moe_mlp_weights".
+    The residuals carry the `checkpoint_name`s "moe_mlp_input", "moe_mlp_preactivation" and
+    "moe_mlp_weights".
 
     Args:
         x: Tokens `[M, H]`, sorted by expert. Rows in no group give zeros.
@@ -91,7 +92,8 @@ def moe_mlp(
         group_sizes: How many rows each expert owns.
         b_in: The bias of `w_in`, a tuple if that is one.
         b_out: The bias of `w_out`.
-        activation: Applied between the two GEMMs.
+        activation: Applied between the two GEMMs. It may be a function from rows `[M, C]` to rows
+            `[M, D]` that treats each row alone, and gets `(gate, up)` joined. XLA runs that.
         recipe: How to quantize the operands of the six GEMMs, or None not to.
         group_offset: The group that the first expert serves, if `group_sizes` covers more.
         w_quantized: The results of `quantize_weights` for `w_in` and for `w_out`, as a tuple.
@@ -104,12 +106,12 @@ def moe_mlp(
         [32.0, 32.0, 32.0]
     """
     formats, tokens = check_tokens(x, recipe)
-    chain, stages = check_mlp(
-        tokens, (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+    layer, function, stages = check_mlp(
+        tokens, len(tokens), (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
     )
     sizes = groups.check_sizes(group_sizes, len(tokens))
     offset = groups.check_offset(group_offset, sizes, "w_in", expert_count(stages))
-    return run_dense(chain, tokens, stages, sizes, offset)
+    return run_dense(layer, function, tokens, stages, sizes, offset)
 
 
 def check_tokens(x: ArrayLike, recipe: RecipeName | None) -> tuple[TrainingFormats | None, Any]:
@@ -121,35 +123,40 @@ def check_tokens(x: ArrayLike, recipe: RecipeName | None) -> tuple[TrainingForma
 
 
 def check_mlp(
-    x: Any,
-    weights: Any,
-    biases: Any,
+    x: jax.Array,
+    rows: int,
+    weights: tuple[Weights, Weight],
+    biases: tuple[Biases | None, Bias | None],
     prepared: Any,
-    activation: ActivationLike | None,
+    activation: LayerActivation | None,
     formats: TrainingFormats | None,
-) -> tuple[Chain, tuple[Stage, Stage]]:
-    """The two stages of an MLP on rows like `x`."""
-    function = find_activation(activation)
+) -> tuple[Layer, RowFunction | None, tuple[Stage, Stage]]:
+    """An MLP on `rows` rows like those of `x`: the layer, any function in it, and its stages."""
+    checked = check_activation(activation)
     prepared = (None, None) if prepared is None else checks.unwrap(prepared)
     if not isinstance(prepared, tuple | list) or len(prepared) != 2:
         raise TypeError(
             "w_quantized must be (quantize_weights(w_in, recipe), quantize_weights(w_out, recipe))"
             f", but was {prepared!r}"
         )
-    inner, outer = map(Branch, weights, biases, prepared)
+    inner, outer = zip(weights, biases, prepared, strict=True)
     names = Names("w_in", "b_in", "w_quantized[0]"), Names("w_out", "b_out", "w_quantized[1]")
-    first, width = check_stage(names[0], inner, x.shape[1], function, formats)
-    origin = _origin_of_width(first, function)
-    second, columns = check_stage(names[1], outer, width, None, formats, origin)
-    expected = (expert_count((first,)), width, columns)
-    checks.check_shape("w_out", second[0].weight.shape, expected, "to have the experts of w_in")
-    return Chain("moe_mlp", (function, None), formats), (first, second)
+    first = check_stage(names[0], inner, x.shape[-1], checked.takes_halves, formats)
+    width = checked.width("w_in", first, rows, x.dtype)
+    second = check_stage(names[1], outer, width, False, formats, _origin_of_width(first, checked))
+    shape = second[0].weight.shape
+    checks.check_shape(
+        "w_out", shape, (expert_count((first,)), *shape[1:]), "to have the experts of w_in"
+    )
+    return Layer("moe_mlp", checked.fused, formats), checked.function, (first, second)
 
 
-def _origin_of_width(first: Stage, activation: Activation | None) -> str:
+def _origin_of_width(first: Stage, activation: CheckedActivation) -> str:
     """How the hidden rows come by their width, for an error message."""
     columns = first[0].weight.shape[2]
-    if activation is None or not activation.gated:
+    if activation.function is not None:
+        return " (the width that activation gives)"
+    if not activation.takes_halves:
         return " (the width of w_in, which only a gated activation such as 'swiglu' would halve)"
     if len(first) == 2:
         return " (the width of each of gate and up)"

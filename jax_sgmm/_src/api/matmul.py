@@ -16,7 +16,7 @@ from jax_sgmm._src.container import (
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.specs import GemmSpec
-from jax_sgmm._src.layers.matmul import Matrix, run_matmul, split_length
+from jax_sgmm._src.layers.matmul import Addends, Matrix, run_matmul, split_length
 
 
 def scaled_grouped_mm(
@@ -28,6 +28,7 @@ def scaled_grouped_mm(
     group_offset: Integers | None = None,
     out_dtype: DTypeLike | None = jnp.bfloat16,
     fast_accum: bool = False,
+    add_to: ArrayLike | None = None,
 ) -> jax.Array:
     """Multiply quantized or plain operands group by group, accumulating in float32.
 
@@ -48,6 +49,8 @@ def scaled_grouped_mm(
         group_offset: In the first form, the group that `b[0]` serves.
         out_dtype: bfloat16 (also for None), float16 or float32.
         fast_accum: Lets the tensor cores' short accumulator run over the whole contraction.
+        add_to: An array like the result, to which the product is added in float32. The result
+            takes its dtype in place of `out_dtype`, and its buffer where XLA can donate that.
 
     Example:
         >>> import jax.numpy as jnp
@@ -72,8 +75,15 @@ def scaled_grouped_mm(
         why = f"for a {left.shape} and b {right.shape}"
         checks.check_shape("bias", jnp.shape(bias), (*count, right.shape[-1]), why)
     out_dtype = jnp.bfloat16 if out_dtype is None else out_dtype
-    spec = GemmSpec(checks.as_dtype("out_dtype", out_dtype, checks.FLOATS), bool(fast_accum))
-    return run_matmul(spec, left, right, bias, sizes, offset)
+    dtype = checks.as_dtype("out_dtype", out_dtype, checks.FLOATS)
+    if add_to is not None:
+        add_to = checks.typed_array("add_to", add_to, checks.FLOATS)
+        stacked = left.ndim == right.ndim and (left.shape[:-2] or np.shape(sizes))
+        shape, dtype = (*(stacked or ()), left.shape[-2], right.shape[-1]), jnp.result_type(add_to)
+        checks.check_shape("add_to", jnp.shape(add_to), shape, "like the result")
+    return run_matmul(
+        GemmSpec(dtype, bool(fast_accum)), left, right, Addends(bias, add_to), sizes, offset
+    )
 
 
 def check_operand(

@@ -1,5 +1,6 @@
 """`moe_layer`, the dropless mixture-of-experts layer."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,12 +8,18 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.api.dense import check_mlp, check_tokens
-from jax_sgmm._src.api.types import Bias, Biases, MlpQuantizedWeights, Weight, Weights
+from jax_sgmm._src.api.dense import check_mlp
+from jax_sgmm._src.api.types import (
+    Bias,
+    Biases,
+    LayerActivation,
+    MlpQuantizedWeights,
+    Weight,
+    Weights,
+)
 from jax_sgmm._src.core import checks, groups
-from jax_sgmm._src.core.activations import ActivationLike
 from jax_sgmm._src.core.groups import Integers
-from jax_sgmm._src.core.recipes import RecipeName
+from jax_sgmm._src.core.recipes import RecipeName, float_dtypes, optional_formats
 from jax_sgmm._src.layers.moe import LARGEST_ID, run_moe
 
 
@@ -25,7 +32,7 @@ def moe_layer(
     *,
     b_in: Biases | None = None,
     b_out: Bias | None = None,
-    activation: ActivationLike | None = "swiglu",
+    activation: LayerActivation | None = "swiglu",
     recipe: RecipeName | None = "blockwise",
     axis_name: Hashable | None = None,
     w_quantized: MlpQuantizedWeights | None = None,
@@ -35,9 +42,9 @@ def moe_layer(
     No token is dropped. The experts are those of `moe_mlp`, which describes the other arguments.
 
     Args:
-        x: Tokens `[T, H]`, in any order.
-        expert_ids: Integers `[T, k]`. An id that names no expert adds nothing.
-        gates: Weights `[T, k]`, used as given.
+        x: Tokens `[..., H]`, in any order.
+        expert_ids: Integers `[..., k]`. An id that names no expert adds nothing.
+        gates: Weights `[..., k]`, used as given.
         axis_name: Inside `shard_map`, the mesh axis over which both the tokens and the experts
             are split. Ids then count the experts of all devices.
 
@@ -49,21 +56,30 @@ def moe_layer(
         >>> moe_layer(x, ids, gates, w_in, w_out, activation="relu")[:, 0].tolist()
         [32.0, 16.0, 8.0]
     """
-    formats, tokens = check_tokens(x, recipe)
-    chain, stages = check_mlp(
-        tokens, (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+    formats = optional_formats(recipe)
+    tokens, ids = (
+        checks.typed_array("x", x, float_dtypes(formats)),
+        groups.integers("expert_ids", expert_ids),
     )
-    ids = groups.integers("expert_ids", expert_ids)
-    checks.check_rank("expert_ids", ids.shape, "[T, k]")
-    checks.check_shape("expert_ids", ids.shape, (len(tokens), ids.shape[1]), "for the tokens in x")
+    for name, array, layout in (("x", tokens, "[..., H]"), ("expert_ids", ids, "[..., k]")):
+        if array.ndim == 0:
+            raise ValueError(f"{name} must be {layout}, but is a scalar")
+        checks.check_static(name, array.shape)
+        checks.check_rank(name, (math.prod(array.shape[:-1]), array.shape[-1]), layout)
+    checks.check_shape(
+        "expert_ids", ids.shape, (*tokens.shape[:-1], ids.shape[-1]), "for the tokens in x"
+    )
     weights = checks.typed_array("gates", gates, checks.FLOATS_AND_DOUBLE)
     checks.check_shape("gates", weights.shape, ids.shape, "like expert_ids")
     axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
     rows = ids.size * _device_count(axis_name)
-    checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[1]), "[T * k, H]")
+    checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[-1]), "[T * k, H]")
+    layer, function, stages = check_mlp(
+        tokens, rows, (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+    )
     if not isinstance(ids, jax.Array):
         ids = groups.clip_to_int32(ids, -1, LARGEST_ID)
-    return run_moe(chain._replace(define_dead=False), axis_name, tokens, ids, weights, stages)
+    return run_moe(layer, function, axis_name, tokens, ids, weights, stages)
 
 
 def _device_count(axis_name: Any) -> int:

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.core.activations import ActivationLike
 from jax_sgmm._src.core.checks import Box
+from jax_sgmm._src.layers.row_function import RowFunction
+
+LayerActivation = ActivationLike | RowFunction
 
 Weight = ArrayLike | Quantized | Box
 Weights = Weight | Sequence[Weight]  # one stack, or (gate, up)

@@ -7,10 +7,11 @@ import numpy as np
 from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized, check_leaves, parts_of, structure_of
 from jax_sgmm._src.core import checks
-from jax_sgmm._src.core.activations import Activation, output_width
 from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.recipes import TrainingFormats, float_dtypes
 from jax_sgmm._src.layers.stages import Branch, Stage
+
+Given = tuple[Any, Any, Any]  # a weight, its bias and its `w_quantized`, unchecked
 
 
 class Names(NamedTuple):
@@ -27,21 +28,20 @@ def _is_pair(value: Any) -> bool:
 
 def check_stage(
     names: Names,
-    given: Branch,
+    given: Given,
     width: int,
-    activation: Activation | None,
+    takes_halves: bool,
     formats: TrainingFormats | None,
     origin: str = "",
-) -> tuple[Stage, int]:
-    """The stage that takes rows of `width`, and the width that its activation gives.
+) -> Stage:
+    """The stage that takes rows of `width`.
 
     `origin` says in an error message where `width` comes from.
     """
     weight, bias, prepared = map(checks.unwrap, given)
     if not checks.is_halves(weight):
-        branch = _check_branch(names, given, width, formats, origin)
-        return (branch,), output_width(activation, names.weight, branch.weight.shape)
-    if len(weight) != 2 or activation is None or not activation.gated:
+        return (_check_branch(names, given, width, formats, origin),)
+    if len(weight) != 2 or not takes_halves:
         raise ValueError(
             f"{names.weight} is a tuple of {len(weight)}, but a tuple must be (gate, up) and needs "
             "a gated activation such as 'swiglu'; otherwise pass one array"
@@ -54,15 +54,15 @@ def check_stage(
             )
     halves: Any = zip(weight, bias or (None, None), prepared or (None, None), strict=True)
     gate, up = (
-        _check_branch(Names(*(f"{name}[{i}]" for name in names)), Branch(*half), width, formats)
+        _check_branch(Names(*(f"{name}[{i}]" for name in names)), half, width, formats)
         for i, half in enumerate(halves)
     )
     checks.check_shape(f"{names.weight}[1]", up.weight.shape, gate.weight.shape, "like the gate")
-    return (gate, up), gate.weight.shape[2]
+    return gate, up
 
 
 def _check_branch(
-    names: Names, given: Branch, width: int, formats: TrainingFormats | None, origin: str = ""
+    names: Names, given: Given, width: int, formats: TrainingFormats | None, origin: str = ""
 ) -> Branch:
     (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
     weight = check_operand(names.weight, weight, "[G, K, N]", dtypes=dtypes)

@@ -39,7 +39,7 @@ class Backend(Protocol):
         """`a[m] @ b[g] + bias[g]` for each row m of each group g, as `[M, N]`.
 
         `a` is a K-major matrix whose `group_scale` is `[1, M or 1]`. `b` is a K-major or MN-major
-        stack.
+        stack. In both GEMMs, any `add_to` has the result's dtype and is added before rounding.
         """
 
     def k_grouped_gemm(self, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:

@@ -73,3 +73,8 @@ class Format(NamedTuple):
     def without_scales(self) -> "Format":
         """The format of the bare elements."""
         return Format(self.element)
+
+
+def ungated_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype for a term that a gate or a further term may shrink. float16 could overflow."""
+    return F32 if dtype == np.float16 else dtype

@@ -73,6 +73,13 @@ def may_be_split(tree: Any) -> bool:
     return shard_count(mesh, (*mesh.auto_axes, *explicit)) > 1
 
 
+def is_partitioned(tree: object) -> bool:
+    """Whether the arrays lie outside `shard_map` on a mesh of several devices, or carry tags."""
+    mesh, specs = mesh_of(tree), [jax.typeof(leaf).sharding.spec for leaf in jax.tree.leaves(tree)]
+    tagged = any(spec.reduced or spec.unreduced for spec in specs)
+    return tagged or shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
+
+
 def sharding_model(array: jax.Array | None) -> jax.Array | None:
     """`array` as a model for its gradient's sharding, on Auto axes, where types do not tell it."""
     mesh = mesh_of(array)

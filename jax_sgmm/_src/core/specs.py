@@ -1,5 +1,6 @@
 """The inputs, static options and results of each operation."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import numpy as np
 from jax_sgmm._src.core.activations import Activation, Half
 from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.operands import Operand, Parts
+from jax_sgmm._src.core.recipes import TrainingFormats
+from jax_sgmm._src.core.routes import Routes
 
 
 class GemmInputs(NamedTuple):
@@ -15,9 +18,10 @@ class GemmInputs(NamedTuple):
 
     a: Operand
     b: Operand
-    bounds: jax.Array
+    bounds: jax.Array  # [G, 2], or see `runs`
     bias: jax.Array | None = None  # [G, N], in any floating dtype
     model: jax.Array | None = None  # never read: an array that `dw` should be sharded like
+    add_to: jax.Array | None = None  # like the result, to which it is added in float32
 
 
 class GemmSpec(NamedTuple):
@@ -37,6 +41,12 @@ class QuantizeInputs(NamedTuple):
     dy: jax.Array | None = None  # the gradient of the activation's result, in any floating dtype
     bounds: jax.Array | None = None
 
+    @classmethod
+    def of(cls, preactivation: Sequence[jax.Array], bounds: jax.Array) -> "QuantizeInputs":
+        """The inputs for the activation of one array, or of (gate, up)."""
+        x, *up = preactivation
+        return cls(x, up[0] if up else None, bounds=bounds)
+
 
 class QuantizeSpec(NamedTuple):
     """Which results one pass over the input gives.
@@ -53,6 +63,11 @@ class QuantizeSpec(NamedTuple):
     dbias: bool = False
     define_dead: bool = True  # False may leave dead rows and unused tiles unwritten
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it asks for no result."""
+        return not (self.rowwise or self.columnwise or self.plain or self.dbias)
+
 
 class QuantizeResult(NamedTuple):
     """The results that a `QuantizeSpec` asked for; the others are None."""
@@ -61,6 +76,73 @@ class QuantizeResult(NamedTuple):
     columnwise: Parts | None = None
     plain: jax.Array | None = None  # the value that was quantized, in the dtype of `x`
     dbias: jax.Array | None = None  # float32 [G, C]
+
+
+class DispatchInputs(NamedTuple):
+    """The arrays of a quantization whose rows are gathered from tokens."""
+
+    x: jax.Array  # [T, C]
+    routes: Routes
+    bounds: jax.Array
+    gates: jax.Array | None = None  # [T, k]
+
+
+class ProjectionInputs(NamedTuple):
+    """The arrays of a layer's forward GEMM or dgrad."""
+
+    a: Operand
+    weights: tuple[Operand, ...]  # one, or (gate, up)
+    bounds: jax.Array  # see `runs`
+    biases: tuple[jax.Array | None, ...]
+    # Where `a` comes from, for a GEMM that gathers: unquantized tokens, and the token of each row.
+    source: tuple[jax.Array, jax.Array] | None = None
+
+
+class ProjectionSpec(NamedTuple):
+    """The static options of a layer's forward GEMM or dgrad."""
+
+    gemm: GemmSpec
+    formats: TrainingFormats | None
+    frozen: tuple[bool, ...]  # for each weight, whether it is used as it is
+    joined: bool = False
+    dgrad: bool = False
+    hidden: QuantizeSpec | None = None  # the forms that are wanted of the products' activation
+    keeps_products: bool = True
+
+
+class ProjectionResult(NamedTuple):
+    """The results of a layer's forward GEMM or dgrad."""
+
+    products: tuple[jax.Array, ...]  # one for each weight, or for joined ones one in all
+    hidden: QuantizeResult
+
+
+class HiddenInputs(NamedTuple):
+    """The arrays of the backward pass between two projections."""
+
+    preactivation: tuple[jax.Array, ...]  # one array, or (gate, up)
+    dh: jax.Array | None  # absent if only the hidden rows are wanted
+    bounds: jax.Array
+    routes: Routes | None
+    gates: jax.Array | None  # [T, k], with `routes`
+
+
+class HiddenSpec(NamedTuple):
+    """The static options of the backward pass between two projections."""
+
+    activation: Activation | None
+    gradients: tuple[QuantizeSpec, ...]  # the forms wanted for each array of the preactivation
+    hidden: QuantizeSpec  # those wanted of the hidden rows, which are not rowwise
+    gate_hidden: bool  # whether the hidden rows are multiplied by their gates
+    dgates: bool
+
+
+class HiddenResult(NamedTuple):
+    """The results of the backward pass between two projections."""
+
+    gradients: tuple[QuantizeResult, ...]
+    hidden: QuantizeResult
+    dgates: jax.Array | None  # [T, k], in float32 or wider
 
 
 class PackedInputs(NamedTuple):

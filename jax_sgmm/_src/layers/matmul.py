@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,13 @@ from jax_sgmm._src.ops.gemm import Gemm, Mode
 Matrix = jax.Array | Quantized
 
 
+class Addends(NamedTuple):
+    """What is added to a product before it is rounded."""
+
+    bias: jax.Array | None = None
+    add_to: jax.Array | None = None
+
+
 def split_length(a: Matrix, b: Matrix) -> int:
     """The length of the axis that the sizes split."""
     return a.shape[0] if b.ndim == 3 else b.shape[1] if a.ndim == 3 else a.shape[1]
@@ -37,15 +44,15 @@ def run_matmul(
     spec: GemmSpec,
     a: Matrix,
     b: Matrix,
-    bias: jax.Array | None,
+    addends: Addends,
     sizes: jax.Array | None,
     offset: jax.Array | None,
 ) -> jax.Array:
     count = b.shape[0] if b.ndim == 3 else None
     bounds = None if sizes is None else groups.bounds_of(sizes, split_length(a, b), offset, count)
     if isinstance(a, Quantized) or isinstance(b, Quantized):
-        return _multiply_quantized(spec, *meshes.vary_together((a, b, bias, bounds)))
-    return _multiply(spec, a, b, bias, bounds)
+        return _multiply_quantized(spec, *meshes.vary_together((a, b, addends, bounds)))
+    return _multiply(spec, a, b, addends, bounds)
 
 
 def _operand(matrix: Matrix, k_major: bool) -> Operand:
@@ -65,28 +72,35 @@ def _split_operand(matrix: Matrix) -> Operand:
 
 
 def _multiply(
-    spec: GemmSpec, a: Matrix, b: Matrix, bias: jax.Array | None, bounds: jax.Array | None
+    spec: GemmSpec, a: Matrix, b: Matrix, addends: Addends, bounds: jax.Array | None
 ) -> jax.Array:
     if bounds is None:
-        return _multiply_whole(spec, a, b, bias)
+        return _multiply_whole(spec, a, b, addends)
     if b.ndim == 3:
-        return Gemm(Mode.FORWARD, spec)(_operand(a, True), _operand(b, False), bounds, bias=bias)
+        return Gemm(Mode.FORWARD, spec)(
+            _operand(a, True), _operand(b, False), bounds, **addends._asdict()
+        )
     if a.ndim == 2:
-        return Gemm(Mode.WGRAD, spec)(_split_operand(a.mT), _split_operand(b), bounds, bias=bias)
+        return Gemm(Mode.WGRAD, spec)(
+            _split_operand(a.mT), _split_operand(b), bounds, **addends._asdict()
+        )
     # Ragged columns are the ragged rows of the transposed GEMM, where no bias fits.
-    gemm = Gemm(Mode.FORWARD, spec if bias is None else spec._replace(out_dtype=F32))
+    bias, add_to = addends
+    exact = bias is not None or add_to is not None
+    gemm = Gemm(Mode.FORWARD, spec._replace(out_dtype=F32) if exact else spec)
     result = gemm(_operand(b.mT, True), _operand(a, True), bounds).T
-    if bias is None:
-        return result
-    live = operands.per_row(jnp.ones(len(bounds), bool), bounds, len(bias))
-    bias = jnp.where(live, meshes.replicate(bias), 0)
-    return (result + bias[None].astype(F32)).astype(spec.out_dtype)
+    if bias is not None:
+        live = operands.per_row(jnp.ones(len(bounds), bool), bounds, len(bias))
+        result += jnp.where(live, meshes.replicate(bias), 0)[None].astype(F32)
+    if add_to is not None:
+        result = meshes.shard_like(result, jax.typeof(add_to)) + add_to.astype(F32)
+    return result.astype(spec.out_dtype)
 
 
-def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, bias: jax.Array | None) -> jax.Array:
+def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, addends: Addends) -> jax.Array:
     """The forms without sizes: a GEMM with a single group, or a batch of those."""
     left, right, bounds = _operand(a, True), _operand(b, False), groups.one_group(a.shape[-2])
-    gemm = Gemm(Mode.FORWARD, spec)
+    gemm, bias = functools.partial(Gemm(Mode.FORWARD, spec), add_to=addends.add_to), addends.bias
     if a.ndim == 2:
         stack = jax.tree.map(lambda x: x[None], dataclasses.replace(right, group_scale=None))
         right = dataclasses.replace(stack, group_scale=right.group_scale)
@@ -101,22 +115,26 @@ def _multiply_whole(spec: GemmSpec, a: Matrix, b: Matrix, bias: jax.Array | None
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _multiply_quantized(
-    spec: GemmSpec, a: Matrix, b: Matrix, bias: jax.Array | None, bounds: jax.Array | None
+    spec: GemmSpec, a: Matrix, b: Matrix, addends: Addends, bounds: jax.Array | None
 ) -> jax.Array:
-    return _multiply(spec, a, b, bias, bounds)
+    return _multiply(spec, a, b, addends, bounds)
 
 
 def _differentiate(spec: GemmSpec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """The JVP: that of the product of the dequantized operands."""
-    (a, b, bias, bounds), (a_dot, b_dot, bias_dot) = primals, map(_plain_tangent, tangents[:3])
+    a, b, addends, bounds = primals
+    a_dot, b_dot, bias_dot, add_to_dot = map(_plain_tangent, (*tangents[:2], *tangents[2]))
     result, terms = _multiply_quantized(spec, *primals), []
     a, b = exact_value(a), exact_value(b)
     if a_dot is not None:
-        terms.append(_multiply(spec, a_dot, b, None, bounds))
+        terms.append(_multiply(spec, a_dot, b, Addends(), bounds))
     if b_dot is not None:
-        terms.append(_multiply(spec, a, b_dot, None, bounds))
+        terms.append(_multiply(spec, a, b_dot, Addends(), bounds))
     if bias_dot is not None:
-        terms.append(jax.jvp(lambda x: _multiply(spec, a, b, x, bounds), (bias,), (bias_dot,))[1])
+        biased = functools.partial(_multiply, spec, a, b, bounds=bounds)
+        terms.append(jax.jvp(biased, (Addends(addends.bias),), (Addends(bias_dot),))[1])
+    if add_to_dot is not None:
+        terms.append(add_to_dot)
     terms = [meshes.shard_like(term, jax.typeof(result)) for term in terms]
     return result, functools.reduce(operator.add, terms) if terms else jnp.zeros_like(result)
 

@@ -1,4 +1,4 @@
-"""A layer's weights, arranged as a chain of stages."""
+"""A layer's weights, one stage for each projection."""
 
 from typing import NamedTuple
 

@@ -20,8 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
-from jax_sgmm._src.core import checks, meshes, operands, tiles
+from jax_sgmm._src.core import checks, meshes, operands, routes, runs, tiles
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.recipes import FormatPair, TrainingFormats
@@ -138,6 +139,7 @@ class Gemm(Operation[GemmInputs]):
             "b": _operand_labels(b, of_b, groups),
             "bounds": "g! edge!" if one_tiled else "g edge!",
             "bias": "g n",
+            "add_to": self.results(inputs).labels,
             "model": "g k n" if self.mode is Mode.WGRAD else " ".join(of_b),
         }
 
@@ -155,19 +157,26 @@ class Gemm(Operation[GemmInputs]):
         spec, partial_sums = self.spec, split.get(self.mode.value, ())
         partial_sums = tuple(axis for axis in partial_sums if axis not in self.unreduced)
         other_groups = () if self.mode is Mode.WGRAD else split.get("g", ())
-        if partial_sums:
+        empty = a.data.size == 0 or b.data.size == 0 or bounds.size == 0
+        # What is added to must be added once, after any collective.
+        adds_last = inputs.add_to is not None and bool(partial_sums or other_groups or empty)
+        if partial_sums or adds_last:
             spec = spec._replace(out_dtype=np.promote_types(spec.out_dtype, F32))
-            bias = None if bias is None else jnp.where(lax.axis_index(partial_sums) == 0, bias, 0)
+        if partial_sums and bias is not None:
+            bias = jnp.where(lax.axis_index(partial_sums) == 0, bias, 0)
+        local = inputs._replace(bias=bias, add_to=None if adds_last else inputs.add_to)
         if other_groups:
             spec = spec._replace(define_dead=True)
-        if a.data.size == 0 or b.data.size == 0 or bounds.size == 0:
-            result = self._bias_alone(self.results(inputs).shape, bounds, bias)
+        if empty:
+            result = self._bias_alone(self.results(inputs).shape, runs.merged(bounds), bias)
         elif self.mode is Mode.WGRAD:
-            result = self._k_grouped(backend, split, inputs._replace(bias=bias), spec)
+            result = self._k_grouped(backend, split, local, spec)
         else:
-            result = self._m_grouped(backend, split, inputs._replace(bias=bias), spec)
+            result = self._m_grouped(backend, split, local, spec)
         if partial_sums or other_groups:
             result = lax.psum(result, partial_sums + other_groups)
+        if adds_last and inputs.add_to is not None:
+            result = result.astype(spec.out_dtype) + inputs.add_to.astype(spec.out_dtype)
         return result.astype(self.spec.out_dtype)
 
     def _bias_alone(
@@ -193,7 +202,11 @@ class Gemm(Operation[GemmInputs]):
             return x
         rows, columns = (label.rstrip("!") for label in labels[-2:])
         fmt, rowwise = self._formats()[side], columns == self.mode.value
-        spec = QuantizeSpec(fmt if rowwise else None, None if rowwise else fmt, define_dead=False)
+        zero_tiles = not rowwise and bounds is not None and runs.count(bounds) > 1
+        spec = QuantizeSpec(
+            fmt if rowwise else None, None if rowwise else fmt, define_dead=zero_tiles
+        )
+        bounds = None if bounds is None else runs.each(bounds)
         axes = (split.get(rows, ()), split.get(columns, ()))
         with jax.named_scope("quantize"):
             result = quantize_shard(backend, axes, QuantizeInputs(x.data, bounds=bounds), spec)
@@ -217,7 +230,7 @@ class Gemm(Operation[GemmInputs]):
             b = relayout.contract_rows(b)
         if self.frozen:
             a = relayout.match_upcast(a, b)
-        return backend.m_grouped_gemm(inputs._replace(a=a, b=b), spec)
+        return backend.m_grouped_gemm(inputs._replace(a=a, b=b, bounds=runs.merged(bounds)), spec)
 
     def _k_grouped(
         self, backend: Backend, split: Split, inputs: GemmInputs, spec: GemmSpec
@@ -229,6 +242,7 @@ class Gemm(Operation[GemmInputs]):
         of_a, of_b = self._data_labels(a, b)
         a = relayout.split_by_groups(self._quantize(backend, split, a, 0, of_a, bounds), bounds)
         b = relayout.split_by_groups(self._quantize(backend, split, b, 1, of_b, bounds), bounds)
+        a, b, bounds = runs.merged_along_k(a, b, bounds)
         return backend.k_grouped_gemm(inputs._replace(a=a, b=b, bounds=bounds), spec)
 
     def _derivative(
@@ -251,6 +265,8 @@ class Gemm(Operation[GemmInputs]):
             terms.append(linear(a, b_dot, bounds, model=model))
         if bias_dot is not None:
             terms.append(self._spread_bias(bias_dot, bounds, result))
+        if tangents.add_to is not None:
+            terms.append(meshes.shard_like(tangents.add_to, jax.typeof(result)))
         return result, functools.reduce(operator.add, terms)
 
     def _spread_bias(self, bias: jax.Array, bounds: jax.Array, like: jax.Array) -> jax.Array:
@@ -279,6 +295,25 @@ class Gemm(Operation[GemmInputs]):
         pair = [Operand(array, layout=Layout.MN_MAJOR) for array in (a.data, cotangent)]
         x, dy = pair if (self.mode is Mode.FORWARD) == (b.layout is Layout.MN_MAJOR) else pair[::-1]
         return self._derivative(Mode.WGRAD, dtype, unreduced)(x, dy, bounds, model=inputs.model)
+
+    def transpose_shared(
+        self, inputs: GemmInputs, cotangent: jax.Array, dtype: np.dtype
+    ) -> jax.Array | None:
+        """One wgrad for a batch with shared weights, whose members are runs of each group."""
+        size, groups, edges = inputs.bounds.shape
+        if self.mode is Mode.WGRAD or inputs.a.data is None or not inputs.a.is_plain:
+            return None
+        rows, count = inputs.a.data.shape[1], groups * edges // 2
+        if not (0 < size * count <= checks.MAX_GROUPS and 0 < size * rows <= checks.MAX_DIMENSION):
+            return None
+        ids = routes.ids_of_rows(inputs.bounds.reshape(size, count, 2), rows)
+        order, bounds = xla.sort_by_expert(routes.ids_of_batch(ids, count), size * count)
+        x, dy = (
+            meshes.take(lax.collapse(array, 0, 2), order.token_of_row)
+            for array in (inputs.a.data, cotangent)
+        )
+        merged = GemmInputs(Operand(x), inputs.b, bounds.reshape(groups, size * edges))
+        return self.transpose(merged, dy, dtype, frozenset())
 
 
 def sum_groups(value: jax.Array, bounds: jax.Array | None, like: jax.core.ShapedArray) -> jax.Array:

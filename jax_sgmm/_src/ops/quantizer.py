@@ -40,6 +40,14 @@ def quantize(
     return primitive.apply(_quantize_p, Quantize(spec), inputs)
 
 
+def quantize_forms(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:
+    """`quantize`, without a pass for nothing. With no activation, `plain` is `x` as it is."""
+    as_it_is = spec.plain and spec.activation is None
+    spec = spec._replace(plain=spec.plain and not as_it_is)
+    result = QuantizeResult() if spec.is_empty else quantize(inputs, spec)
+    return result._replace(plain=inputs.x) if as_it_is else result
+
+
 def _parts(fmt: Format, shape: tuple[int, ...], labels: list[str], groups: Result) -> Parts:
     """The types of a result that is quantized along the last axis of `shape`."""
     scale = None

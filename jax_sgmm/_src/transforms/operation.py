@@ -105,6 +105,15 @@ class Operation(Generic[Inputs]):
         """
         raise NotImplementedError
 
+    def transpose_shared(
+        self, inputs: Inputs, cotangent: jax.Array, dtype: np.dtype
+    ) -> jax.Array | None:
+        """`transpose`, summed over a leading batch axis that all but the missing array have.
+
+        None leaves it to a cotangent for each member.
+        """
+        return None
+
 
 class Signature(NamedTuple):
     """The flat operands and results of a call, batch axes included."""

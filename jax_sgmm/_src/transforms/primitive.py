@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
@@ -170,27 +171,49 @@ def _transpose(cotangents: Any, *operands: Any, call: Call, devices: Any) -> lis
         )
 
     known = [None if ad.is_undefined_primal(x) else x for x in operands]
-    result = _over_batches(call, rule, second_like_operands=False)(known, cotangent)
-    result = meshes.shard_like(
-        result.sum(shared).astype(wanted.dtype) if shared else result, wanted
-    )
+    result = None
+    if (
+        shared
+        and len(shared) == len(call.batches)
+        and not meshes.is_partitioned((known, cotangent))
+    ):
+        members = _over_batches(call, lambda *both: both, second_like_operands=False)(
+            known, cotangent
+        )
+        inputs, dy = jax.tree.map(lambda x: lax.collapse(x, 0, len(shared)), members)
+        result = call.operation.transpose_shared(call.tree.unflatten(inputs), dy, wanted.dtype)
+    if result is None:
+        result = _over_batches(call, rule, second_like_operands=False)(known, cotangent)
+        result = result.sum(shared).astype(wanted.dtype) if shared else result
+    result = meshes.shard_like(result, wanted)
     return [result if position == index else None for position in range(len(operands))]
+
+
+def partitioner_decides(ctx: Any) -> bool:
+    """Whether XLA has yet to split the program that is being lowered over several devices."""
+    context = ctx.module_context.axis_context
+    return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+
+
+def lower_on_shard(
+    function: Callable, ctx: Any, operands: Sequence[Any], values: Sequence[Any]
+) -> Any:
+    """Lower a backend's `function`. The result types are settled, so it tracks no varying axes."""
+    types = [operand.update(manual_axis_type=ManualAxisType()) for operand in operands]
+    return mlir.lower_fun(function)(ctx.replace(avals_in=types), *values)
 
 
 def _lower(platform: str, ctx: Any, *values: Any, call: Call, devices: Any) -> Any:
     arrays = [*ctx.avals_in, *ctx.avals_out]
     backend = backends.select(platform, [array.dtype for array in arrays])
-    mesh, context = meshes.mesh_of_types(ctx.avals_in), ctx.module_context.axis_context
-    partitioner_decides = isinstance(context, mlir.ShardingContext) and context.num_devices > 1
+    mesh, undecided = meshes.mesh_of_types(ctx.avals_in), partitioner_decides(ctx)
 
     def lower(function: Callable, operands: Sequence[Any]) -> Any:
-        # The result types are settled, so the backends need not track varying axes.
-        types = [operand.update(manual_axis_type=ManualAxisType()) for operand in operands]
-        return mlir.lower_fun(function)(ctx.replace(avals_in=types), *values)
+        return lower_on_shard(function, ctx, operands, values)
 
-    if mesh.explicit_axes and not (partitioner_decides and mesh.auto_axes):
+    if mesh.explicit_axes and not (undecided and mesh.auto_axes):
         return lower(functools.partial(sharding.on_explicit_axes, call, backend), ctx.avals_in)
-    if not partitioner_decides:
+    if not undecided:
         return lower(lambda *operands: batched.run(call, backend, {}, operands), ctx.avals_in)
     with jax.sharding.use_abstract_mesh(sharding.NO_MESH):
         unsharded = [jax.core.ShapedArray(array.shape, array.dtype) for array in ctx.avals_in]

@@ -2,19 +2,28 @@
 
 from jax_sgmm._src.backends.cuda.ffi import TARGETS, capability_of, launch_counts, obstacle
 from jax_sgmm._src.backends.cuda.gemm import k_grouped_gemm, m_grouped_gemm
+from jax_sgmm._src.backends.cuda.hidden import hidden_gradient
 from jax_sgmm._src.backends.cuda.packed import quantize_packed
 from jax_sgmm._src.backends.cuda.plan import plan_gemm, using_kernel
+from jax_sgmm._src.backends.cuda.projection import project, wgrad_of_halves
 from jax_sgmm._src.backends.cuda.quantizer import quantize
+from jax_sgmm._src.backends.cuda.routing import combine, dispatch, sort_by_expert
 
 __all__ = [
     "TARGETS",
     "capability_of",
+    "combine",
+    "dispatch",
+    "hidden_gradient",
     "k_grouped_gemm",
     "launch_counts",
     "m_grouped_gemm",
     "obstacle",
     "plan_gemm",
+    "project",
     "quantize",
     "quantize_packed",
+    "sort_by_expert",
     "using_kernel",
+    "wgrad_of_halves",
 ]

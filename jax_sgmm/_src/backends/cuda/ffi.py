@@ -13,10 +13,13 @@ import numpy as np
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.operands import Layout
 
-TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM = (
+TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM, SORT, COMBINE, HIDDEN_GRADIENT = (
     "jax_sgmm_quantize_v1",
     "jax_sgmm_quantize_packed_v1",
     "jax_sgmm_product_v1",
+    "jax_sgmm_sort_v1",
+    "jax_sgmm_combine_v1",
+    "jax_sgmm_hidden_gradient_v1",
 )
 LEAST_CAPABILITY, HOPPER = 80, 90
 
@@ -49,13 +52,10 @@ def _local_gpus() -> list[Any]:
         return []
 
 
-def target_capability() -> int:
-    """The compute capability to plan for.
-
-    With no GPU present, or unlike ones, it is Hopper's, whose plan every GPU can serve.
-    """
+def target_capability() -> int | None:
+    """The compute capability of this process's GPUs, or None with none present or unlike ones."""
     capabilities = set(map(capability_of, _local_gpus()))
-    return capabilities.pop() if len(capabilities) == 1 else HOPPER
+    return capabilities.pop() if len(capabilities) == 1 else None
 
 
 def obstacle(dtypes: Iterable[np.dtype] = ()) -> str | None:
@@ -85,11 +85,16 @@ def call(
     target: str,
     operands: Mapping[str, jax.Array | None],
     results: Mapping[str, jax.ShapeDtypeStruct],
+    in_place: Mapping[str, str] | None = None,
     **attributes: Any,
 ) -> dict[str, jax.Array]:
-    """Call a handler, which finds its buffers by name. Operands of None are left out."""
+    """Call a handler, which finds its buffers by name. Operands of None are left out.
+
+    `in_place` names the result that overwrites an operand.
+    """
     given = {name: array for name, array in operands.items() if array is not None}
-    arrays = jax.ffi.ffi_call(target, list(results.values()))(
+    aliases = {list(given).index(a): list(results).index(b) for a, b in (in_place or {}).items()}
+    arrays = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)(
         *given.values(), buffers=" ".join([*given, *results]), **attributes
     )
     return dict(zip(results, arrays, strict=True))

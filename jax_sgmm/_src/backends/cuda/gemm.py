@@ -1,5 +1,6 @@
 """The M-grouped and the K-grouped GEMM as FFI calls."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,8 +9,9 @@ import numpy as np
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import convert, normalize, pad_group_vector, rows_of
-from jax_sgmm._src.backends.cuda.plan import named_kernel, plan_gemm
+from jax_sgmm._src.backends.cuda.plan import Fusions, Plan, named_kernel, plan_fused, plan_gemm
 from jax_sgmm._src.core.arithmetic import round_up
+from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import GemmInputs, GemmSpec
 
@@ -24,35 +26,79 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     return _gemm(False, inputs, spec)
 
 
+def plan_here(a: Operand, b: Operand, m_grouped: bool, fusions: Fusions) -> Plan | None:
+    """The plan with `fusions` for this process's GPUs, or None if they have no such kernel."""
+    capability, kernel = ffi.target_capability(), named_kernel()
+    if capability is None and not fusions.accumulates:  # which every GPU can do
+        return None
+    return plan_fused(
+        a, b, fusions, m_grouped=m_grouped, capability=capability or ffi.HOPPER, kernel=kernel
+    )
+
+
 def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
-    a, b, bounds, bias = inputs.a, inputs.b, inputs.bounds, inputs.bias
-    rows, cols = rows_of(a), rows_of(b)
-    kernel, capability = named_kernel(), ffi.target_capability()
-    plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=kernel)
+    a, b, add_to = inputs.a, inputs.b, inputs.add_to
+    if add_to is None:
+        capability = ffi.target_capability() or ffi.HOPPER
+        plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=named_kernel())
+        return launch_gemm(m_grouped, inputs, spec, plan, Fusions(spec.out_dtype))["out"]
+    fusions = Fusions(spec.out_dtype, accumulates=True)
+    unpadded = rows_of(b) % 8 == 0 and (m_grouped or rows_of(a) % 8 == 0)
+    if unpadded and (fused := plan_here(a, b, m_grouped, fusions)):
+        operands = {"add_to": add_to.reshape(-1, rows_of(b))}
+        return launch_gemm(
+            m_grouped, inputs, spec._replace(define_dead=False), fused, fusions, operands
+        )["out"]
+    product = _gemm(m_grouped, inputs._replace(add_to=None), spec._replace(out_dtype=F32))
+    return (product + add_to.astype(F32)).astype(spec.out_dtype)
+
+
+def launch_gemm(
+    m_grouped: bool,
+    inputs: GemmInputs,
+    spec: GemmSpec,
+    plan: Plan,
+    fusions: Fusions,
+    operands: Mapping[str, jax.Array | None] | None = None,
+    results: Mapping[str, jax.ShapeDtypeStruct | None] | None = None,
+) -> dict[str, jax.Array]:
+    """One call of the handler, whose result "out" is `[G or 1, M, N]`.
+
+    `operands` and `results` have the buffers that `fusions` add or replace; None removes one.
+    """
+    rows, cols = rows_of(inputs.a), rows_of(inputs.b)
     with jax.named_scope("convert_operands"):
-        a, b = convert(normalize(a), normalize(b), plan.conversions, m_grouped)
-    batch, pitch = 1 if m_grouped else len(bounds), round_up(cols, 8)
-    out = ffi.call(
+        a, b = convert(normalize(inputs.a), normalize(inputs.b), plan.conversions, m_grouped)
+    batch = 1 if m_grouped else len(inputs.bounds)
+    types = {
+        "out": jax.ShapeDtypeStruct((batch * rows_of(a), round_up(cols, 8)), spec.out_dtype),
+        "scratch": jax.ShapeDtypeStruct((plan.scratch_words,), jnp.int32),
+        **(results or {}),
+    }
+    arrays = ffi.call(
         ffi.GEMM,
         {
             **_buffers("a", a),
             **_buffers("b", b),
-            "bounds": bounds,
-            "bias": pad_group_vector(bias, rows_of(b)),
+            "bounds": inputs.bounds,
+            "bias": pad_group_vector(inputs.bias, rows_of(b)),
+            **(operands or {}),
         },
-        {
-            "out": jax.ShapeDtypeStruct((batch * rows_of(a), pitch), spec.out_dtype),
-            "scratch": jax.ShapeDtypeStruct((plan.scratch_words,), jnp.int32),
-        },
+        {name: result for name, result in types.items() if result is not None},
+        {"add_to": "out"} if fusions.accumulates else None,
         **_attributes("a", a),
         **_attributes("b", b),
+        **({"halves": fusions.halves} if fusions.halves else {}),
+        **(ffi.activation_attributes(fusions.activation) if fusions.activation else {}),
         ragged=ffi.M_GROUPED if m_grouped else ffi.K_GROUPED,
         fast_accum=bool(spec.fast_accum),
         full_precision=spec.full_precision,
         define_dead=spec.define_dead,
-        kernel=kernel or "",
-    )["out"]
-    return out.reshape(batch, -1, pitch)[:, :rows, :cols]
+        kernel=named_kernel() or "",
+    )
+    if (out := arrays.get("out")) is not None:
+        arrays["out"] = out.reshape(batch, -1, out.shape[1])[:, :rows, :cols]
+    return arrays
 
 
 def _buffers(side: str, operand: Operand) -> dict[str, jax.Array | None]:

@@ -1,14 +1,16 @@
 """The kernel plan: which kernel serves a GEMM on a given GPU, and what its operands need first.
 
 The extension's registry says what each kernel accepts. The handler consults it again on the device
-that runs the program, so a program that was planned for another GPU is still served.
+that runs the program, so a plan without `Fusions` is served by any other GPU too.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import (
@@ -18,6 +20,7 @@ from jax_sgmm._src.backends.cuda.conversions import (
     normalize,
     rows_of,
 )
+from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.formats import BF16
 from jax_sgmm._src.core.operands import Layout, Operand
 
@@ -39,6 +42,60 @@ class Plan(NamedTuple):
     scratch_words: int
 
 
+class Fusions(NamedTuple):
+    """What a GEMM does besides multiplying."""
+
+    out_dtype: np.dtype
+    gathers: bool = False  # the rows of `a`
+    halves: str = ""  # what lies in two arrays: "b_along_n", "b_along_k" or "out"
+    activation: Activation | None = None
+    accumulates: bool = False
+
+
+def plan_fused(
+    a: Operand,
+    b: Operand,
+    fusions: Fusions,
+    *,
+    m_grouped: bool,
+    capability: int,
+    kernel: str | None = None,
+) -> Plan | None:
+    """`plan_gemm` with `fusions`, or None if no kernel has them that is as good as that plan's."""
+    plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=kernel)
+    if (fusions.gathers or fusions.halves) and Conversion.UPCAST in plan.conversions:
+        return None
+    a, b = jax.eval_shape(lambda a, b: (normalize(a), normalize(b)), a, b)
+    select = functools.partial(_select, a, b, plan.conversions, m_grouped, capability, kernel)
+    unfused, fused = select(), select(fusions)
+    return fused[0] if fused and unfused and fused[1] == unfused[1] else None
+
+
+def _select(
+    a: Operand,
+    b: Operand,
+    conversions: Conversions,
+    m_grouped: bool,
+    capability: int,
+    kernel: str | None,
+    fusions: Fusions | None = None,
+) -> tuple[Plan, bool] | None:
+    """The registry's choice for normalized operands after `conversions`, and if it is tuned."""
+    assert ffi.kernels is not None
+    converted = jax.eval_shape(lambda a, b: convert(a, b, conversions, m_grouped), a, b)
+    features = fusions and (
+        fusions.gathers,
+        fusions.halves,
+        fusions.out_dtype.name,
+        fusions.accumulates,
+        fusions.activation and fusions.activation.gated,
+    )
+    found = ffi.kernels.select_gemm(
+        capability, kernel or "", m_grouped, *map(_registry_type, converted), features
+    )
+    return found and (Plan(found[0], conversions, found[2]), found[1])
+
+
 def plan_gemm(
     a: Operand, b: Operand, *, m_grouped: bool, capability: int, kernel: str | None = None
 ) -> Plan:
@@ -51,12 +108,9 @@ def plan_gemm(
     assert registry is not None
     a, b = jax.eval_shape(lambda a, b: (normalize(a), normalize(b)), a, b)
 
-    def choose(conversions: Conversions) -> tuple[Plan, bool] | None:
-        converted = jax.eval_shape(lambda a, b: convert(a, b, conversions, m_grouped), a, b)
-        types = map(_registry_type, converted)
-        found = registry.select_gemm(capability, kernel or "", m_grouped, *types)
-        return found and (Plan(found[0], conversions, found[2]), found[1])
-
+    choose = functools.partial(
+        _select, a, b, m_grouped=m_grouped, capability=capability, kernel=kernel
+    )
     for conversions in _exact_conversions(a, b):
         if (found := choose(conversions)) and found[1]:
             return found[0]

@@ -1,5 +1,6 @@
 """Quantization as FFI calls."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -38,7 +39,7 @@ def quantize(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:
     joined = spec.activation and spec.activation.gated and inputs.up is None
     if joined and inputs.x.shape[-1] % (2 * PIECE):
         return _quantize_unaligned_halves(inputs, spec)
-    return _launch(inputs, spec)
+    return launch_quantize(inputs, spec)
 
 
 def _unquantized(spec: QuantizeSpec) -> QuantizeSpec:
@@ -52,7 +53,7 @@ def _quantize_value(
     result = QuantizeResult()
     if spec.rowwise or spec.columnwise:
         cast = QuantizeSpec(spec.rowwise, spec.columnwise, define_dead=spec.define_dead)
-        result = _launch(QuantizeInputs(value, bounds=bounds), cast)
+        result = launch_quantize(QuantizeInputs(value, bounds=bounds), cast)
     return result._replace(plain=value if spec.plain else None, dbias=dbias)
 
 
@@ -75,19 +76,23 @@ def _quantize_unaligned_halves(inputs: QuantizeInputs, spec: QuantizeSpec) -> Qu
     gate, up = jnp.split(inputs.x, 2, axis=-1)
     inputs = inputs._replace(x=gate, up=up)
     if inputs.dy is None:
-        return _launch(inputs, spec)
-    halves = [_launch(inputs, _unquantized(spec)._replace(half=half)) for half in HALVES]
+        return launch_quantize(inputs, spec)
+    halves = [launch_quantize(inputs, _unquantized(spec)._replace(half=half)) for half in HALVES]
     joint = jax.tree.map(lambda *both: jnp.concatenate(both, axis=-1), *halves)
     return _quantize_value(joint.plain, joint.dbias, inputs.bounds, spec)
 
 
-def _launch(
+def launch_quantize(
     inputs: QuantizeInputs,
     spec: QuantizeSpec,
+    gather: Mapping[str, jax.Array | None] | None = None,
 ) -> QuantizeResult:
+    """One call of the handler. `gather` has the further buffers that take the rows from tokens."""
     x, up, dy, bounds = inputs.x, inputs.up, inputs.dy, inputs.bounds
     halves_shrink = spec.activation and spec.activation.gated and up is None and dy is None
     batch, rows = 1 if bounds is not None else len(x), x.shape[-2]
+    if gather and (tokens := gather["gather"]) is not None:
+        rows = len(tokens)
     cols = x.shape[-1] // 2 if halves_shrink else x.shape[-1]
     wide = round_up(cols, PIECE)
     groups = batch if bounds is None else len(bounds)
@@ -107,7 +112,11 @@ def _launch(
         results["tile_sums"] = ShapeDtypeStruct((tiles, wide), F32)
     arrays = ffi.call(
         ffi.QUANTIZE,
-        {**jax.tree.map(_as_aligned_stack, {"x": x, "up": up, "dy": dy}), "bounds": bounds},
+        {
+            **jax.tree.map(_as_aligned_stack, {"x": x, "up": up, "dy": dy}),
+            "bounds": bounds,
+            **(gather or {}),
+        },
         results,
         for_up=spec.half == "up",
         define_dead=spec.define_dead,

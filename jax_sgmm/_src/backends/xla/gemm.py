@@ -82,7 +82,9 @@ def _matmul(left: Value, right: Value) -> jax.Array:
     return product if right[1] is None else product * right[1].T
 
 
-def _finish(result: jax.Array, spec: GemmSpec) -> jax.Array:
+def _finish(result: jax.Array, add_to: jax.Array | None, spec: GemmSpec) -> jax.Array:
+    if add_to is not None:
+        result += add_to.astype(result.dtype)
     if result.dtype == F32:
         result = scales.round_to(result, np.dtype(spec.out_dtype))
     return result.astype(spec.out_dtype)
@@ -112,7 +114,7 @@ def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
         return _repeat(_tiles_in(bounds, group, height), multiply_tile, result)
 
     result = _zeros((rows + height, columns), dtype, a, b, bounds, bias)
-    return _finish(_for_each_group(bounds, multiply_group, result)[:rows], spec)
+    return _finish(_for_each_group(bounds, multiply_group, result)[:rows], inputs.add_to, spec)
 
 
 def _tile_reader(
@@ -151,4 +153,6 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
 
     zeros = _zeros((len(bounds), *shape), dtype, a, b, bounds)
     result = _for_each_group(bounds, multiply_group, zeros)
-    return _finish(result if bias is None else result + bias[:, None].astype(dtype), spec)
+    return _finish(
+        result if bias is None else result + bias[:, None].astype(dtype), inputs.add_to, spec
+    )

@@ -1,0 +1,53 @@
+"""The sort by expert, the dispatch and the combination as FFI calls."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from jax_sgmm._src.backends.cuda import ffi
+from jax_sgmm._src.backends.cuda.quantizer import launch_quantize
+from jax_sgmm._src.core.arithmetic import round_up
+from jax_sgmm._src.core.formats import F32
+from jax_sgmm._src.core.routes import Routes, at_rows
+from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
+
+
+def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
+    """See `ops.sort_by_expert`."""
+    assert ffi.kernels is not None
+    shapes = {
+        "row_of_choice": ids.shape,
+        "choice_of_row": (ids.size,),
+        "token_of_row": (ids.size,),
+        "bounds": (experts, 2),
+        "scratch": (ffi.kernels.sort_scratch_words(ids.size, experts),),
+    }
+    types = {name: ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()}
+    results = ffi.call(ffi.SORT, {"ids": ids}, types)
+    return Routes(*map(results.__getitem__, Routes._fields)), results["bounds"]
+
+
+def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
+    """See `ops.dispatch`."""
+    x, routes, bounds, gates = inputs
+    gather = {
+        "gather": routes.token_of_row,
+        "scatter": routes.row_of_choice,
+        "weights": None if gates is None else at_rows(gates, routes).astype(F32),
+    }
+    return launch_quantize(QuantizeInputs(x, bounds=bounds), spec, gather)
+
+
+def combine(
+    rows: jax.Array, row_of_choice: jax.Array, gates: jax.Array | None, dtype: np.dtype
+) -> jax.Array:
+    """See `ops.combine`."""
+    cols = rows.shape[1]
+    operands = {
+        "rows": ffi.pad_axis(rows, 1, round_up(cols, 8)),
+        "row_of_choice": row_of_choice,
+        "gates": None if gates is None else gates.astype(F32),
+    }
+    out = ShapeDtypeStruct((len(row_of_choice), round_up(cols, 8)), dtype)
+    return ffi.call(ffi.COMBINE, operands, {"out": out})["out"][:, :cols]

@@ -1,0 +1,51 @@
+"""Where the choices of a layer's tokens lie once they are sorted by expert."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_sgmm._src.core import meshes
+
+
+class Routes(NamedTuple):
+    """A stable sort of `T * k` choices into rows. Live rows come first."""
+
+    row_of_choice: jax.Array  # [T, k], and -1 for a choice that names no expert
+    choice_of_row: jax.Array  # [T * k]; a dead row has any choice
+    token_of_row: jax.Array  # [T * k]
+
+    @property
+    def per_token(self) -> int:
+        """How many choices each token has."""
+        return self.row_of_choice.shape[1]
+
+
+def at_choices(per_row: jax.Array, row_of_choice: jax.Array) -> jax.Array:
+    """The entry of `per_row` for each choice, and zeros for a choice without a row."""
+    taken = meshes.take(per_row, jnp.maximum(row_of_choice, 0))
+    live = jnp.expand_dims(row_of_choice >= 0, range(row_of_choice.ndim, taken.ndim))
+    return jnp.where(live, taken, jnp.zeros_like(taken))
+
+
+def at_rows(per_choice: jax.Array, routes: Routes) -> jax.Array:
+    """The entry of `per_choice [T, k]` for each row. That of a dead row is arbitrary."""
+    return meshes.take(per_choice.ravel(), routes.choice_of_row)
+
+
+def ids_of_batch(ids: jax.Array, experts: int) -> jax.Array:
+    """Ids `[B, T, k]` as `[B * T, k]`, under which each expert has a run for each member."""
+    member = jnp.arange(len(ids), dtype=jnp.int32)[:, None, None]
+    runs = jnp.where((ids >= 0) & (ids < experts), ids * len(ids) + member, -1)
+    return runs.reshape(-1, ids.shape[2])
+
+
+def ids_of_rows(bounds: jax.Array, rows: int) -> jax.Array:
+    """The ids `[B, rows, 1]` that send each row of a batch to its group in `bounds [B, G, 2]`."""
+
+    def owners(bounds: jax.Array) -> jax.Array:
+        positions = jnp.arange(rows, dtype=jnp.int32)
+        passed = jnp.searchsorted(bounds.ravel(), positions, side="right", method="scan_unrolled")
+        return jnp.where(passed & 1, passed >> 1, -1).astype(jnp.int32)
+
+    return jax.vmap(owners)(bounds)[:, :, None]

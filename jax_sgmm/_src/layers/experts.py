@@ -1,0 +1,363 @@
+"""The forward and backward pass of the experts, with their routing inside.
+
+    tokens -> dispatch -> up projection -> activation -> down projection -> combine
+
+Either projection may be left out. Without routes, the input and the result are sorted rows. With
+routes, an up projection takes tokens and a down projection gives tokens.
+
+Only the input and the preactivation are saved. Buffers in between hold garbage in their dead rows,
+so only the operations may read them.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from jax_sgmm._src import ops
+from jax_sgmm._src.core import meshes, runs
+from jax_sgmm._src.core.activation_math import upcast
+from jax_sgmm._src.core.formats import ungated_dtype
+from jax_sgmm._src.core.operands import Operand
+from jax_sgmm._src.core.routes import Routes
+from jax_sgmm._src.core.specs import (
+    DispatchInputs,
+    GemmSpec,
+    HiddenInputs,
+    HiddenSpec,
+    ProjectionInputs,
+    ProjectionSpec,
+    QuantizeInputs,
+    QuantizeResult,
+    QuantizeSpec,
+)
+from jax_sgmm._src.layers import projection
+from jax_sgmm._src.layers.projection import Layer, Projection, Rows, as_rows, forms
+
+
+class Arrays(NamedTuple):
+    """What a layer can be differentiated with respect to."""
+
+    x: jax.Array
+    gates: jax.Array | None  # [T, k], for a down projection with routes
+    up: Projection
+    down: Projection
+
+
+class Groups(NamedTuple):
+    """Which rows each expert has."""
+
+    bounds: jax.Array  # see `runs`
+    routes: Routes | None = None
+    ids: jax.Array | None = None  # [T, k], what `routes` sorted
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Demand:
+    """Which gradients the backward pass must give."""
+
+    tree: Any
+    types: tuple[Any, ...]
+    dtype: Any  # of the input
+
+    @property
+    def wanted(self) -> Any:
+        """The `Arrays`, with each gradient's type or None in place of each array."""
+        return self.tree.unflatten(self.types)
+
+    @property
+    def of_preactivation(self) -> bool:
+        return bool(jax.tree.leaves((self.wanted.x, self.wanted.up)))
+
+    @property
+    def of_hidden(self) -> bool:
+        return self.of_preactivation or self.wanted.gates is not None
+
+
+class _Saved(NamedTuple):
+    """The residuals."""
+
+    x: jax.Array | Operand | None  # for wgrad: the tokens, or their sorted rows columnwise
+    preactivation: tuple[jax.Array, ...]
+    gates: jax.Array | None
+    b_out: jax.Array | None  # for the gradient of the gates
+    dgrad_weights: tuple[tuple[Operand, ...], ...]  # of each projection
+    models: tuple[tuple[jax.Array | None, ...], ...]  # for the sharding of each weight's gradient
+
+
+def run_experts(layer: Layer, arrays: Arrays, groups: Groups) -> jax.Array:
+    """The layer's result."""
+    layer = layer._replace(deferred=meshes.may_be_split(arrays))
+    with jax.named_scope(layer.name):
+        return _experts(layer, *meshes.vary_together((arrays, groups)))
+
+
+def _wants(part: str, wanted: Any) -> bool:
+    return any(getattr(weights, part) is not None for weights in wanted)
+
+
+def _sorted(
+    x: jax.Array, groups: Groups, spec: QuantizeSpec, gates: jax.Array | None = None
+) -> Rows:
+    """The forms that `spec` asks for of rows, or with routes of the rows for tokens."""
+    bounds = runs.each(groups.bounds)
+    if groups.routes is None:
+        result = ops.quantize_forms(QuantizeInputs(x, bounds=bounds), spec)
+    else:
+        result = ops.dispatch(DispatchInputs(x, groups.routes, bounds, gates), spec)
+    return as_rows(result, spec, groups.bounds)
+
+
+def _repeats_tokens(layer: Layer, groups: Groups) -> bool:
+    """Whether quantized rows outnumber their tokens, so that each form is best made on its own."""
+    return bool(layer.early_formats and groups.routes and groups.routes.per_token > 1)
+
+
+def _source(layer: Layer, x: jax.Array, groups: Groups) -> projection.Source:
+    """What a GEMM may gather its rows from, in which case XLA drops their dispatch."""
+    return (
+        (x, groups.routes.token_of_row)
+        if groups.routes and _repeats_tokens(layer, groups)
+        else None
+    )
+
+
+def _forward(
+    layer: Layer, arrays: Arrays, groups: Groups, demand: _Demand | None
+) -> tuple[jax.Array, _Saved]:
+    (x, gates, up, down), (bounds, routes, _) = arrays, groups
+    for_dx, for_dh = (demand.wanted.x is not None, demand.of_hidden) if demand else (False, False)
+    for_dw_up = bool(demand and _wants("master", demand.wanted.up))
+    for_dw_down = bool(demand and _wants("master", demand.wanted.down))
+    keeps = (for_dh or for_dw_down) if down else (for_dh and layer.activation is not None)
+    up_weights = [projection.quantized_weights(layer, w, for_dx) for w in up]
+    down_weights = [projection.quantized_weights(layer, w, for_dh) for w in down]
+    hidden_forms = forms(layer, bounds, rowwise=True)._replace(activation=layer.activation)
+
+    def multiply(rows: Rows, weights: Projection, pairs: Any, source: Any, **options: Any) -> Any:
+        assert rows.rowwise is not None
+        operands, biases = tuple(w for w, _ in pairs), tuple(w.bias for w in weights)
+        joined = projection.can_join(layer, weights, operands, len(rows.rowwise.data), bool(demand))
+        frozen = tuple(w.frozen for w in weights)
+        spec = ProjectionSpec(formats=layer.formats, frozen=frozen, joined=joined, **options)
+        with jax.named_scope("forward"):
+            return ops.project(
+                ProjectionInputs(rows.rowwise, operands, bounds, biases, source), spec
+            )
+
+    saved_x: Any = None
+    if up:
+        saves_rows = for_dw_up and not _repeats_tokens(layer, groups)
+        rows = _sorted(x, groups, forms(layer, bounds, rowwise=True, columnwise=saves_rows))
+        if for_dw_up:
+            saved_x = checkpoint_name(rows.columnwise, f"{layer.name}_input") if saves_rows else x
+        is_result = not down and layer.activation is None
+        preactivation, hidden = multiply(
+            rows,
+            up,
+            up_weights,
+            _source(layer, x, groups),
+            gemm=GemmSpec(x.dtype, define_dead=is_result and routes is None),
+            hidden=hidden_forms if down else None,
+            keeps_products=keeps or not down,
+        )
+    else:
+        preactivation = (x,)
+        hidden = ops.quantize_forms(QuantizeInputs(x, bounds=runs.each(bounds)), hidden_forms)
+    if down or layer.activation:
+        preactivation = checkpoint_name(
+            preactivation, f"{layer.name}_{'preactivation' if up else 'hidden'}"
+        )
+
+    if down:
+        # A row is rounded before its gate applies, so float16 would not do for it.
+        dtype = x.dtype if gates is None else ungated_dtype(x.dtype)
+        options = GemmSpec(dtype, define_dead=routes is None)
+        rows = as_rows(hidden, hidden_forms, bounds)
+        (y,), _ = multiply(rows, down, down_weights, None, gemm=options)
+        if routes is not None:
+            y = ops.combine(y, routes, gates, layer.out_dtype or x.dtype)
+    else:
+        spec = QuantizeSpec(activation=layer.activation, plain=True, define_dead=routes is None)
+        y = ops.quantize_forms(QuantizeInputs.of(preactivation, runs.each(bounds)), spec).plain
+    return y, _Saved(
+        saved_x,
+        preactivation if keeps else (),
+        gates,
+        down[0].bias if down and demand and demand.wanted.gates is not None else None,
+        tuple(tuple(w for _, w in pairs) for pairs in (up_weights, down_weights)),
+        tuple(tuple(meshes.sharding_model(w.master) for w in weights) for weights in (up, down)),
+    )
+
+
+def _preactivation_forms(
+    layer: Layer, demand: _Demand, saved: _Saved, bounds: jax.Array
+) -> tuple[QuantizeSpec, ...]:
+    """The forms that are needed of the gradient of each array of the preactivation."""
+    x, _, up, _ = demand.wanted
+    if not up:
+        return (QuantizeSpec(plain=x is not None, define_dead=False),)
+    parts = [(w,) for w in up] if len(saved.preactivation) == 2 else [up]
+    return tuple(
+        forms(
+            layer,
+            bounds,
+            gradient=True,
+            rowwise=x is not None,
+            columnwise=_wants("master", part),
+            dbias=_wants("bias", part),
+        )
+        for part in parts
+    )
+
+
+def _sorted_gradient(
+    layer: Layer, demand: _Demand, saved: _Saved, groups: Groups, dy: jax.Array
+) -> Rows:
+    """The down projection's `dy`: ungated for dgrad, and gated for the bias."""
+    down, gates = demand.wanted.down, saved.gates
+    needs = {
+        "rowwise": demand.of_hidden,
+        "columnwise": _wants("master", down),
+        "dbias": _wants("bias", down),
+    }
+
+    def only(*names: str, gates: jax.Array | None = None) -> Rows:
+        spec = forms(layer, groups.bounds, gradient=True, **{name: needs[name] for name in names})
+        return _sorted(dy, groups, spec, gates)
+
+    if gates is None:
+        return only(*needs)
+    if not _gates_hidden(demand):
+        return only("columnwise", "dbias", gates=gates)._replace(rowwise=only("rowwise").rowwise)
+    dbias = only("dbias", gates=gates).dbias
+    if _repeats_tokens(layer, groups):
+        return Rows(only("rowwise").rowwise, only("columnwise").columnwise, dbias)
+    return only("rowwise", "columnwise")._replace(dbias=dbias)
+
+
+def _gates_hidden(demand: _Demand) -> bool:
+    """Whether wgrad takes its gates with the hidden rows, so that one copy of `dy` serves twice.
+
+    In float16 the gates go with `dy`, which loss scaling keeps in range.
+    """
+    return bool(demand.dtype != jnp.float16)
+
+
+def _backward_down(
+    layer: Layer,
+    demand: _Demand,
+    saved: _Saved,
+    groups: Groups,
+    dy: jax.Array,
+    specs: tuple[QuantizeSpec, ...],
+) -> tuple[Any, jax.Array | None, Projection]:
+    """The gradients of the preactivation, of the gates and of the down projection."""
+    wanted, (bounds, routes, _), gates = demand.wanted, groups, saved.gates
+    rows, dh = _sorted_gradient(layer, demand, saved, groups, dy), None
+    if demand.of_hidden:
+        options = GemmSpec(
+            dy.dtype if gates is None else ungated_dtype(dy.dtype), define_dead=False
+        )
+        frozen, source = (wanted.down[0].frozen,), _source(layer, dy, groups)
+        dh = projection.dgrad(
+            layer, (rows,), saved.dgrad_weights[1], frozen, bounds, options, source=source
+        )
+    gradients: tuple[QuantizeResult, ...] = ()
+    hidden, dgates = Rows(), None
+    if saved.preactivation:
+        hidden_forms = forms(layer, bounds, columnwise=_wants("master", wanted.down))
+        gradients, activated, dgates = ops.hidden_gradient(
+            HiddenInputs(saved.preactivation, dh, runs.each(bounds), routes, gates),
+            HiddenSpec(
+                layer.activation,
+                specs,
+                hidden_forms,
+                _gates_hidden(demand),
+                wanted.gates is not None,
+            ),
+        )
+        hidden = as_rows(activated, hidden_forms, bounds)
+    if dgates is not None:
+        if saved.b_out is not None:
+            dgates += _bias_share_of_gates(saved.b_out, groups, dy).astype(dgates.dtype)
+        dgates = meshes.shard_like(dgates.astype(wanted.gates.dtype), wanted.gates)
+    down = projection.parameter_gradients(
+        layer, hidden.columnwise, (rows,), bounds, wanted.down, saved.models[1]
+    )
+    return gradients, dgates, down
+
+
+def _bias_share_of_gates(b_out: jax.Array, groups: Groups, dy: jax.Array) -> jax.Array:
+    """For each choice, the dot product of its token's `dy` with its expert's bias."""
+    assert groups.routes is not None and groups.ids is not None
+    live = (groups.routes.row_of_choice >= 0)[:, :, None]
+    experts = jnp.clip(groups.ids // runs.count(groups.bounds), 0, len(b_out) - 1)
+    dy = jnp.where(live, upcast(dy)[:, None], 0)
+    bias = meshes.take(meshes.replicate(b_out), experts).astype(dy.dtype)
+    return (dy * jnp.where(live, bias, 0)).sum(axis=2)
+
+
+def _backward_up(
+    layer: Layer, demand: _Demand, saved: _Saved, groups: Groups, gradients: tuple[Rows, ...]
+) -> tuple[jax.Array | None, Projection]:
+    """The gradients of the input and of the up projection."""
+    wanted, (bounds, routes, _), dx = demand.wanted, groups, None
+    x = saved.x
+    if x is not None and not isinstance(x, Operand):
+        x = _sorted(x, groups, forms(layer, bounds, columnwise=True)).columnwise
+    up = projection.parameter_gradients(layer, x, gradients, bounds, wanted.up, saved.models[0])
+    if wanted.x is not None:
+        options, frozen = (
+            GemmSpec(demand.dtype, define_dead=routes is None),
+            tuple(w.frozen for w in wanted.up),
+        )
+        like = wanted.x if routes is None else None
+        dx = projection.dgrad(
+            layer, gradients, saved.dgrad_weights[0], frozen, bounds, options, like=like
+        )
+        if routes is not None:
+            dx = meshes.shard_like(ops.combine(dx, routes, None, demand.dtype), wanted.x)
+    return dx, up
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _experts(layer: Layer, arrays: Arrays, groups: Groups) -> jax.Array:
+    return _forward(layer, arrays, groups, None)[0]
+
+
+def _experts_forward(layer: Layer, arrays: Any, groups: Any) -> tuple[jax.Array, Any]:
+    primals, tree = jax.tree.flatten(arrays)
+    types = [meshes.gradient_type(jax.typeof(x.value)) if x.perturbed else None for x in primals]
+    arrays, groups = custom_vjp_primal_tree_values((arrays, groups))
+    demand = _Demand(tree, tuple(types), arrays.x.dtype)
+    y, saved = _forward(layer, arrays, groups, demand)
+    return y, (demand, saved, groups)
+
+
+def _experts_backward(layer: Layer, residuals: Any, dy: Any) -> tuple[Arrays | None, None]:
+    demand, saved, groups = residuals
+    if isinstance(dy, SymbolicZero):
+        return None, None
+    dy, bounds, (dx, dgates, up, down) = dy.astype(demand.dtype), groups.bounds, demand.wanted
+    specs = _preactivation_forms(layer, demand, saved, bounds)
+    if down:
+        results, dgates, down = _backward_down(layer, demand, saved, groups, dy, specs)
+    else:
+        results = ops.activation_gradients(
+            saved.preactivation, dy, runs.each(bounds), layer.activation, specs
+        )
+    if demand.of_preactivation and up:
+        gradients = tuple(as_rows(*pair, bounds) for pair in zip(results, specs, strict=True))
+        dx, up = _backward_up(layer, demand, saved, groups, gradients)
+    elif demand.of_preactivation:
+        dx = meshes.shard_like(results[0].plain, dx)
+    return Arrays(dx, dgates, up, down), None
+
+
+_experts.defvjp(_experts_forward, _experts_backward, symbolic_zeros=True)

@@ -1,0 +1,233 @@
+"""One projection of a layer: its weights, and its forward GEMM, dgrad and wgrad."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_sgmm._src import ops
+from jax_sgmm._src.container import Quantized, as_operand
+from jax_sgmm._src.core import meshes, operands, runs
+from jax_sgmm._src.core.activations import Activation
+from jax_sgmm._src.core.gradient_guards import constant
+from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.recipes import TrainingFormats
+from jax_sgmm._src.core.specs import (
+    GemmInputs,
+    GemmSpec,
+    ProjectionInputs,
+    ProjectionSpec,
+    QuantizeInputs,
+    QuantizeResult,
+    QuantizeSpec,
+)
+from jax_sgmm._src.core.tiles import TILE
+from jax_sgmm._src.layers.stages import Branch
+from jax_sgmm._src.ops.quantizer import NOT_DIFFERENTIABLE
+
+Source = tuple[jax.Array, jax.Array] | None  # the tokens that rows come from, and each row's token
+# Up to this many rows a group, each half has a decode kernel of its own.
+_DECODE_ROWS = 32
+
+
+class Layer(NamedTuple):
+    """The static description of a layer."""
+
+    name: str
+    activation: Activation | None
+    formats: TrainingFormats | None
+    out_dtype: np.dtype | None = None  # of a combination, if not that of the tokens
+    # On a mesh each GEMM quantizes its own shard, since tiles do not add up over shards.
+    deferred: bool = False
+
+    @property
+    def early_formats(self) -> TrainingFormats | None:
+        """The formats that the layer itself quantizes to."""
+        return None if self.deferred else self.formats
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """The operands of one weight, and the arrays that its gradients go to."""
+
+    master: jax.Array | None
+    bias: jax.Array | None
+    forward: Operand | None = None
+    dgrad: Operand | None = None
+    frozen: bool = dataclasses.field(default=False, metadata={"static": True})
+
+
+Projection = tuple[Weights, ...]  # one weight, (gate, up), or none for a projection left out
+
+
+class Rows(NamedTuple):
+    """Sorted rows, in the forms that GEMMs take."""
+
+    rowwise: Operand | None = None  # for the forward GEMM and dgrad
+    columnwise: Operand | None = None  # for wgrad
+    dbias: jax.Array | None = None
+
+
+def weights_of(branch: Branch) -> Weights:
+    """The `Weights` for what a user gave."""
+    weight, bias, prepared = branch
+    if isinstance(weight, Quantized):
+        master = None if weight.value is None else weight.value.mT
+        return Weights(master, bias, as_operand(weight), frozen=True)
+    if prepared is None:
+        return Weights(weight, bias)
+    forward, dgrad = map(as_operand, lax.stop_gradient(prepared))
+    return Weights(weight, bias, forward, dataclasses.replace(dgrad, layout=Layout.MN_MAJOR))
+
+
+def quantized_weights(layer: Layer, weights: Weights, for_dgrad: bool) -> tuple[Operand, Any]:
+    """The right operands of the forward GEMM and, if asked for, of dgrad."""
+    if weights.forward is not None:
+        # A second derivative would not find its way from these operands back to their source.
+        forward, _ = constant((weights.forward, weights.master), NOT_DIFFERENTIABLE)
+        return forward, (weights.dgrad or forward) if for_dgrad else None
+    assert weights.master is not None
+    if (formats := layer.early_formats) is None:
+        plain = Operand(weights.master, layout=Layout.MN_MAJOR)
+        return plain, plain if for_dgrad else None
+    spec = QuantizeSpec(formats.dgrad.b if for_dgrad else None, formats.forward.b)
+    rowwise, columnwise, *_ = ops.quantize(QuantizeInputs(weights.master), spec)
+    assert columnwise is not None
+    dgrad = rowwise and operands.from_stack(rowwise, formats.dgrad.b, Layout.MN_MAJOR)
+    forward = operands.from_stack(columnwise, formats.forward.b)
+    return forward, checkpoint_name(dgrad, f"{layer.name}_weights")
+
+
+def forms(
+    layer: Layer,
+    bounds: jax.Array,
+    *,
+    gradient: bool = False,
+    rowwise: bool = False,
+    columnwise: bool = False,
+    dbias: bool = False,
+) -> QuantizeSpec:
+    """The spec that gives these forms of a projection's input, or of its result's `gradient`."""
+    if (formats := layer.early_formats) is None:
+        return QuantizeSpec(plain=rowwise or columnwise, dbias=dbias, define_dead=False)
+    _, forward, dgrad, wgrad = formats
+    return QuantizeSpec(
+        (dgrad if gradient else forward).a if rowwise else None,
+        (wgrad.b if gradient else wgrad.a) if columnwise else None,
+        dbias=dbias,
+        define_dead=columnwise and runs.count(bounds) > 1,
+    )
+
+
+def as_rows(result: QuantizeResult, spec: QuantizeSpec, bounds: jax.Array) -> Rows:
+    """The operands for the result of a spec from `forms`."""
+    rowwise, columnwise, plain, dbias = result
+    if dbias is not None and runs.count(bounds) > 1:
+        dbias = dbias.reshape(len(bounds), runs.count(bounds), -1).sum(axis=1)
+    if plain is not None:
+        return Rows(Operand(plain), Operand(plain, layout=Layout.MN_MAJOR), dbias)
+    return Rows(
+        rowwise and spec.rowwise and operands.from_rows(rowwise, spec.rowwise, runs.each(bounds)),
+        columnwise and spec.columnwise and operands.from_tiles(columnwise, spec.columnwise),
+        dbias,
+    )
+
+
+def can_join(
+    layer: Layer, weights: Projection, forward: tuple[Operand, ...], rows: int, training: bool
+) -> bool:
+    """Whether (gate, up) can act as one joined weight without any change to a block of scales."""
+    if len(weights) != 2 or meshes.is_partitioned(weights):
+        return False
+    gate, up = forward
+    types = [
+        jax.tree.map(lambda x: x.dtype, (w, w_.master))
+        for w, w_ in zip(forward, weights, strict=True)
+    ]
+    columns = gate.data.shape[2 if gate.layout is Layout.MN_MAJOR else 1]
+    blockwise = gate.block == (TILE, TILE) and gate.group_scale is None
+    return (
+        types[0] == types[1]
+        and (blockwise or (gate.is_plain and layer.formats is None))
+        and (layer.formats is None or layer.formats.has_local_scales)
+        and columns % TILE == 0
+        and rows > _DECODE_ROWS * len(up.data)
+        and not (training and (weights[0].frozen or weights[1].frozen))
+    )
+
+
+def dgrad(
+    layer: Layer,
+    gradients: tuple[Rows, ...],
+    weights: tuple[Operand, ...],
+    frozen: tuple[bool, ...],
+    bounds: jax.Array,
+    options: GemmSpec,
+    *,
+    source: Source = None,
+    like: Any = None,
+) -> jax.Array:
+    """The gradient of a projection's input. One gradient for two weights is a joined one."""
+    rowwise = tuple(dy.rowwise for dy in gradients if dy.rowwise is not None)
+    inputs = ProjectionInputs(rowwise[0], weights, bounds, (None,) * len(weights), source)
+    spec = ProjectionSpec(
+        options, layer.formats, frozen, joined=len(weights) > len(rowwise), dgrad=True
+    )
+    with jax.named_scope("dgrad"):
+        if len(rowwise) == 2:
+            return ops.sum_of_dgrads(rowwise, inputs, spec, like)
+        return ops.project(inputs, spec, like).products[0]
+
+
+def parameter_gradients(
+    layer: Layer,
+    x: Operand | None,
+    gradients: tuple[Rows, ...],
+    bounds: jax.Array,
+    wanted: Any,
+    models: tuple[jax.Array | None, ...],
+) -> Projection:
+    """The gradients of a projection's weights and biases.
+
+    `wanted` is the projection with each gradient's type, or None, in place of its array.
+    """
+    types = [w.master for w in wanted]
+    dbiases = [dy.dbias for dy in gradients]
+
+    def gemm(like: Any) -> ops.Gemm:
+        unreduced = like.sharding.spec.unreduced
+        return ops.Gemm(ops.Mode.WGRAD, GemmSpec(like.dtype), layer.formats, unreduced=unreduced)
+
+    def wgrad(dy: Rows, like: Any, model: jax.Array | None) -> jax.Array | None:
+        if like is None or x is None or dy.columnwise is None:
+            return None
+        return gemm(like)(x, dy.columnwise, bounds, model=model, like=like)
+
+    with jax.named_scope("wgrad"):
+        if len(gradients) == len(wanted):
+            dws = list(map(wgrad, gradients, types, models))
+        else:
+            (joined,), like, dws = gradients, types[0] or types[1], [None, None]
+            if like is not None and x is not None and joined.columnwise is not None:
+                dws = list(
+                    ops.wgrad_of_halves(gemm(like), GemmInputs(x, joined.columnwise, bounds))
+                )
+            dbiases = (
+                [None, None] if joined.dbias is None else [*jax.numpy.split(joined.dbias, 2, 1)]
+            )
+
+    def fitted(array: jax.Array | None, like: Any) -> jax.Array | None:
+        return (
+            None
+            if like is None or array is None
+            else meshes.shard_like(array.astype(like.dtype), like)
+        )
+
+    return tuple(
+        dataclasses.replace(w, master=fitted(dw, w.master), bias=fitted(dbias, w.bias))
+        for w, dw, dbias in zip(wanted, dws, dbiases, strict=True)
+    )

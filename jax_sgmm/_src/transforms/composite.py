@@ -1,0 +1,126 @@
+"""A primitive that stands for a function of other operations, and has a faster way for some uses.
+
+The function is its definition: it gives the result's type and every derivative, and runs on a CPU
+and wherever the arrays are split over a mesh.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from jax_sgmm._src import backends
+from jax_sgmm._src.core import meshes
+from jax_sgmm._src.transforms.primitive import lower_on_shard, partitioner_decides
+
+Result = TypeVar("Result")
+
+_composite_p = Primitive("jax_sgmm_composite")
+_composite_p.multiple_results = True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Shortcuts:
+    name: str
+    tree: Any = dataclasses.field(repr=False)
+    kernels: Callable | None = dataclasses.field(repr=False)
+    batch: Callable | None = dataclasses.field(repr=False)
+
+
+def composite(
+    name: str,
+    function: Callable[..., Result],
+    *args: Any,
+    kernels: Callable[..., Result | None] | None = None,
+    batch: Callable[..., Result | None] | None = None,
+) -> Result:
+    """`function(*args)`. Either shortcut may return None, to leave a call to `function`.
+
+    Args:
+        kernels: Takes one GPU's `args`, and gives the same result from the CUDA backend.
+        batch: Gives the result under `vmap`, batch first. It takes a pytree that says which leaves
+            of `args` have the batch as their first axis, and then `args`.
+    """
+    if meshes.is_partitioned(args):
+        return function(*args)
+    tree: Any
+    leaves, tree = jax.tree.flatten(meshes.vary_together(args))
+    make_jaxpr: Any = jax.make_jaxpr  # whose overloads do not know its keywords
+    jaxpr, types = make_jaxpr(lambda *flat: function(*tree.unflatten(flat)), return_shape=True)(
+        *leaves
+    )
+    shortcuts = _Shortcuts(name, tree, kernels, batch)
+    results = _composite_p.bind(*leaves, jaxpr=jaxpr, shortcuts=shortcuts)
+    return jax.tree.unflatten(jax.tree.structure(types), results)
+
+
+def _run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(_composite_p.bind, **params))(*leaves)
+
+
+def _jvp(leaves: Any, tangents: Any, *, jaxpr: ClosedJaxpr, shortcuts: _Shortcuts) -> Any:
+    moving = {i: dot for i, dot in enumerate(tangents) if not isinstance(dot, ad.Zero)}
+
+    def function(moved: dict[int, jax.Array]) -> list[jax.Array]:
+        return jaxpr_as_fun(jaxpr)(*(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(function, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def _batch(data: Any, leaves: Any, axes: Any, *, jaxpr: ClosedJaxpr, shortcuts: _Shortcuts) -> Any:
+    mapped = [axis is not None for axis in axes]
+    if not any(mapped):
+        results = _composite_p.bind(*leaves, jaxpr=jaxpr, shortcuts=shortcuts)
+        return results, [None] * len(results)
+    pairs = zip(leaves, axes, strict=True)
+    leaves = [leaf if axis is None else jax.numpy.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
+    results, tree = None, shortcuts.tree
+    if shortcuts.batch and not data.spmd_name and not meshes.is_partitioned(leaves):
+        results = shortcuts.batch(tree.unflatten(mapped), *tree.unflatten(leaves))
+    if results is None:
+        in_axes = [0 if has else None for has in mapped]
+        results = jax.vmap(jaxpr_as_fun(jaxpr), in_axes, spmd_axis_name=data.spmd_name)(*leaves)
+    results = jax.tree.leaves(results)
+    return results, [0] * len(results)
+
+
+def _lower(platform: str, ctx: Any, *values: Any, jaxpr: ClosedJaxpr, shortcuts: _Shortcuts) -> Any:
+    def with_kernels(*leaves: jax.Array) -> list[jax.Array]:
+        assert shortcuts.kernels is not None
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            results = jax.named_call(shortcuts.kernels, name=shortcuts.name)(
+                *shortcuts.tree.unflatten(leaves)
+            )
+        if results is None:
+            raise _DeclinedError
+        return jax.tree.leaves(results)
+
+    arrays = [*ctx.avals_in, *ctx.avals_out]
+    if (
+        shortcuts.kernels
+        and not partitioner_decides(ctx)
+        and all(array.size for array in arrays)
+        and backends.select(platform, [array.dtype for array in arrays]) is backends.cuda
+    ):
+        try:
+            return lower_on_shard(with_kernels, ctx, ctx.avals_in, values)
+        except _DeclinedError:
+            pass
+    return mlir.lower_fun(jaxpr_as_fun(jaxpr))(ctx, *values)
+
+
+class _DeclinedError(Exception):
+    """Ends the tracing of kernels that do not serve a call."""
+
+
+_composite_p.def_impl(_run_eagerly)
+_composite_p.def_abstract_eval(lambda *_, jaxpr, shortcuts: jaxpr.out_avals)
+ad.primitive_jvps[_composite_p] = _jvp
+batching.fancy_primitive_batchers[_composite_p] = _batch
+mlir.register_lowering(_composite_p, functools.partial(_lower, "default"))
+mlir.register_lowering(_composite_p, functools.partial(_lower, "cuda"), platform="cuda")
