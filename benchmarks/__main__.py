@@ -19,9 +19,14 @@ from benchmarks import results, sections, trace
 from benchmarks.measure import Entry, Timing, measure
 from benchmarks.sections import Table
 
-DEFAULT_PEERS = {"deepgemm": "deep_gemm", "torch-fp8": "torch", "torch-bf16": "torch"}
+DEFAULT_PEERS = {
+    "sonicmoe": "sonicmoe",
+    "deepgemm": "deep_gemm",
+    "torch-fp8": "torch",
+    "torch-bf16": "torch",
+}
 SLOW_PEERS = ("lax", "tokamax")
-PACKAGES = ("jax", "torch", "sgl-deep-gemm", "deep-gemm", "tokamax")
+PACKAGES = ("jax", "torch", "sonic-moe", "sgl-deep-gemm", "deep-gemm", "tokamax")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
         "--peers",
         nargs="*",
         choices=[*DEFAULT_PEERS, *SLOW_PEERS],
-        help="default: on a GPU, those of the first three that are installed",
+        help="default: on a GPU, those of the first four that are installed",
     )
     add("--only", metavar="NAME", default="", help="only rows whose label contains this")
     add("--shrink", type=int, default=1, metavar="N", help="divide every dimension, 64 for a CPU")
@@ -51,7 +56,10 @@ def parse_arguments() -> argparse.Namespace:
 def installed_peers() -> list[str]:
     if jax.default_backend() != "gpu":
         return []
-    return [peer for peer, module in DEFAULT_PEERS.items() if importlib.util.find_spec(module)]
+    found = [peer for peer, module in DEFAULT_PEERS.items() if importlib.util.find_spec(module)]
+    for peer in sorted(DEFAULT_PEERS.keys() - found):
+        print(f"Skipping {peer}, since {DEFAULT_PEERS[peer]} is not installed", flush=True)
+    return found
 
 
 def choose_tables(arguments: argparse.Namespace) -> list[Table]:

@@ -87,8 +87,13 @@ def _training_step(layer: Callable[..., jax.Array], tolerance: float) -> Program
 
 
 def _with_quantized_weights(*inputs: jax.Array) -> tuple[Any, ...]:
-    x, w_in, w_out, dy, sizes = inputs
-    return x, w_in, w_out, dy, (sizes, (sg.quantize_weights(w_in), sg.quantize_weights(w_out)))
+    *arrays, routing = inputs
+    return *arrays, (routing, tuple(map(sg.quantize_weights, arrays[-3:-1])))
+
+
+def _with_halves(*inputs: jax.Array) -> tuple[Any, ...]:
+    x, gates, w_in, *rest = inputs
+    return x, gates, tuple(jnp.split(w_in, 2, axis=2)), *rest
 
 
 def _reusing_mlp(x: jax.Array, w_in: jax.Array, w_out: jax.Array, context: Any) -> jax.Array:
@@ -96,9 +101,19 @@ def _reusing_mlp(x: jax.Array, w_in: jax.Array, w_out: jax.Array, context: Any) 
     return sg.moe_mlp(x, w_in, w_out, sizes, w_quantized=w_quantized)
 
 
-def _routed_layer(*inputs: jax.Array) -> jax.Array:
+def _batched_mlp(x: jax.Array, w_in: jax.Array, w_out: jax.Array, sizes: jax.Array) -> jax.Array:
+    members = x.reshape(len(sizes), -1, x.shape[1])
+    return jax.vmap(sg.moe_mlp, (0, None, None, 0))(members, w_in, w_out, sizes).reshape(x.shape)
+
+
+def _routed_layer(*inputs: Any, **options: Any) -> jax.Array:
     x, gates, w_in, w_out, expert_ids = inputs
-    return sg.moe_layer(x, expert_ids, gates, w_in, w_out)
+    return sg.moe_layer(x, expert_ids, gates, w_in, w_out, **options)
+
+
+def _reusing_layer(*inputs: Any) -> jax.Array:
+    *arrays, (expert_ids, w_quantized) = inputs
+    return _routed_layer(*arrays, expert_ids, w_quantized=w_quantized)
 
 
 def _tokamax_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -161,5 +176,15 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
             for name, dot in _JAX_DOTS.items()
         },
     },
-    "moe_layer": {"blockwise": _training_step(_routed_layer, FP8_LAYER)},
+    "batched moe_mlp": {"blockwise": _training_step(_batched_mlp, FP8_LAYER)},
+    "moe_layer": {
+        "blockwise": _training_step(_routed_layer, FP8_LAYER),
+        "w_quantized": _training_step(_reusing_layer, FP8_LAYER)._replace(
+            prepare=_with_quantized_weights
+        ),
+        "bf16": _training_step(functools.partial(_routed_layer, recipe=None), BF16),
+        "(gate, up)": _training_step(_routed_layer, FP8_LAYER)._replace(prepare=_with_halves),
+        "SonicMoE": TorchPeer("sonicmoe", "sonic", "layer", BF16),
+        "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_layer", BF16),
+    },
 }

@@ -115,7 +115,7 @@ def _compile_peers(entries: list[Entry]) -> None:
     with ProcessPoolExecutor(DEEPGEMM_COMPILERS, spawn) as pool:
         pending = [pool.submit(dry_run, *job) for job in jobs if job[0] == "deepgemm"]
         for job in jobs:
-            if job[1] == "bf16_mlp":
+            if job[1] in ("bf16_mlp", "bf16_layer"):
                 dry_run(*job)
     for future in pending:
         future.result()

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workloads import TOP_K, Workload
+from benchmarks.workloads import MEMBERS, TOP_K, Workload
 
 Shape = tuple[int, ...]
 
@@ -202,45 +202,84 @@ class Mlp(Problem):
 
     def sample(self, result: Any) -> list[Any]:
         y, dx, dw_in, dw_out = result
-        expert = int(self._some_groups()[-1])
-        rows, (units, both_halves) = self._some_rows(expert), self._some_units()
-        return [y[rows], dx[rows], dw_in[expert][:, both_halves].T, dw_out[expert][units]]
+        rows = self._some_rows(self._some_groups()[-1])
+        return [y[rows], dx[rows], *self.sample_of_weights(dw_in, dw_out)]
+
+    def sample_of_weights(self, dw_in: Any, dw_out: Any) -> list[Any]:
+        expert, (units, both_halves) = int(self._some_groups()[-1]), self._some_units()
+        if isinstance(dw_in, tuple):
+            dw_in = jnp.concatenate(dw_in, axis=2)
+        return [dw_in[expert][:, both_halves].T, dw_out[expert][units]]
 
     def _some_units(self) -> tuple[np.ndarray, np.ndarray]:
         units = _spread(self.workload.n, 8)
         return units, np.concatenate([units, units + self.workload.n])
 
 
+class BatchedMlp(Mlp):
+    """`Mlp` on the same number of rows, split evenly among members that share the weights."""
+
+    job = "batched moe_mlp"
+
+    def routing(self) -> np.ndarray:
+        return np.tile(self._member().routing(), (MEMBERS, 1))
+
+    def _member(self) -> Mlp:
+        return Mlp(self.workload._replace(rows=self.workload.rows // MEMBERS))
+
+    def _rows(self, group: int) -> np.ndarray:
+        starts = np.arange(MEMBERS)[:, None] * (self.workload.rows // MEMBERS)
+        return (starts + self._member()._rows(group)).ravel()
+
+    def _some_groups(self) -> np.ndarray:
+        return self._member()._some_groups()
+
+
 class RoutedLayer(Problem):
-    """`Mlp` with its dispatch and combine. The last token's `y` and `dx` are checked."""
+    """`Mlp` with its routing: `(y, dx, dgates, dw_in, dw_out)` from `(x, gates, w_in, w_out, dy)`.
+
+    One token's `y` and `dx` are checked, and some hidden units of the last expert's gradients.
+    """
 
     job = "moe_layer"
 
     def shapes(self) -> list[Shape]:
         w = self.workload
         _, w_in, w_out, _ = Mlp(w).shapes()
-        tokens = w.rows // TOP_K
+        tokens = w.rows * w.capacity // TOP_K
         return [(tokens, w.k), (tokens, TOP_K), w_in, w_out, (tokens, w.k)]
 
     def routing(self) -> np.ndarray:
-        """Expert ids that give the workload's group sizes."""
-        ids = np.repeat(np.arange(self.workload.groups, dtype=np.int32), self.workload.sizes())
+        """Expert ids that give the workload's group sizes, on each of `capacity` devices."""
+        sizes = np.tile(self.workload.sizes(), self.workload.capacity)
+        ids = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         rng = np.random.default_rng(0)
         return rng.permuted(ids.reshape(TOP_K, -1), axis=1).T.copy()
 
+    def _token(self) -> tuple[int, np.ndarray]:
+        """The last token that has an expert here, and those of its choices."""
+        here = self.routing() < self.workload.groups
+        token = int(np.flatnonzero(here.any(axis=1))[-1])
+        return token, np.flatnonzero(here[token])
+
     def probe(self, *inputs: jax.Array) -> list[jax.Array]:
         x, gates, w_in, w_out, dy = inputs
-        experts = self.routing()[-1]
-        return [x[-1:], gates[-1], w_in[experts], w_out[experts], dy[-1:]]
+        ids, (token, choices), last = self.routing(), self._token(), self._some_groups()[-1]
+        experts, (tokens, chosen) = ids[token, choices], np.nonzero(ids == last)
+        of_token = [x[token, None], gates[token, choices], w_in[experts], w_out[experts]]
+        of_expert = [x[tokens], gates[tokens, chosen], w_in[last], w_out[last]]
+        return [*of_token, dy[token, None], *of_expert, dy[tokens]]
 
     def expect(self, *probed: np.ndarray) -> list[np.ndarray]:
-        x, gates, w_in, w_out, dy = probed
+        x, gates, w_in, w_out, dy = probed[:5]
         y, dx, _, _ = _swiglu_step(x, w_in, w_out, dy)
-        return [gates @ y[:, 0], gates @ dx[:, 0]]
+        of_token = [gates @ y[:, 0], gates @ dx[:, 0]]
+        x, gates, w_in, w_out, dy = probed[5:]
+        return of_token + Mlp(self.workload).expect(x, w_in, w_out, gates[:, None] * dy)[2:]
 
     def sample(self, result: Any) -> list[Any]:
-        y, dx, *_ = result
-        return [y[-1], dx[-1]]
+        (y, dx, _, dw_in, dw_out), (token, _) = result, self._token()
+        return [y[token], dx[token], *Mlp(self.workload).sample_of_weights(dw_in, dw_out)]
 
 
 def worst_error(samples: list[np.ndarray], expected: list[np.ndarray]) -> float:

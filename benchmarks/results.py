@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarks.measure import Entry, Timing
-from benchmarks.sections import COST, OUTSIDE, SHARE_OF_COPY, SPEEDUP, Row, Table, copied_bytes
+from benchmarks.sections import COST, SHARE_OF_COPY, SPEEDUP, Row, Table, copied_bytes
 
 Json = dict[str, Any]
 OURS = "jax_sgmm"
@@ -43,8 +43,6 @@ def _fill_row(table: Table, row: Row, timings: Mapping[Entry, Timing]) -> Json:
 def _figure(figure: str, row: Row, seconds: float, against: list[float]) -> float:
     if figure == SHARE_OF_COPY:
         return row.work / seconds / (copied_bytes(row.others["copy"]) / against[0])
-    if figure == OUTSIDE:
-        return 1 - against[0] / seconds
     if figure == COST:
         return seconds / sum(against)
     return min(against) / seconds
@@ -57,7 +55,7 @@ def describe_figure(table: Json) -> str:
         return f"speed against {'the fastest of ' if len(names) > 1 else ''}{', '.join(names)}"
     if table["figure"] == COST:
         return f"time over {' + '.join(names)}"
-    return "share outside moe_mlp" if table["figure"] == OUTSIDE else "share of copy bandwidth"
+    return "share of copy bandwidth"
 
 
 def markdown(table: Json) -> str:

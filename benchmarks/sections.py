@@ -7,6 +7,7 @@ from benchmarks import workloads
 from benchmarks.contenders import AXES, CONTENDERS
 from benchmarks.measure import Entry
 from benchmarks.problems import (
+    BatchedMlp,
     Cast,
     Copy,
     Forward,
@@ -20,10 +21,11 @@ from benchmarks.problems import (
 from benchmarks.workloads import Workload
 from jax_sgmm._src.core.recipes import RECIPES
 
-SPEEDUP, SHARE_OF_COPY, OUTSIDE, COST = "speedup", "share of copy", "share outside", "cost"
+SPEEDUP, SHARE_OF_COPY, COST = "speedup", "share of copy", "cost"
 
 TORCH_BF16 = ("torch BF16",)
 TORCH_FP8 = ("torch FP8", "torch FP8 fast")
+LAYER_PEERS = ("SonicMoE", *TORCH_BF16)
 JAX_PEERS = ("tokamax", "lax")
 
 
@@ -101,6 +103,32 @@ class Sections:
     def _each(self, problem: type[Problem], shapes: Iterable[Workload]) -> list[Problem]:
         return [problem(shape.shrunk(self._shrink)) for shape in shapes]
 
+    def layer(self) -> Iterator[Table]:
+        problems = self._each(RoutedLayer, workloads.MIXTURES)
+        for variant, name in (
+            ("", "blockwise"),
+            (" with w_quantized", "w_quantized"),
+            (" with recipe=None", "bf16"),
+        ):
+            title = f"moe_layer forward and backward{variant}"
+            yield _race(title, problems, name, LAYER_PEERS)._replace(sizes="residual_bytes")
+        yield self._layer_variants(problems[0])
+
+    def _layer_variants(self, whole: Problem) -> Table:
+        w, (share,) = whole.workload, self._each(RoutedLayer, [workloads.SHARE])
+        layer, mlp = Entry(whole, "blockwise"), Entry(Mlp(w), "blockwise")
+        batch = f"moe_mlp under vmap of {workloads.MEMBERS}", Entry(BatchedMlp(w), "blockwise")
+        rows = [
+            Row(f"{w.name}, {label}", ours, _flops(whole), {"base": base})
+            for label, ours, base in (
+                ("(gate, up) over a joined weight", Entry(whole, "(gate, up)"), layer),
+                ("one device's share of eight over all experts", Entry(share, "blockwise"), layer),
+                (f"{batch[0]} over unbatched", batch[1], mlp),
+                ("moe_layer over moe_mlp on sorted rows", layer, mlp),
+            )
+        ]
+        return Table("Forms of a layer with the same FLOPs", rows, ("base",), figure=COST)
+
     def copy(self) -> Iterator[Table]:
         row = Row("copy", self._copy, copied_bytes(self._copy), {})
         yield Table("Copy ceiling, bytes read plus written", [row], (), "TB/s")
@@ -164,12 +192,6 @@ class Sections:
         ):
             table = _race(title, problems, name, TORCH_BF16, JAX_PEERS)
             yield table._replace(sizes="residual_bytes")
-
-    def layer(self) -> Iterator[Table]:
-        w = workloads.ROUTED_LAYER.shrunk(self._shrink)
-        inner = {"moe_mlp": Entry(Mlp(w), "blockwise")}
-        row = Row(w.name, Entry(RoutedLayer(w), "blockwise"), _flops(Mlp(w)), inner)
-        yield Table("moe_layer forward and backward", [row], ("moe_mlp",), figure=OUTSIDE)
 
     def scaling(self) -> Iterator[Table]:
         models = "other models (hidden/expert width/experts)"

@@ -11,7 +11,7 @@ from benchmarks.problems import Mlp, RoutedLayer
 from benchmarks.results import grid
 
 STEPS = {w.name: (Mlp, w) for w in workloads.LAYERS} | {
-    "moe_layer": (RoutedLayer, workloads.ROUTED_LAYER)
+    "moe_layer": (RoutedLayer, workloads.MIXTURES[0])
 }
 
 

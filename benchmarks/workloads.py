@@ -54,8 +54,16 @@ LAYERS = (
     Workload("qwen3-30b", 128, 65536, 2048, 768),
     Workload("mixtral", 8, 16384, 4096, 14336),
 )
-ROUTED_LAYER = LAYERS[1]
 TOP_K = 8
+MIXTURES = (  # 8,192, 32,768 and 24,576 tokens, with a row for each of their choices
+    LAYERS[1],
+    Workload("qwen3-30b 32k", 128, 262144, 2048, 768),
+    Workload("sonic-7b", 128, 196608, 1536, 256),
+    Workload("deepseek-v3, 32 experts", 32, 32768, 7168, 2048),
+)
+# One device of eight, which sees the tokens of all and holds an eighth of the experts.
+SHARE = Workload("qwen3-30b, one share of eight", 16, 65536, 2048, 768, capacity=8)
+MEMBERS = 4  # of a batch under vmap
 QUANTIZE = Workload("32768x7168", 8, 32768, 7168, 0)
 COPY = Workload("2 GiB", 1, 32768, 32768, 0)
 

@@ -29,7 +29,8 @@ initcheck() { sanitize "" --tool initcheck --check-api-memory-access no; }
 
 # By far the slowest, so it runs in parts.
 racecheck() {
-  local parts=(fp8 upcast portable wraps "not (fp8 or upcast or portable or wraps)")
+  local parts=("fp8 and gemms" upcast portable wraps layers
+    "not (fp8 and gemms or upcast or portable or wraps or layers)")
   local part jobs=() job status=0
   for part in "${parts[@]}"; do
     sanitize "$part" --tool racecheck --kernel-name kns=sgmm &

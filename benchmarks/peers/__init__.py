@@ -1,7 +1,7 @@
 """Peers that run on PyTorch tensors. Each function lays out its inputs, untimed, as a `Call`."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,26 @@ class Call(NamedTuple):
 
 def build(module: str, function: str, inputs: list[torch.Tensor], sizes: np.ndarray) -> Call:
     return getattr(importlib.import_module(f"{__name__}.{module}"), function)(*inputs, sizes)
+
+
+def training_step(
+    forward: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], dy: torch.Tensor
+) -> Call:
+    """The result of `forward(*inputs)`, and the gradient of each input."""
+    leaves, saved_bytes = [tensor.detach().requires_grad_() for tensor in inputs], {}
+
+    def run() -> tuple[torch.Tensor, ...]:
+        y = forward(*leaves)
+        return y.detach(), *torch.autograd.grad(y, leaves, dy)
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage()
+        saved_bytes[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        forward(*leaves)
+    return Call(run, residual_bytes=sum(saved_bytes.values()))
 
 
 def dry_run(module: str, function: str, shapes: list[tuple[int, ...]], sizes: np.ndarray) -> None:

@@ -1,11 +1,12 @@
 """PyTorch's grouped matmuls, given weights with the contracted axis last in memory."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
 
-from benchmarks.peers import Call, int32_beside, pad_groups, round_up, to_fp8
+from benchmarks.peers import Call, int32_beside, pad_groups, round_up, to_fp8, training_step
 
 FP8_ALIGNMENT = 16
 
@@ -41,27 +42,67 @@ def bf16_mlp(
     x: torch.Tensor, w_in: torch.Tensor, w_out: torch.Tensor, dy: torch.Tensor, sizes: np.ndarray
 ) -> Call:
     ends = int32_beside(x, sizes.cumsum())
-    laid_out = (x, _contraction_last(w_in), _contraction_last(w_out))
-    x, w_in, w_out = (tensor.detach().requires_grad_() for tensor in laid_out)
 
-    def forward() -> torch.Tensor:
+    def forward(x: torch.Tensor, w_in: torch.Tensor, w_out: torch.Tensor) -> torch.Tensor:
         hidden = _compiled_swiglu(torch._grouped_mm(x, w_in, offs=ends))
         return torch._grouped_mm(hidden, w_out, offs=ends)
 
-    def run() -> tuple[torch.Tensor, ...]:
-        y = forward()
-        return y.detach(), *torch.autograd.grad(y, (x, w_in, w_out), dy)
+    return training_step(forward, (x, _contraction_last(w_in), _contraction_last(w_out)), dy)
 
-    saved_bytes = {}
 
-    def count(tensor: torch.Tensor) -> torch.Tensor:
-        storage = tensor.untyped_storage()
-        saved_bytes[storage.data_ptr()] = storage.nbytes()
-        return tensor
+def bf16_layer(*inputs: Any) -> Call:
+    """Gates scale the hidden rows, so that no expert's output is saved."""
+    x, gates, w_in, w_out, dy, routing = inputs
+    ids = int32_beside(x, routing).flatten()
+    experts = torch.arange(len(w_in), dtype=ids.dtype, device=ids.device)
 
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        forward()
-    return Call(run, residual_bytes=sum(saved_bytes.values()))
+    def forward(*inputs: torch.Tensor) -> torch.Tensor:
+        x, gates, w_in, w_out = inputs
+        sorted_ids, choice = ids.sort(stable=True)
+        ends = torch.searchsorted(sorted_ids, experts, right=True, out_int32=True)
+        order = choice // gates.shape[1], choice.argsort().view(gates.shape)
+        preactivation = torch._grouped_mm(_Dispatch.apply(x, *order), w_in, offs=ends)
+        hidden = _gated_swiglu(preactivation, gates.flatten().gather(0, choice))
+        return _Combine.apply(torch._grouped_mm(hidden, w_out, offs=ends), *order)
+
+    weights = _contraction_last(w_in), _contraction_last(w_out)
+    return training_step(forward, (x, gates, *weights), dy)
+
+
+class _Dispatch(torch.autograd.Function):
+    """Tokens to rows. Its gradient gathers too, where autograd's own would add with atomics."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, *order: torch.Tensor) -> torch.Tensor:
+        token_of_row, context.rows_of_token = order
+        return x.index_select(0, token_of_row)
+
+    @staticmethod
+    def backward(context: Any, rows: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _sum_of_rows(rows, context.rows_of_token), None, None
+
+
+class _Combine(torch.autograd.Function):
+    """The transpose of `_Dispatch`."""
+
+    @staticmethod
+    def forward(context: Any, rows: torch.Tensor, *order: torch.Tensor) -> torch.Tensor:
+        context.token_of_row, rows_of_token = order
+        return _sum_of_rows(rows.detach(), rows_of_token)
+
+    @staticmethod
+    def backward(context: Any, dy: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return dy.index_select(0, context.token_of_row), None, None
+
+
+@torch.compile(dynamic=False)
+def _sum_of_rows(rows: torch.Tensor, rows_of_token: torch.Tensor) -> torch.Tensor:
+    return sum(rows[choice].float() for choice in rows_of_token.unbind(1)).to(rows.dtype)
+
+
+@torch.compile(dynamic=False)
+def _gated_swiglu(preactivation: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+    return _swiglu(preactivation) * gates[:, None]
 
 
 def _swiglu(pre_activation: torch.Tensor) -> torch.Tensor:

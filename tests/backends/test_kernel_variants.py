@@ -8,12 +8,14 @@ import numpy as np
 import oracle
 import pytest
 import quantize_cases
-from checks import assert_equal, check_each
+import training
+from checks import assert_equal, assert_within, check_each
 from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E4M3, E5M2, F16, F32
 from quantize_cases import Case
 
+from jax_sgmm import quantize, scaled_grouped_mm
 from jax_sgmm.interop import quantize_packed
 
 # Every width of instruction and count of slabs, an empty group, two tiles in a group, dead rows.
@@ -124,3 +126,46 @@ def test_the_packed_quantizer(gpu, rng, dtype):
             view(member.astype(F32)), oracle.value_format("mxfp8", None, stack=False)
         )
         assert_equal(view(data[: member.size].reshape(member.shape)), expected.data, "data")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dtype", "activation", "inner", "halves"),
+    [
+        ("blockwise", BF16, "swiglu", 128, False),
+        ("blockwise", BF16, "geglu", 384, True),
+        ("blockwise", BF16, "srelu", 256, False),
+        ("blockwise", F16, "reglu", 136, False),
+        ("mxfp8", F32, "clamped_swiglu", 96, True),
+        ("rowwise", BF16, "gelu", 72, False),
+        (None, BF16, "swiglu", 128, True),
+        (None, BF16, "silu", 256, False),
+    ],
+    ids=str,
+)
+def test_layers(gpu, rng, recipe, dtype, activation, inner, halves):
+    gated, options = oracle.is_gated(activation), {"recipe": recipe, "activation": activation}
+    arrays, dy, ids = training.layer_inputs(rng, 170, 3, 3, WIDE, inner, dtype, gated=gated)
+    ids[ids == 1] = 2
+    given = training.split_halves(arrays) if halves else arrays
+    launches = ["sort", "quantize_gathered", "hidden_gradient", "combine"]
+    actual = gpu.run(training.layer_step(**options), given, dy, ids, launches=launches)
+    expected = training.expected_layer(arrays, dy, ids, **options)
+    training.assert_step_within(training.join_halves(actual), expected, 8e-2)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp4"])
+@pytest.mark.parametrize("sizes", [SIZES, DECODING], ids=["training", "decoding"])
+def test_gemms_that_accumulate(gpu, rng, recipe, sizes):
+    x, w = (
+        inputs.normal(rng, (ROWS, WIDE), BF16),
+        inputs.normal(rng, (len(sizes), WIDE, WIDE), BF16),
+    )
+    totals = [inputs.normal(rng, (ROWS, WIDE), dtype, 16) for dtype in (BF16, F32)]
+
+    def run(x, w, sizes, totals):
+        a, b = quantize(x, recipe, sizes), quantize(w, recipe, axis=1)
+        return [scaled_grouped_mm(a, b, sizes, add_to=total) for total in totals]
+
+    product, _ = oracle.dense(x, w, oracle.group_rows(sizes, ROWS), recipe=recipe)
+    for actual, total in zip(gpu.run(run, x, w, sizes, totals), totals, strict=True):
+        assert_within(actual, product + total.astype(F32), 3e-3)

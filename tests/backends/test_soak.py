@@ -39,11 +39,24 @@ def test_a_long_run_repeats_its_bits_in_flat_memory(backend, rng, stress, groups
     arrays, dy, routings = make_inputs(rng, groups)
     spans = oracle.group_rows(routings[0], ROWS)
     reference = oracle.mlp(spans=spans, **arrays)
-    arrays, device_dy, routings = jax.device_put((arrays, dy, routings))
+    expected = training.expected_from(reference, dy)
+    assert_repeats(backend, rng, stress, mlp_step, (arrays, dy, routings), expected)
+
+
+def test_a_long_run_of_a_whole_layer(backend, rng, stress):
+    arrays, dy, ids = training.layer_inputs(rng, 160, 2, 3, HIDDEN, 128, BF16)
+    routings = [ids, *rng.integers(-2, 3, (ROUTINGS - 1, *ids.shape), np.int32)]
+    expected = training.expected_layer(arrays, dy, ids)
+    assert_repeats(backend, rng, stress, training.layer_step(), (arrays, dy, routings), expected)
+
+
+def assert_repeats(backend, rng, stress, function, data, expected):
+    """`expected` is what the first routing gives."""
+    arrays, device_dy, routings = jax.device_put(data)
 
     def checked_step(wrong, expected, *args):
         """Count on the device, so that the steps run back to back."""
-        results = mlp_step(*args)
+        results = function(*args)
         differences = [jnp.sum(results[name] != expected[name]) for name in results]
         return wrong + sum(differences), results
 
@@ -52,7 +65,7 @@ def test_a_long_run_repeats_its_bits_in_flat_memory(backend, rng, stress, groups
     with backend.launching("quantize", "product"):
         placeholder = arrays | {"y": device_dy}
         first = [step(wrong, placeholder, arrays, device_dy, sizes)[1] for sizes in routings]
-        training.assert_step_within(to_host(first[0]), training.expected_from(reference, dy), 0.1)
+        training.assert_step_within(to_host(first[0]), expected, 0.1)
 
     memory = []
     for _ in range(5):

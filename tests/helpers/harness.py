@@ -13,6 +13,7 @@ from jax_sgmm._src.backends import cuda
 HOPPER_KERNELS = (
     "hopper_fp8",
     "hopper_fp8_decode",
+    "hopper_fp8_projection",
     "hopper_16bit",
     "hopper_upcast",
     "hopper_fp4_decode",

@@ -28,6 +28,15 @@ def varied(rng, shape, dtype=F32, octaves=2.0):
     return (normal(rng, shape) * np.exp2(exponent.astype(F32) * (octaves / 2))).astype(dtype)
 
 
+def paired_signs(rng, groups, rows, columns):
+    """Two entries of 1 or -1 in each column, so that sums stay small enough for FP8."""
+    w = np.zeros((groups, rows, columns), F32)
+    for _ in range(2):
+        row = rng.integers(rows, size=(groups, 1, columns))
+        np.put_along_axis(w, row, rng.choice([-1, 1], row.shape), axis=1)
+    return w
+
+
 def device_sizes(*sizes):
     """Sizes to pass through `jit`, where they become device values that nothing may check."""
     return np.array(sizes, np.int32)

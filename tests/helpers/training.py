@@ -2,11 +2,12 @@
 
 import inputs
 import jax
+import numpy as np
 import oracle
 from checks import assert_groups_close, assert_within
 from oracle import F32
 
-from jax_sgmm import grouped_dense, ragged_dot
+from jax_sgmm import grouped_dense, moe_layer, ragged_dot
 
 # With quantization between two products, an error of 3e-4 in the first rounds a few of its
 # results the other way, each by a whole step of an element.
@@ -37,6 +38,14 @@ def dense_step(recipe="blockwise", **options):
     return with_gradients(layer)
 
 
+def layer_step(**options):
+    return with_gradients(lambda ids, **arrays: moe_layer(expert_ids=ids, **arrays, **options))
+
+
+def expected_layer(arrays, dy, ids, **options):
+    return expected_from(oracle.layer(expert_ids=ids, **arrays, **options), dy)
+
+
 def expected_from(result_and_backward, dy):
     y, backward = result_and_backward
     return {"y": y, **backward(dy)}
@@ -65,6 +74,26 @@ def mlp_weights(rng, groups, hidden, inner, dtype=F32, gated=True, bias=True):
         weights["b_in"] = inputs.normal(rng, (groups, width), dtype, 0.3)
         weights["b_out"] = inputs.normal(rng, (groups, hidden), dtype, 0.3)
     return weights
+
+
+def layer_inputs(rng, tokens, choices, experts, hidden, inner, dtype=F32, **options):
+    """Arrays by name, `dy` and ids. Gates are powers of two, which commute with a rounding."""
+    x, dy = (inputs.normal(rng, (tokens, hidden), dtype) for _ in range(2))
+    gates = rng.choice(np.array([-0.5, 0.25, 0.5, 1], F32), (tokens, choices))
+    ids = rng.integers(-1, experts, (tokens, choices), np.int32)
+    weights = mlp_weights(rng, experts, hidden, inner, dtype, **options)
+    return {"x": x, "gates": gates, **weights}, dy, ids
+
+
+def split_halves(arrays):
+    """The same layer, with its first weight and bias as `(gate, up)`."""
+    names = arrays.keys() & {"w_in", "b_in"}
+    return arrays | {name: tuple(np.split(arrays[name], 2, axis=-1)) for name in names}
+
+
+def join_halves(results):
+    pairs = {name: pair for name, pair in results.items() if isinstance(pair, tuple)}
+    return results | {name: np.concatenate(pair, axis=-1) for name, pair in pairs.items()}
 
 
 def assert_step_close(actual, expected, spans, bound=None):

@@ -7,8 +7,8 @@ import oracle
 import pytest
 import training
 from checks import assert_equal, assert_within
-from oracle import BF16, F32
-from training import REQUANTIZED_BOUND, expected_from, with_gradients
+from oracle import BF16, F16, F32
+from training import REQUANTIZED_BOUND, expected_layer, layer_step
 
 from jax_sgmm import moe_layer, quantize_weights
 
@@ -20,14 +20,6 @@ def make_inputs(rng, dtype=F32, tokens=TOKENS, choices=CHOICES):
     gates = rng.random((tokens, choices), F32)
     ids = rng.integers(EXPERTS, size=(tokens, choices), dtype=np.int32)
     return {"x": x, "gates": gates, **training.mlp_weights(rng, EXPERTS, 72, 40, dtype)}, dy, ids
-
-
-def layer_step(**options):
-    return with_gradients(lambda ids, **arrays: moe_layer(expert_ids=ids, **arrays, **options))
-
-
-def expected_layer(arrays, dy, ids, **options):
-    return expected_from(oracle.layer(expert_ids=ids, **arrays, **options), dy)
 
 
 def test_any_routing_without_a_recipe(backend, rng):
@@ -43,7 +35,7 @@ def test_any_routing_without_a_recipe(backend, rng):
 
 def test_fp8(backend, rng):
     arrays, dy, ids = make_inputs(rng, BF16)
-    actual = backend.run(layer_step(), arrays, dy, ids, launches=["quantize", "hopper_fp8"])
+    actual = backend.run(layer_step(), arrays, dy, ids, launches=["sort", "hopper_fp8", "combine"])
     assert actual["y"].dtype == BF16
     training.assert_dtypes_follow(actual, arrays)
     training.assert_step_within(actual, expected_layer(arrays, dy, ids), 8e-2)
@@ -59,6 +51,46 @@ def test_a_token_without_experts_reaches_nothing(backend, rng):
     arrays["x"][7] = arrays["gates"][7] = dy[7] = np.nan
     jax.tree.map(assert_equal, run(arrays, dy, ids), clean)
     assert_equal(clean["y"][7], 0)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+def test_gates_of_zero_tiny_and_negative(platform, rng, recipe):
+    """Each token is compared on its own, so that large gates cannot hide a tiny one."""
+    arrays, dy, ids = make_inputs(rng, BF16, choices=1)
+    arrays["gates"] *= rng.choice(np.array([0, 1e-20, -1e-9, -1, 1e4], F32), (TOKENS, 1))
+    actual = platform.run(layer_step(recipe=recipe), arrays, dy, ids)
+    expected, bound = expected_layer(arrays, dy, ids), 8e-2 if recipe else 1e-2
+    training.assert_step_within(actual, expected, bound)
+    for name in ("x", "y"):
+        for token in range(TOKENS):
+            assert_within(actual[name][token], expected[name][token], 2 * bound, name)
+    closed = arrays["gates"] == 0
+    assert_within(actual["gates"][closed], expected["gates"][closed], 2 * bound)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+def test_a_row_beyond_float16_that_its_gate_brings_back(platform, recipe):
+    x, ids, gates = np.ones((1, 128), F16), np.zeros((1, 1), np.int32), np.full((1, 1), 0.125, F16)
+    w_in, w_out = np.ones((1, 128, 128), F16), np.full((1, 128, 128), 8, F16)
+    y = platform.run(
+        lambda *a: moe_layer(*a, activation="relu", recipe=recipe), x, ids, gates, w_in, w_out
+    )
+    assert y.dtype == F16
+    assert_equal(y, 16384)
+
+
+@pytest.mark.parametrize("leading", [(), (3, 2, 15)], ids=str)
+def test_leading_dimensions(platform, rng, leading):
+    arrays, dy, ids = make_inputs(rng, tokens=int(np.prod(leading)))
+    expected = expected_layer(arrays, dy, ids)
+
+    def shaped(array):
+        return array.reshape(*leading, -1)
+
+    arrays |= {name: shaped(arrays[name]) for name in ("x", "gates")}
+    expected |= {name: shaped(expected[name]) for name in ("x", "gates", "y")}
+    actual = platform.run(layer_step(recipe=None), arrays, shaped(dy), shaped(ids))
+    training.assert_step_within(actual, expected, 1e-3)
 
 
 def test_w_quantized_gives_the_same_result(platform, rng):
@@ -103,3 +135,27 @@ def test_memory_does_not_grow_with_tokens_times_experts(platform):
     ids = jax.ShapeDtypeStruct((tokens, choices), np.int32)
     needed = platform.temporary_bytes(layer_step(), arrays, arrays["x"], ids)
     assert needed < tokens * experts * hidden
+
+
+def test_residuals_are_the_tokens_the_preactivation_and_fp8_weights():
+    tokens, choices, experts, hidden, inner = 8192, 8, 128, 2048, 768
+    shapes = (
+        (tokens, hidden),
+        (tokens, choices),
+        (experts, hidden, 2 * inner),
+        (experts, inner, hidden),
+    )
+    x, gates, *weights = (jax.ShapeDtypeStruct(shape, BF16) for shape in shapes)
+
+    def residuals(ids, *arrays):
+        return jax.tree.leaves(jax.vjp(lambda x, *rest: moe_layer(x, ids, *rest), *arrays)[1])
+
+    saved = jax.eval_shape(residuals, gates.update(dtype=np.int32), x, gates, *weights)
+    large = [(leaf.shape, leaf.dtype) for leaf in saved if leaf.size > tokens * choices]
+    assert sorted(large) == [
+        ((experts, inner, hidden), oracle.E4M3),
+        ((experts, hidden, 2 * inner), oracle.E4M3),
+        ((tokens, hidden), BF16),
+        ((tokens * choices, 2 * inner), BF16),
+    ]
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in saved if leaf.ndim < 3) < 226 << 20

@@ -10,7 +10,7 @@ import training
 from checks import assert_groups_close
 from inputs import device_sizes
 from oracle import BF16, E4M3, F32, F64, RECIPES
-from training import REQUANTIZED_BOUND, expected_from, with_gradients
+from training import REQUANTIZED_BOUND, expected_from, join_halves, split_halves, with_gradients
 
 from jax_sgmm import grouped_dense, moe_mlp, quantize_weights
 
@@ -64,23 +64,14 @@ def test_gradients_stay_near_the_unquantized_ones(backend, rng, hidden, inner):
     training.assert_step_within(actual, expected_mlp(arrays, dy), 8e-2)
 
 
-def paired_signs(rng, groups, rows, columns):
-    """Two entries of 1 or -1 in each column, so that sums stay small enough for FP8."""
-    w = np.zeros((groups, rows, columns), F32)
-    for _ in range(2):
-        row = rng.integers(rows, size=(groups, 1, columns))
-        np.put_along_axis(w, row, rng.choice([-1, 1], row.shape), axis=1)
-    return w
-
-
 @pytest.mark.parametrize(("recipe", "activation"), [("blockwise", "reglu"), ("mxfp8", "relu")])
 @pytest.mark.cpu_every(2)
 def test_small_integers_match_bit_for_bit(backend, rng, recipe, activation):
     x, dy = (inputs.poisoned(inputs.integers(rng, (ROWS, 256), largest=2), SPANS) for _ in range(2))
     arrays = {
         "x": x,
-        "w_in": paired_signs(rng, 5, 256, 256 if activation == "reglu" else 128),
-        "w_out": np.ascontiguousarray(paired_signs(rng, 5, 256, 128).mT),
+        "w_in": inputs.paired_signs(rng, 5, 256, 256 if activation == "reglu" else 128),
+        "w_out": np.ascontiguousarray(inputs.paired_signs(rng, 5, 256, 128).mT),
         "b_out": inputs.integers(rng, (5, 256)),
     }
     actual = backend.run(mlp_step(recipe=recipe, activation=activation), arrays, dy, SIZES)
@@ -108,14 +99,6 @@ def test_it_equals_two_dense_layers(backend, rng, recipe):
 
     fused, separate = backend.run(both, arrays, dy, SIZES)
     training.assert_step_close(fused, jax.tree.map(lambda x: x.astype(F64), separate), SPANS)
-
-
-def split_halves(arrays):
-    return arrays | {name: tuple(np.split(arrays[name], 2, axis=-1)) for name in ("w_in", "b_in")}
-
-
-def join_halves(results):
-    return results | {name: np.concatenate(results[name], axis=-1) for name in ("w_in", "b_in")}
 
 
 @pytest.mark.parametrize(("recipe", "inner"), [("blockwise", 128), (None, 43)])

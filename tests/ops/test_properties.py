@@ -136,6 +136,36 @@ def test_training_steps(backend, rng, program, draws):
             training.assert_step_close(run(*args), expected, spans)
 
 
+def draw_ids(rng, shape, experts):
+    """Uneven routing, in which any share of the choices may name no expert."""
+    sizes = inputs.random_sizes(rng, experts, pick(rng, (1, 1, rng.random())) * np.prod(shape))
+    ids = rng.choice(np.array([INT32.min, -1, experts, INT32.max], np.int32), np.prod(shape))
+    ids[: sizes.sum()] = np.repeat(np.arange(experts), sizes)
+    return rng.permutation(ids).reshape(shape)
+
+
+def test_layers(backend, rng, program, draws):
+    recipe, dtype = pick(rng, ("blockwise", "blockwise", "mxfp8", None)), pick(rng, (BF16, *DTYPES))
+    options = {"recipe": recipe, "activation": pick(rng, ("swiglu", "geglu", "silu", "qgelu"))}
+    tokens, choices, experts = draw_length(rng, 32), *map(int, rng.integers(1, 6, 2))
+    widths = draw_length(rng, 64), pick(rng, (128, 256, 384, draw_length(rng, 64)))
+    gated, bias = oracle.is_gated(options["activation"]), rng.random() < 0.5
+    arrays, dy, ids = training.layer_inputs(
+        rng, tokens, choices, experts, *widths, dtype, gated=gated, bias=bias
+    )
+    given = training.split_halves(arrays) if gated and rng.random() < 0.5 else arrays
+    run = backend.compile(training.layer_step(**options), given, dy, ids)
+    with backend.launching("sort", "product", "combine"):
+        for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
+            print(options, dtype, (tokens, choices, experts, *widths), (ids == 0).sum())
+            actual = training.join_halves(run(given, dy, ids))
+            expected = training.expected_layer(arrays, dy, ids, **options)
+            # The oracle takes a gate's gradient from the expert's output, so it rounds elsewhere.
+            dgates = {"gates": actual.pop("gates")}
+            training.assert_step_within(dgates, expected, 0.3 if recipe else 3e-2)
+            training.assert_step_within(actual, expected, 6e-2 if recipe else 1e-2)
+
+
 def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):
     """The first expert's results keep their bits, whatever the rest of the buffer holds."""
     weights = training.mlp_weights(rng, 4, 136, 72, BF16)

@@ -1,0 +1,94 @@
+"""Layers whose widths let a GEMM gather its tokens, activate its result and read two weights."""
+
+import inputs
+import jax
+import numpy as np
+import oracle
+import pytest
+import training
+from harness import assert_same_bits
+from oracle import BF16, F16, F32, F64, RECIPES
+from training import REQUANTIZED_BOUND, expected_layer, join_halves, layer_step, split_halves
+
+from jax_sgmm import moe_layer
+
+TOKENS, CHOICES, EXPERTS, HIDDEN = 200, 3, 3, 256
+
+
+def make_inputs(rng, inner=128, dtype=BF16, **options):
+    return training.layer_inputs(rng, TOKENS, CHOICES, EXPERTS, HIDDEN, inner, dtype, **options)
+
+
+def assert_layer_close(actual, expected, recipe, bound=REQUANTIZED_BOUND):
+    """The oracle takes a gate's gradient from the expert's output, so it rounds elsewhere."""
+    training.assert_step_within({"gates": actual.pop("gates")}, expected, 4 * bound)
+    training.assert_step_within(actual, expected, bound if recipe else 6e-3)
+
+
+@pytest.mark.parametrize("halves", [False, True])
+@pytest.mark.parametrize("inner", [128, 384], ids=["gathered", "dispatched"])
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+@pytest.mark.cpu_every(7)
+def test_small_integers_match_bit_for_bit(backend, rng, recipe, inner, halves):
+    arrays, _, ids = make_inputs(rng, inner, bias=False)
+    arrays["x"], dy = (inputs.integers(rng, (TOKENS, HIDDEN), BF16, 2) for _ in range(2))
+    arrays["w_in"] = inputs.paired_signs(rng, EXPERTS, HIDDEN, 2 * inner).astype(BF16)
+    arrays["w_out"] = inputs.paired_signs(rng, EXPERTS, HIDDEN, inner).mT.astype(BF16, order="C")
+    step, given = layer_step(recipe=recipe, activation="reglu"), split_halves(arrays)
+    kernel = "hopper_fp8_projection" if recipe else "hopper_16bit"
+    actual = backend.run(step, given if halves else arrays, dy, ids, launches=[kernel])
+    exact = expected_layer(arrays, dy, ids, activation="reglu")
+    expected = {name: exact[name].astype(actual["y"].dtype).astype(F64) for name in actual}
+    training.assert_step_within(join_halves(actual), expected | {"gates": exact["gates"]}, 0)
+
+
+@pytest.mark.parametrize("activation", [*oracle.ACTIVATIONS, None])
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+@pytest.mark.cpu_every(11)
+def test_every_activation(platform, rng, recipe, activation):
+    """Sixteenths make the first product exact, so no value lands on the wrong side of a kink."""
+    arrays, dy, ids = make_inputs(rng, gated=oracle.is_gated(activation))
+    arrays |= {name: np.rint(arrays[name] * 16) / 16 for name in ("x", "w_in", "b_in")}
+    options = {"recipe": recipe, "activation": activation}
+    actual = platform.run(layer_step(**options), arrays, dy, ids, launches=["hidden_gradient"])
+    assert_layer_close(actual, expected_layer(arrays, dy, ids, **options), recipe)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.cpu_every(5)
+def test_every_recipe_and_dtype(backend, rng, recipe, dtype):
+    """A scale that is no power of two rounds differently on the other side of a gate."""
+    arrays, dy, ids = make_inputs(rng, dtype=dtype)
+    arrays["gates"] = np.sign(arrays["gates"])
+    actual = join_halves(backend.run(layer_step(recipe=recipe), split_halves(arrays), dy, ids))
+    training.assert_dtypes_follow(actual, arrays)
+    expected = expected_layer(arrays, dy, ids, recipe=recipe)
+    assert_layer_close(actual, expected, recipe, 8e-2)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+@pytest.mark.cpu_every(2)
+def test_the_result_does_not_depend_on_what_is_saved(platform, rng, recipe):
+    arrays, dy, ids = make_inputs(rng)
+
+    def both(arrays, dy, ids):
+        trained = layer_step(recipe=recipe)(arrays, dy, ids)
+        return trained["y"], moe_layer(expert_ids=ids, recipe=recipe, **arrays)
+
+    assert_same_bits(*platform.run(both, arrays, dy, ids))
+
+
+@pytest.mark.parametrize("name", ["x", "gates", "w_in", "b_in", "w_out", "b_out"])
+@pytest.mark.cpu_every(3)
+def test_one_gradient_alone(platform, rng, name):
+    arrays, dy, ids = make_inputs(rng)
+
+    def both(arrays, dy, ids):
+        _, backward = jax.vjp(
+            lambda a: moe_layer(expert_ids=ids, **arrays | {name: a}), arrays[name]
+        )
+        return backward(dy)[0], layer_step()(arrays, dy, ids)[name]
+
+    alone, together = platform.run(both, arrays, dy, ids)
+    training.assert_step_within({name: alone}, {name: together.astype(F64)}, 1e-3)

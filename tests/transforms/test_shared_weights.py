@@ -1,0 +1,103 @@
+"""`vmap` over members that share their weights, and its gradient."""
+
+import inputs
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import training
+from checks import assert_within
+from oracle import BF16, F32, F64
+
+from jax_sgmm import grouped_dense, moe_layer, moe_mlp, ragged_dot
+
+EXPERTS = 3
+
+
+def ids_for(sizes, rows):
+    """Two choices a token, some of which name no expert."""
+    return (jnp.arange(2 * rows).reshape(rows, 2) + sizes[0]) % (len(sizes) + 1)
+
+
+LAYERS = {
+    "ragged_dot": lambda x, w, sizes, **o: ragged_dot(x, w["w_in"], sizes, **o),
+    "grouped_dense": lambda x, w, sizes, **o: grouped_dense(
+        x, w["w_in"], sizes, bias=w["b_in"], activation="swiglu", **o
+    ),
+    "moe_mlp": lambda x, w, sizes, **o: moe_mlp(x, group_sizes=sizes, **w, **o),
+    "moe_layer": lambda x, w, sizes, **o: moe_layer(x, ids_for(sizes, len(x)), x[:, :2], **w, **o),
+}
+
+
+def loss_of(name, recipe):
+    return lambda x, w, sizes: LAYERS[name](x, w, sizes, recipe=recipe).astype(F32).sum()
+
+
+def batch_loss(loss):
+    return lambda x, w, sizes: jax.vmap(loss, (0, None, 0))(x, w, sizes).sum()
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "tensorwise", None])
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.cpu_every(2)
+def test_the_gradient_is_the_sum_over_members_that_share_no_scale(backend, rng, name, recipe):
+    """The members differ so much in size that a shared scale would flush the small one."""
+    x = inputs.normal(rng, (3, 150, 128)) * np.array([1, 2**-24, 3], F32)[:, None, None]
+    weights = training.mlp_weights(rng, EXPERTS, 128, 128, BF16)
+    weights["b_in"] *= 0
+    sizes = np.array([[40, 0, 0], [0, 140, 3], [1, 0, 149]], np.int32)
+    gradient = jax.grad(loss_of(name, recipe), (0, 1))
+
+    def three_ways(x, w, sizes):
+        alone = jax.lax.map(lambda pair: gradient(pair[0], w, pair[1]), (x, sizes))
+        summed = jax.grad(batch_loss(loss_of(name, recipe)), (0, 1))(x, w, sizes)
+        return alone, jax.vmap(gradient, (0, None, 0))(x, w, sizes), summed
+
+    (dx, dw), each, summed = backend.run(three_ways, x.astype(BF16), weights, sizes)
+    for member in range(len(x)):
+        for actual in (each[0], summed[0]):
+            assert_within(actual[member], dx[member].astype(F64), 1e-2, "x")
+    for key in dw:
+        assert_within(each[1][key], dw[key].astype(F64), 1e-2, key)
+        for expert, expected in enumerate(dw[key].astype(F64).sum(axis=0)):
+            assert_within(summed[1][key][expert], expected, 1e-2, key)
+
+
+def test_a_batch_of_batches(platform, rng):
+    x, dy = (inputs.normal(rng, (2, 3, 20, 16)) for _ in range(2))
+    weights, sizes = training.mlp_weights(rng, EXPERTS, 16, 8), np.array([7, 0, 11], np.int32)
+
+    def layer(x, **weights):
+        return jax.vmap(jax.vmap(lambda x: moe_mlp(x, group_sizes=sizes, recipe=None, **weights)))(
+            x
+        )
+
+    actual = platform.run(training.with_gradients(layer), {"x": x, **weights}, dy)
+    spans = oracle.group_rows(sizes, 20)
+    members = [
+        training.expected_from(oracle.mlp(x[index], spans=spans, **weights), dy[index])
+        for index in np.ndindex(2, 3)
+    ]
+    expected = {name: np.stack([member[name] for member in members]) for name in actual}
+    expected = {
+        name: value.sum(axis=0) if name in weights else value.reshape(x.shape)
+        for name, value in expected.items()
+    }
+    training.assert_step_within(actual, expected, 1e-3)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_memory_holds_one_weight_gradient(platform, name):
+    members, rows, experts, hidden = 40, 128, 4, 2048
+    shapes = {
+        "w_in": (experts, hidden, 2 * hidden),
+        "w_out": (experts, hidden, hidden),
+        "b_in": (experts, 2 * hidden),
+    }
+    weights = {key: jax.ShapeDtypeStruct(shape, BF16) for key, shape in shapes.items()}
+    x = jax.ShapeDtypeStruct((members, rows, hidden), BF16)
+    sizes = jax.ShapeDtypeStruct((members, experts), np.int32)
+    gradient = jax.grad(batch_loss(loss_of(name, "blockwise")), (0, 1))
+    one_for_each_member = members * weights["w_in"].size * BF16.itemsize
+    assert platform.temporary_bytes(gradient, x, weights, sizes) < one_for_each_member / 2
