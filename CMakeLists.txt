@@ -47,7 +47,8 @@ target_compile_definitions(hopper PRIVATE $<$<BOOL:${SGMM_BOUNDED_WAITS}>:SGMM_B
 set(SGMM_ARCHITECTURES "80-real;89;90-real;100-real;120-real" CACHE STRING "For all other kernels")
 add_library(portable OBJECT cuda/gemm/sm80/portable.cu
   cuda/quantize/dbias.cu cuda/quantize/dispatch.cu cuda/quantize/grouped.cu
-  cuda/quantize/hidden_gradient.cu cuda/quantize/packed.cu cuda/routing/combine.cu cuda/routing/sort.cu)
+  cuda/quantize/hidden_gradient.cu cuda/quantize/packed.cu cuda/quantize/squares.cu
+  cuda/routing/combine.cu cuda/routing/sort.cu)
 set_target_properties(portable PROPERTIES CUDA_ARCHITECTURES "${SGMM_ARCHITECTURES}")
 
 nanobind_add_module(_kernels STABLE_ABI

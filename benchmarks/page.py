@@ -29,7 +29,7 @@ METHOD = f"""\
   gradient. `torch BF16` is `torch._grouped_mm`, in the layers with a compiled SwiGLU and autograd.
 - A `moe_layer` step starts from 8 expert ids and gates for each token, and gives the result and
   every gradient. `SonicMoE` is its `moe_general_routing_inputs` in BF16, with gate and up
-  interleaved. Each line of a layer's table is compared with the faster of the two peers.
+  interleaved. Both peers' steps are replayed from a CUDA graph.
 - Bandwidth counts the least bytes that must move. A quantizer reads its input once, or twice where
   a scale needs a whole group or column first. Decode reads only the experts that have tokens.
   The FP4 recipes quantize their gradients as `mxfp8`.

@@ -26,10 +26,14 @@ def training_step(
     forward: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], dy: torch.Tensor
 ) -> Call:
     """The result of `forward(*inputs)`, and the gradient of each input."""
-    leaves, saved_bytes = [tensor.detach().requires_grad_() for tensor in inputs], {}
+    saved_bytes = {}
+
+    def fresh_leaves() -> list[torch.Tensor]:
+        # Autograd ties a leaf to the stream of its first use, which would break a capture.
+        return [tensor.detach().requires_grad_() for tensor in inputs]
 
     def run() -> tuple[torch.Tensor, ...]:
-        y = forward(*leaves)
+        y = forward(*(leaves := fresh_leaves()))
         return y.detach(), *torch.autograd.grad(y, leaves, dy)
 
     def count(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,8 +42,22 @@ def training_step(
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        forward(*leaves)
+        forward(*fresh_leaves())
     return Call(run, residual_bytes=sum(saved_bytes.values()))
+
+
+def in_cuda_graph(call: Call) -> Call:
+    """The same call, for one whose many launches would otherwise wait for the host."""
+    call.run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call.run()
+
+    def replay(_keeps_inputs_alive: Call = call) -> Any:
+        graph.replay()
+        return result
+
+    return call._replace(run=replay)
 
 
 def dry_run(module: str, function: str, shapes: list[tuple[int, ...]], sizes: np.ndarray) -> None:

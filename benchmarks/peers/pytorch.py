@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.peers import Call, int32_beside, pad_groups, round_up, to_fp8, training_step
+from benchmarks.peers import (
+    Call,
+    in_cuda_graph,
+    int32_beside,
+    pad_groups,
+    round_up,
+    to_fp8,
+    training_step,
+)
 
 FP8_ALIGNMENT = 16
 
@@ -66,7 +74,7 @@ def bf16_layer(*inputs: Any) -> Call:
         return _Combine.apply(torch._grouped_mm(hidden, w_out, offs=ends), *order)
 
     weights = _contraction_last(w_in), _contraction_last(w_out)
-    return training_step(forward, (x, gates, *weights), dy)
+    return in_cuda_graph(training_step(forward, (x, gates, *weights), dy))
 
 
 class _Dispatch(torch.autograd.Function):

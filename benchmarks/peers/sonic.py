@@ -6,7 +6,7 @@ import sonicmoe
 import torch
 from sonicmoe.enums import ActivationType
 
-from benchmarks.peers import Call, int32_beside, stream, training_step
+from benchmarks.peers import Call, in_cuda_graph, int32_beside, stream, training_step
 
 
 def layer(*inputs: Any) -> Call:
@@ -29,4 +29,4 @@ def layer(*inputs: Any) -> Call:
     # It stores a weight as [E, N, K], in which gate and up alternate along N.
     interleaved = w_in.view(experts, hidden, 2, -1).permute(0, 3, 2, 1).flatten(1, 2).contiguous()
     leaves = x, gates.float().flatten(), interleaved, w_out.mT.contiguous()
-    return training_step(forward, leaves, dy)._replace(unpad=as_ours)
+    return in_cuda_graph(training_step(forward, leaves, dy))._replace(unpad=as_ours)

@@ -71,6 +71,7 @@ __device__ inline Point clip_up(const SigmoidUnit& unit, float up) {
           fabsf(up) > activation.limit ? 0.f : 1.f};
 }
 
+// For any family but kNone. A trap for that one would make the quantizers spill registers.
 template <class Use>
 __device__ void with_function(const Activation& activation, Use use) {
   switch (activation.family) {
@@ -85,7 +86,7 @@ __device__ void with_function(const Activation& activation, Use use) {
     case Activation::Family::kNone:
       break;
   }
-  unsupported();
+  __builtin_unreachable();
 }
 
 }  // namespace sgmm

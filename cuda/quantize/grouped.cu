@@ -111,9 +111,10 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4
   const bool summing = job.dbias && !measuring;
   const Span tiles = tiles_to_visit(job, writing_unused);
   const unsigned strips = ceil_div(job.cols, kTile);
-  const Span items = kGathering ? own_run(tiles.size * strips)
-                                : Span{int(blockIdx.x), int(tiles.size * strips - blockIdx.x)};
-  for (unsigned index = items.start; index < items.end(); index += kGathering ? 1 : gridDim.x) {
+  const Span run = own_run(tiles.size * strips);
+  const unsigned end = kGathering ? run.end() : tiles.size * strips;
+  for (unsigned index = kGathering ? run.start : blockIdx.x; index < end;
+       index += kGathering ? 1 : gridDim.x) {
     int2 at{int(index / strips), int(index % strips)};
     // Panels would scatter a result whose rows are stored whole.
     if (kGathering && !job.plain && !job.outputs[kRowwise].data) {
@@ -172,6 +173,7 @@ void launch_quantize(const Quantization& whole, cudaStream_t stream) {
   const Quantization job = launch_dispatch(whole, stream);
   if (!job.outputs[kRowwise].data && !job.outputs[kColumnwise].data && !job.plain && !job.dbias)
     return;
+  if (launch_squares(job, stream)) return;
   const auto pass = [&](bool measuring) {
     with_plain_format(job.source.dtype,
                       [&](auto type) { launch_tiles<type.value>(job, measuring, stream); });

@@ -42,13 +42,8 @@ __device__ void write_rows(const Eight<kType> (&values)[kValues], const HiddenGr
     const LocalOutput& output = job.sinks[half].rowwise;
     if (!exists || !output.data) return;
     const LocalScale<kBlock> local(fabsf(half == 0 ? largest.values().x : largest.values().y));
-    const auto codes = [&](int j) {
-      const float2 pair = values[half].two(j).values();
-      return downcast_pair<DType::kE4M3>(__fmul_rn(pair.x, local.scale.inverse),
-                                         __fmul_rn(pair.y, local.scale.inverse));
-    };
-    *reinterpret_cast<uint2*>(output.data + row * output.pitch + col) = {codes(0) | codes(1) << 16,
-                                                                         codes(2) | codes(3) << 16};
+    *reinterpret_cast<uint2*>(output.data + row * output.pitch + col) =
+        encode_eight(values[half], local.scale.inverse);
     if (col % kBlock == 0)
       local.store(output, row * ceil_div(unsigned(output.pitch), kBlock) + col / kBlock);
   }

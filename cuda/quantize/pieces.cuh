@@ -32,4 +32,14 @@ __device__ uint4 encode_as(const Piece& values, float inverse) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// Eight elements of E4M3.
+template <DType kType>
+__device__ uint2 encode_eight(const Eight<kType>& values, float inverse) {
+  const auto codes = [&](int j) {
+    const float2 pair = values.two(j).values();
+    return downcast_pair<DType::kE4M3>(__fmul_rn(pair.x, inverse), __fmul_rn(pair.y, inverse));
+  };
+  return {codes(0) | codes(1) << 16, codes(2) | codes(3) << 16};
+}
+
 }  // namespace sgmm

@@ -111,6 +111,9 @@ struct HiddenGradient {
 // Launches the kernels for sorted tokens that `job` has a use for, and returns what is left of it.
 Quantization launch_dispatch(Quantization job, cudaStream_t stream);
 
+// Launches the kernel for weights with square blocks, if that is all that `job` asks for.
+bool launch_squares(const Quantization& job, cudaStream_t stream);
+
 void launch_hidden_gradient(const HiddenGradient& job, cudaStream_t stream);
 
 // Adds each group's `tile_sums` into `dbias`. `bounds` is as in a `Quantization`.

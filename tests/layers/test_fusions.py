@@ -61,7 +61,9 @@ def test_every_recipe_and_dtype(backend, rng, recipe, dtype):
     """A scale that is no power of two rounds differently on the other side of a gate."""
     arrays, dy, ids = make_inputs(rng, dtype=dtype)
     arrays["gates"] = np.sign(arrays["gates"])
-    actual = join_halves(backend.run(layer_step(recipe=recipe), split_halves(arrays), dy, ids))
+    # Halves would not share a scale for the whole matrix.
+    given = arrays if recipe in ("tensorwise", "nvfp4") else split_halves(arrays)
+    actual = join_halves(backend.run(layer_step(recipe=recipe), given, dy, ids))
     training.assert_dtypes_follow(actual, arrays)
     expected = expected_layer(arrays, dy, ids, recipe=recipe)
     assert_layer_close(actual, expected, recipe, 8e-2)

@@ -55,13 +55,14 @@ def test_the_gradient_is_the_sum_over_members_that_share_no_scale(backend, rng, 
         return alone, jax.vmap(gradient, (0, None, 0))(x, w, sizes), summed
 
     (dx, dw), each, summed = backend.run(three_ways, x.astype(BF16), weights, sizes)
+    bound = training.REQUANTIZED_BOUND if recipe else 1e-2
     for member in range(len(x)):
         for actual in (each[0], summed[0]):
-            assert_within(actual[member], dx[member].astype(F64), 1e-2, "x")
+            assert_within(actual[member], dx[member].astype(F64), bound, "x")
     for key in dw:
-        assert_within(each[1][key], dw[key].astype(F64), 1e-2, key)
+        assert_within(each[1][key], dw[key].astype(F64), bound, key)
         for expert, expected in enumerate(dw[key].astype(F64).sum(axis=0)):
-            assert_within(summed[1][key][expert], expected, 1e-2, key)
+            assert_within(summed[1][key][expert], expected, bound, key)
 
 
 def test_a_batch_of_batches(platform, rng):

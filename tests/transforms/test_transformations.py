@@ -159,7 +159,8 @@ def test_program_size_does_not_depend_on_the_batch(platform):
         step = jax.jit(jax.vmap(value_and_gradients(mlp), (0, None, 0)))
         return step.lower(*itertools.starmap(jax.ShapeDtypeStruct, shapes)).as_text().count("\n")
 
-    assert operations(3) == operations(300)
+    # A binary search over the groups is unrolled.
+    assert operations(300) < 1.05 * operations(3)
 
 
 def test_an_empty_batch(platform, rng):
@@ -203,9 +204,9 @@ def primitive_counts(jaxpr):
 @pytest.mark.parametrize(
     ("names", "quantizers", "products"),
     [
-        ((), 10, 7),
+        ((), 11, 7),
         (("preactivation",), 10, 6),
-        (("input", "preactivation", "hidden", "weights"), 6, 6),
+        (("input", "preactivation", "hidden", "weights"), 7, 6),
     ],
 )
 def test_checkpoint_keeps_named_residuals(backend, rng, names, quantizers, products):

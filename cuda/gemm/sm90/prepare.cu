@@ -8,8 +8,8 @@
 namespace sgmm::sm90 {
 namespace {
 
-// The patch of one matrix of scales that a CTA transposes.
-constexpr int kTileRows = 128, kSteps = 32, kThreads = 256;
+// The patch of one matrix of scales that a CTA transposes. A thread takes one row.
+constexpr int kThreads = 256, kSteps = 16;
 
 struct Transposition {
   BlockScales source;
@@ -19,42 +19,41 @@ struct Transposition {
   int64_t patches;
 };
 
-__device__ void transpose(const Transposition& job, int index, Span live) {
-  __shared__ float patch[kSteps][kTileRows + 1];
+// Reads `steps` scales in the widest pieces that their rows' alignment allows.
+template <class Piece>
+__device__ void read_row(float (&values)[kSteps], const float* from, int steps) {
+  constexpr int kWidth = sizeof(Piece) / sizeof(float);
+#pragma unroll
+  for (int i = 0; i < kSteps; i += kWidth) {
+    const Piece piece = i < steps ? *reinterpret_cast<const Piece*>(from + i) : Piece{};
+    memcpy(values + i, &piece, sizeof(piece));
+  }
+}
+
+__device__ void transpose(const Transposition& job, unsigned index, Span live) {
   const BlockScales& source = job.source;
-  const int across = ceil_div(source.cols, kSteps), down = ceil_div(source.rows, kTileRows);
+  const unsigned across = ceil_div(source.cols, kSteps), down = ceil_div(source.rows, kThreads);
   const int64_t matrix = index / across / down;
-  const int step = index % across * kSteps, top = index / across % down * kTileRows;
-  const int first_row = max(top, live.start), rows = min(top + kTileRows, live.end()) - first_row;
-  if (rows <= 0) return;
+  const int step = index % across * kSteps, own = index / across % down * kThreads + threadIdx.x;
+  // Runs of four are read whole, so they are written whole.
+  if (own < (live.start & ~3) || (own & ~3) >= live.end()) return;
+  bool exists = own >= live.start && own < live.end();
+  unsigned row = own;
+  if (exists && job.gather.present()) {
+    row = job.gather.rows[own];
+    exists = row < job.gather.source_rows;
+  }
   const int steps = min(source.cols - step, kSteps);
   const float* from =
-      static_cast<const float*>(source.values) + matrix * source.rows * source.cols + step;
-  constexpr int kWarps = kThreads / 32;
-  float values[kTileRows / kWarps];
+      static_cast<const float*>(source.values) + (matrix * source.rows + row) * source.cols + step;
+  const bool aligned = source.cols % 4 == 0 && reinterpret_cast<uintptr_t>(source.values) % 16 == 0;
+  float values[kSteps];
+  aligned ? read_row<float4>(values, from, exists ? steps : 0)
+          : read_row<float>(values, from, exists ? steps : 0);
+  float* to = job.target + (matrix * source.cols + step) * job.pitch + own;
 #pragma unroll
-  for (int i = 0; i < kTileRows / kWarps; ++i) {
-    const int own = i * kWarps + threadIdx.x / 32;
-    bool exists = own < rows && lane_index() < steps;
-    unsigned row = first_row + own;
-    if (exists && job.gather.present()) {
-      row = job.gather.rows[row];
-      exists = row < job.gather.source_rows;
-    }
-    values[i] = exists ? from[int64_t{row} * source.cols + lane_index()] : 0.f;
-  }
-#pragma unroll
-  for (int i = 0; i < kTileRows / kWarps; ++i) {
-    patch[lane_index()][i * kWarps + threadIdx.x / 32] = values[i];
-  }
-  __syncthreads();
-  // Runs of four are read whole, so they are written whole.
-  float* to = job.target + (matrix * source.cols + step) * job.pitch;
-  for (int i = threadIdx.x; i < steps * kTileRows; i += kThreads) {
-    const int own = top + i % kTileRows, place = own - first_row;
-    if (own < (live.start & ~3) || (own & ~3) >= live.end()) continue;
-    to[int64_t{i / kTileRows} * job.pitch + own] =
-        place >= 0 && place < rows ? patch[i / kTileRows][place] : 0.f;
+  for (int i = 0; i < kSteps; ++i) {
+    if (i < steps) to[int64_t{i} * job.pitch] = values[i];
   }
 }
 
@@ -90,9 +89,8 @@ int64_t transposed_words(const Operand& operand) {
 Transposition plan(const Operand& operand, float* target) {
   const BlockScales& scales = operand.scales;
   if (transposed_words(operand) == 0) return {scales, {}, nullptr, pitch_of(scales), 0};
-  return {
-      scales, operand.gather, target, pitch_of(scales),
-      int64_t{operand.batch} * ceil_div(scales.rows, kTileRows) * ceil_div(scales.cols, kSteps)};
+  return {scales, operand.gather, target, pitch_of(scales),
+          int64_t{operand.batch} * ceil_div(scales.rows, kThreads) * ceil_div(scales.cols, kSteps)};
 }
 
 StepScales result_of(const Transposition& job) {

@@ -17,7 +17,7 @@ from jax_sgmm._src.transforms.composite import composite
 def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
     """The routes and the group bounds for int32 `ids [T, k]`."""
     twin, kernels = (functools.partial(b.sort_by_expert, experts=experts) for b in (xla, cuda))
-    return composite("sort", twin, ids, kernels=kernels)
+    return composite("sort_by_expert", twin, ids, kernels=kernels)
 
 
 def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
