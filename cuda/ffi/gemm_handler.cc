@@ -92,10 +92,8 @@ Hidden read_hidden(const Call& call, const Gemm& gemm) {
   require(hidden.present() && gemm.grouping == Grouping::kM && gemm.b.rows % (128 * halves) == 0 &&
               !gemm.define_dead && !gemm.accumulate,
           "'hidden' needs an activation of whole blocks, and leaves dead rows undefined");
-  hidden.data = data->expect({gemm.a.dtype}, {gemm.a.rows, cols}).as<uint8_t>();
-  if (gemm.a.scales.present())
-    hidden.scales =
-        call.get("hidden_scale").expect({kF32}, {gemm.a.rows, cols / 128}).as<uint32_t>();
+  hidden.data = data->expect({kE4M3}, {gemm.a.rows, cols}).as<uint8_t>();
+  hidden.scales = call.get("hidden_scale").expect({kF32}, {gemm.a.rows, cols / 128}).as<uint32_t>();
   return hidden;
 }
 

@@ -46,20 +46,16 @@ bool accepts_fp8(const Gemm& gemm) {
          halves_repay;
 }
 
-// Whether any activation can run in the epilogue.
-bool suits_activation(const Gemm& gemm) {
-  return !gemm.hidden.present() ||
-         (gemm.out_dtype == kBF16 && gemm.tiled_cols() % 128 == 0 && !is_decode(gemm));
-}
-
 bool accepts_fp8_projection(const Gemm& gemm) {
   // Every 256 columns gather the tokens anew. Past this many, a sorted copy is faster.
   constexpr int kMostGatheringCols = 512;
   const bool fuses =
       gemm.a.gather.present() ? gemm.b.rows <= kMostGatheringCols : gemm.hidden.present();
-  return fuses && suits_activation(gemm) && has_fp8_formats(gemm) &&
-         gemm.grouping == Grouping::kM && !is_decode(gemm) && gemm.a.dtype == kE4M3 &&
-         gemm.b.dtype == kE4M3 && has_scales(gemm.b, kF32, 128, 128);
+  const bool suits_activation =
+      !gemm.hidden.present() || (gemm.out_dtype == kBF16 && gemm.tiled_cols() % 128 == 0);
+  return fuses && suits_activation && has_fp8_formats(gemm) && gemm.grouping == Grouping::kM &&
+         !is_decode(gemm) && gemm.a.dtype == kE4M3 && gemm.b.dtype == kE4M3 &&
+         has_scales(gemm.b, kF32, 128, 128);
 }
 
 bool accepts_fp8_decode(const Gemm& gemm) {
@@ -71,7 +67,7 @@ bool accepts_16bit(const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
   return (a.dtype == kBF16 || a.dtype == kF16) && b.dtype == a.dtype && unscaled(gemm) &&
          (gemm.grouping == Grouping::kM || b.layout == a.layout) && !a.gather.present() &&
-         suits_activation(gemm) && (a.dtype == kBF16 || !gemm.hidden.present());
+         !gemm.hidden.present();
 }
 
 bool accepts_upcast(const Gemm& gemm) {

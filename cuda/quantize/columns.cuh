@@ -59,8 +59,9 @@ __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& 
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) values[i] = own(pairs[j / 2][i]);
       const uint64_t at = (first_column + j) * kPiecesPerRow + piece;
-      reinterpret_cast<uint4*>(output.data)[at] =
-          encode_as<DType::kE4M3>(values, local.scale.inverse);
+      // A streaming store, which leaves L2 to the rows that are still being read.
+      __stcs(reinterpret_cast<uint4*>(output.data) + at,
+             encode_as<DType::kE4M3>(values, local.scale.inverse));
       if (block.value < kTile && piece % 2 == 0) local.store(output, at / 2);
       scales[j] = local.scale.bits;
     }

@@ -10,22 +10,21 @@
 namespace sgmm {
 namespace {
 
-// A warp has two runs of a token's columns in flight.
-constexpr int kWarps = 4, kRunCols = 32 * kPiece, kRuns = 2, kWarpCols = kRuns * kRunCols;
+constexpr int kWarps = 4, kWarpCols = 32 * kPiece;
 
-// Reads part of one token in each warp, and writes it to each of the token's rows: as it is if
-// `kBlock` is 0, and otherwise quantized rowwise.
+// Reads 512 columns of one token in each warp, and writes them to each of the token's rows: as they
+// are if `kBlock` is 0, and otherwise quantized rowwise.
 template <DType kType, int kBlock>
 __global__ void __launch_bounds__(32 * kWarps)
     scatter_rows(const __grid_constant__ Quantization job, const LocalOutput output) {
   const Source& source = job.source;
-  const unsigned parts = ceil_div(job.cols, kWarpCols);
-  const unsigned index = blockIdx.x * kWarps + threadIdx.x / 32, token = index / parts;
+  const unsigned runs = ceil_div(job.cols, kWarpCols),
+                 index = blockIdx.x * kWarps + threadIdx.x / 32;
+  const unsigned token = index / runs;
   if (token >= source.gather.source_rows) return;
   const auto col = [&](int eight) {
-    return index % parts * kWarpCols +
-           (kBlock ? eight / 2 * kRunCols + kPiece * lane_index() + eight % 2 * 8
-                   : eight * kRunCols / 2 + 8 * lane_index());
+    return index % runs * kWarpCols +
+           (kBlock ? kPiece * lane_index() + 8 * eight : 8 * lane_index() + 256 * eight);
   };
   for (int first = 0; first < source.rows_per_token; first += 32) {
     const int choice = first + lane_index();
@@ -39,40 +38,30 @@ __global__ void __launch_bounds__(32 * kWarps)
       for (; live; live &= live - 1)
         write(int64_t{__shfl_sync(kWholeWarp, own_row, __ffs(live) - 1)});
     };
-    Eight<kType> eights[2 * kRuns] = {};
+    Eight<kType> eights[2] = {};
 #pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i) {
+    for (int i = 0; i < 2; ++i) {
       if (col(i) < job.cols)
         eights[i] = Eight<kType>::load(source.x, int64_t{token} * job.cols + col(i));
     }
     if constexpr (kBlock == 0) {
       for_each_row([&](int64_t row) {
 #pragma unroll
-        for (int i = 0; i < 2 * kRuns; ++i) {
+        for (int i = 0; i < 2; ++i) {
           if (col(i) < job.cols) eights[i].store(job.plain, row * job.cols + col(i));
         }
       });
     } else {
-      const auto scale_of = [&](int run) {
-        Piece values;
+      Piece values;
 #pragma unroll
-        for (int i = 0; i < kPiece; ++i) values[i] = eights[2 * run + i / 8][i % 8];
-        return LocalScale<kBlock>(block_amax(values, kBlock));
-      };
-      const LocalScale<kBlock> scales[kRuns] = {scale_of(0), scale_of(1)};
-      uint2 codes[2 * kRuns];
-#pragma unroll
-      for (int i = 0; i < 2 * kRuns; ++i)
-        codes[i] = encode_eight(eights[i], scales[i / 2].scale.inverse);
+      for (int i = 0; i < kPiece; ++i) values[i] = eights[i / 8][i % 8];
+      const LocalScale<kBlock> local(block_amax(values, kBlock));
+      const uint4 codes = encode_as<DType::kE4M3>(values, local.scale.inverse);
       for_each_row([&](int64_t row) {
-#pragma unroll
-        for (int i = 0; i < 2 * kRuns; i += 2) {
-          if (col(i) >= job.cols) return;
-          *reinterpret_cast<uint4*>(output.data + row * job.cols + col(i)) = {
-              codes[i].x, codes[i].y, codes[i + 1].x, codes[i + 1].y};
-          if (col(i) % kBlock == 0)
-            scales[i / 2].store(output, row * ceil_div(job.cols, kBlock) + col(i) / kBlock);
-        }
+        if (col(0) >= job.cols) return;
+        *reinterpret_cast<uint4*>(output.data + row * job.cols + col(0)) = codes;
+        if (col(0) % kBlock == 0)
+          local.store(output, row * ceil_div(job.cols, kBlock) + col(0) / kBlock);
       });
     }
   }

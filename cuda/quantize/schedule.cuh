@@ -24,7 +24,7 @@ __device__ inline Span own_run(unsigned count) {
 // panel of strips after another, so that the panel's part of the source stays in L2.
 __device__ inline int2 gathered_item(unsigned index, unsigned tiles, unsigned strips,
                                      int source_rows, DType dtype) {
-  constexpr int kPanelBytes = 8 << 20;
+  constexpr int kPanelBytes = 2 << 20;
   const unsigned fitting = kPanelBytes / int(bytes_of(dtype, kTile)) / source_rows;
   const unsigned panel = min(max(fitting, 1u), strips);
   const unsigned first_strip = index / (tiles * panel) * panel;

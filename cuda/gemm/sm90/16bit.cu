@@ -1,5 +1,4 @@
 // Plain bfloat16 or float16 operands on Hopper, read in the orientation that they have.
-#include "gemm/sm90/activation_epilogue.cuh"
 #include "gemm/sm90/direct_mainloop.cuh"
 #include "gemm/sm90/gemm_cta.cuh"
 
@@ -17,11 +16,6 @@ void launch_oriented(const Gemm& gemm, cudaStream_t stream) {
   with_format<DType::kBF16, DType::kF16>(gemm.a.dtype, [&](auto type) {
     using Wgmma = std::conditional_t<type.value == DType::kBF16, Bf16, F16>;
     using Mainloop = DirectMainloop<Stages<ThreeSlabs, Wgmma, Scaling::kNone>>;
-    if constexpr (type.value == DType::kBF16 && !kAMnMajor) {
-      if (gemm.hidden.present())
-        return GemmCta<Mainloop, ActivationEpilogue<ThreeSlabs, DType::kBF16>>::launch(gemm,
-                                                                                       stream);
-    }
     GemmCta<Mainloop>::launch(gemm, stream);
   });
 }

@@ -1,5 +1,6 @@
 // The up projection's epilogue: it stores the preactivation, and also applies the activation and
-// stores the hidden rows, in bfloat16 or in E4M3 with a block of scales to a tile.
+// stores the hidden rows in E4M3, with a block of scales to a tile. After a 16-bit GEMM, whose
+// warpgroups all finish together, a separate pass is faster.
 //
 // A gated activation takes two tiles in turn. The gate's stays in the warp's staging buffer until
 // the matching tile of the up half has been multiplied.
@@ -12,7 +13,7 @@
 
 namespace sgmm::sm90 {
 
-template <class Shape, DType kHidden>
+template <class Shape>
 class ActivationEpilogue : public StoreEpilogue<Shape> {
   using Base = StoreEpilogue<Shape>;
   using typename Base::Accumulator, typename Base::Staged;
@@ -43,12 +44,7 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
         gated ? stage_and_activate<true>(hidden, acc[0], staged, function)
               : stage_and_activate<false>(hidden, acc[0], staged, function);
       });
-      const int hidden_col = is_up ? col - gemm.b.rows / 2 : col;
-      if constexpr (kHidden == kOut) {
-        store_plain(hidden, gemm, rows, hidden_col);
-      } else {
-        store_quantized(hidden, gemm, rows, hidden_col);
-      }
+      store_quantized(hidden, gemm, rows, is_up ? col - gemm.b.rows / 2 : col);
     }
     __syncwarp();
     return {gemm.out && boxed, rows.start, col};
@@ -79,29 +75,6 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
       hidden[first + 1] = activate(gate.y, own.y);
       hidden[first + 2] = activate(gate.z, own.z);
       hidden[first + 3] = activate(gate.w, own.w);
-    }
-  }
-
-  __device__ static void store_plain(const uint32_t (&hidden)[kPairs], const Gemm& gemm, Span rows,
-                                     int col) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_index() / 4 + 8 * half;
-      auto* runs = reinterpret_cast<uint4*>(gemm.hidden.data) +
-                   (int64_t{rows.start + row} * gemm.tiled_cols() + col) / 8;
-#pragma unroll
-      for (int eight = 0; eight < Shape::kCols / 8; eight += 4) {
-        const auto transpose = [&](int bytes) {
-          const uint32_t* own = hidden + 2 * eight + half;
-          return transpose_in_quad(__byte_perm(own[0], own[2], bytes),
-                                   __byte_perm(own[4], own[6], bytes));
-        };
-        const uint2 even = transpose(0x5410), odd = transpose(0x7632);
-        if (row >= rows.size) continue;
-        runs[eight + lane_index() % 4] = {
-            __byte_perm(even.x, odd.x, 0x5410), __byte_perm(even.x, odd.x, 0x7632),
-            __byte_perm(even.y, odd.y, 0x5410), __byte_perm(even.y, odd.y, 0x7632)};
-      }
     }
   }
 

@@ -11,7 +11,7 @@ void launch_hopper_fp8_projection(const Gemm& gemm, cudaStream_t stream) {
   using E4m3 = Instruction<Fp8Wgmma<DType::kE4M3, DType::kE4M3, 128>::Op, 1>;
   using InOrder = PromotingMainloop<Stages<ThreeSlabs, E4m3, Scaling::kWholeTile>>;
   using Gathering = PromotingMainloop<GatheredStages<ThreeSlabs, E4m3, Scaling::kWholeTile>>;
-  using Quantizing = ActivationEpilogue<ThreeSlabs, DType::kE4M3>;
+  using Quantizing = ActivationEpilogue<ThreeSlabs>;
   if (!gemm.a.gather.present()) return GemmCta<InOrder, Quantizing>::launch(gemm, stream);
   if (gemm.hidden.present()) return GemmCta<Gathering, Quantizing>::launch(gemm, stream);
   GemmCta<Gathering>::launch(gemm, stream);

@@ -56,16 +56,12 @@ def project(inputs: ProjectionInputs, spec: ProjectionSpec) -> ProjectionResult 
     if fusions.activation:
         cols = rows_of(b) // (1 + fusions.activation.gated)
         results["hidden"] = ShapeDtypeStruct((rows, cols), a.data.dtype)
-        results["hidden_scale"] = (
-            None if a.is_plain else ShapeDtypeStruct((rows, cols // TILE), F32)
-        )
+        results["hidden_scale"] = ShapeDtypeStruct((rows, cols // TILE), F32)
         results |= {} if spec.keeps_products else {"out": None}
     gemm = GemmInputs(a, b, runs.merged(inputs.bounds), _joined_bias(inputs.biases, weights))
     arrays = launch_gemm(True, gemm, spec.gemm, plan, fusions, operands, results)
     products: tuple[jax.Array, ...] = (arrays["out"][0],) if "out" in arrays else ()
-    if fusions.activation and a.is_plain:
-        activated = QuantizeResult(plain=arrays["hidden"])
-    elif fusions.activation:
+    if fusions.activation:
         activated = QuantizeResult(Parts(arrays["hidden"], arrays["hidden_scale"], None))
     elif hidden and (hidden.activation or hidden.rowwise):
         activated = quantize(QuantizeInputs.of(products, runs.each(inputs.bounds)), hidden)
@@ -116,8 +112,9 @@ def _best_plan(
     a, hidden = inputs.a, spec.hidden
     halves = "" if len(inputs.weights) == 1 else "b_along_k" if spec.dgrad else "b_along_n"
     may_gather = inputs.source is not None and a.format == BLOCKWISE_1X128
-    same_format = hidden and hidden.rowwise == a.format and a.format in (None, BLOCKWISE_1X128)
-    activations = [hidden.activation] if hidden and same_format else []
+    activations = (
+        [hidden.activation] if hidden and hidden.rowwise == a.format == BLOCKWISE_1X128 else []
+    )
     for gathers, activation in itertools.product(
         [True, False][not may_gather :], [*activations, None]
     ):
