@@ -90,7 +90,7 @@ def test_a_batch_of_batches(platform, rng):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_memory_holds_one_weight_gradient(platform, name):
-    members, rows, experts, hidden = 40, 128, 4, 2048
+    members, rows, experts, hidden = 40, 128, 4, 8192
     shapes = {
         "w_in": (experts, hidden, 2 * hidden),
         "w_out": (experts, hidden, hidden),

@@ -27,7 +27,7 @@ def run_dense(
     halves = [_run_dense(layer, x, ((branch,),), sizes, offset) for branch in stages[0]]
     bounds, row = groups.bounds_of(sizes, len(x), offset, expert_count(stages)), jnp.arange(len(x))
     live = (row >= bounds[:, 0].min(initial=len(x))) & (row < bounds[:, 1].max(initial=0))
-    hidden = activate_live_rows(function, halves, live)
+    hidden = activate_live_rows(layer.name, function, halves, live)
     return _run_dense(layer, hidden, stages[1:], sizes, offset) if stages[1:] else hidden
 
 

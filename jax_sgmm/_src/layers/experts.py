@@ -93,8 +93,7 @@ class _Saved(NamedTuple):
 def run_experts(layer: Layer, arrays: Arrays, groups: Groups) -> jax.Array:
     """The layer's result."""
     layer = layer._replace(deferred=meshes.may_be_split(arrays))
-    with jax.named_scope(layer.name):
-        return _experts(layer, *meshes.vary_together((arrays, groups)))
+    return _experts(layer, *meshes.vary_together((arrays, groups)))
 
 
 def _wants(part: str, wanted: Any) -> bool:

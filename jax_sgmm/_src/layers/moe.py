@@ -128,5 +128,6 @@ def _mixture(
         return jnp.zeros_like(x, dtype, shape=(len(x), down[0].weight.shape[2]))
     if function is not None:
         halves = [on_tokens(layer, x, None, (branch,), (), ids) for branch in up]
-        x, up = activate_live_rows(function, halves, ((ids >= 0) & (ids < experts)).ravel()), ()
+        live = ((ids >= 0) & (ids < experts)).ravel()
+        x, up = activate_live_rows(layer.name, function, halves, live), ()
     return on_tokens(layer._replace(out_dtype=dtype), x, gates, up, down, ids)

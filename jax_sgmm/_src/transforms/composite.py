@@ -46,7 +46,7 @@ def composite(
             of `args` have the batch as their first axis, and then `args`.
     """
     if meshes.is_partitioned(args):
-        return function(*args)
+        return jax.named_call(function, name=name)(*args)
     tree: Any
     leaves, tree = jax.tree.flatten(meshes.vary_together(args))
     make_jaxpr: Any = jax.make_jaxpr  # whose overloads do not know its keywords
@@ -54,7 +54,8 @@ def composite(
         *leaves
     )
     shortcuts = _Shortcuts(name, tree, kernels, batch)
-    results = _composite_p.bind(*leaves, jaxpr=jaxpr, shortcuts=shortcuts)
+    with jax.named_scope(name):
+        results = _composite_p.bind(*leaves, jaxpr=jaxpr, shortcuts=shortcuts)
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
@@ -93,9 +94,7 @@ def _lower(platform: str, ctx: Any, *values: Any, jaxpr: ClosedJaxpr, shortcuts:
     def with_kernels(*leaves: jax.Array) -> list[jax.Array]:
         assert shortcuts.kernels is not None
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            results = jax.named_call(shortcuts.kernels, name=shortcuts.name)(
-                *shortcuts.tree.unflatten(leaves)
-            )
+            results = shortcuts.kernels(*shortcuts.tree.unflatten(leaves))
         if results is None:
             raise _DeclinedError
         return jax.tree.leaves(results)
