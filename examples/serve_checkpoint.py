@@ -89,7 +89,7 @@ def load_mxfp4(tensors: Tensors) -> Experts:
     )
 
 
-# For each family: its loader, its activation and the recipe for tokens. FP4 weights are widened
+# For each family: its loader, its activation and the recipe for tokens. FP4 weights are upcast
 # inside the kernel, so their tokens stay in bfloat16.
 FAMILIES = {
     "fp8": (load_fp8, "swiglu", "blockwise"),

@@ -24,13 +24,14 @@ memcheck() { sanitize "" --tool memcheck --kernel-name kns=sgmm; }
 synccheck() { sanitize "" --tool synccheck --kernel-name kns=sgmm; }
 
 # It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take
-# the copy of a product to the host for a read of unwritten memory.
-initcheck() { sanitize "" --tool initcheck --check-api-memory-access no; }
+# any read of a Hopper GEMM's result for a read of unwritten memory. So it does not check copies to
+# the host, and the layers run on the portable GEMM.
+initcheck() { sanitize "not (layers and hopper)" --tool initcheck --check-api-memory-access no; }
 
 # By far the slowest, so it runs in parts.
 racecheck() {
-  local parts=("fp8 and gemms" upcast portable wraps layers
-    "not (fp8 and gemms or upcast or portable or wraps or layers)")
+  local parts=(fp8_gemms upcast portable_gemms wraps layers
+    "not (fp8_gemms or upcast or portable_gemms or wraps or layers)")
   local part jobs=() job status=0
   for part in "${parts[@]}"; do
     sanitize "$part" --tool racecheck --kernel-name kns=sgmm &

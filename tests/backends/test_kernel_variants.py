@@ -142,13 +142,13 @@ def test_the_packed_quantizer(gpu, rng, dtype):
     ],
     ids=str,
 )
-def test_layers(gpu, rng, recipe, dtype, activation, inner, halves):
+def test_layers(gpu_backend, rng, recipe, dtype, activation, inner, halves):
     gated, options = oracle.is_gated(activation), {"recipe": recipe, "activation": activation}
-    arrays, dy, ids = training.layer_inputs(rng, 170, 3, 3, WIDE, inner, dtype, gated=gated)
+    arrays, dy, ids = training.layer_inputs(rng, 170, 3, 3, 272, inner, dtype, gated=gated)
     ids[ids == 1] = 2
     given = training.split_halves(arrays) if halves else arrays
     launches = ["sort", "quantize_gathered", "hidden_gradient", "combine"]
-    actual = gpu.run(training.layer_step(**options), given, dy, ids, launches=launches)
+    actual = gpu_backend.run(training.layer_step(**options), given, dy, ids, launches=launches)
     expected = training.expected_layer(arrays, dy, ids, **options)
     training.assert_step_within(training.join_halves(actual), expected, 8e-2)
 

@@ -160,9 +160,10 @@ def test_layers(backend, rng, program, draws):
             print(options, dtype, (tokens, choices, experts, *widths), (ids == 0).sum())
             actual = training.join_halves(run(given, dy, ids))
             expected = training.expected_layer(arrays, dy, ids, **options)
-            # The oracle takes a gate's gradient from the expert's output, so it rounds elsewhere.
-            dgates = {"gates": actual.pop("gates")}
-            training.assert_step_within(dgates, expected, 0.3 if recipe else 3e-2)
+            # A gate's gradient is a dot product, whose error does not shrink when its terms cancel.
+            typical = np.sqrt(widths[0] * np.count_nonzero(expected["gates"]))
+            error = np.linalg.norm(actual.pop("gates") - expected["gates"])
+            assert error <= (0.2 if recipe else 2e-2) * typical
             training.assert_step_within(actual, expected, 6e-2 if recipe else 1e-2)
 
 

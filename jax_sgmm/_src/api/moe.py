@@ -20,7 +20,7 @@ from jax_sgmm._src.api.types import (
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.recipes import RecipeName, float_dtypes, optional_formats
-from jax_sgmm._src.layers.moe import LARGEST_ID, run_moe
+from jax_sgmm._src.layers.moe import LARGEST_ID, Mixture, Tokens, run_moe
 
 
 def moe_layer(
@@ -79,7 +79,7 @@ def moe_layer(
     )
     if not isinstance(ids, jax.Array):
         ids = groups.clip_to_int32(ids, -1, LARGEST_ID)
-    return run_moe(layer, function, axis_name, tokens, ids, weights, stages)
+    return run_moe(Mixture(layer, function, axis_name), Tokens(tokens, ids, weights), stages)
 
 
 def _device_count(axis_name: Any) -> int:

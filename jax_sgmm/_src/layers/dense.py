@@ -53,4 +53,4 @@ def _run_dense(
         stages, bounds = experts
         return run(x, stages, jnp.clip(bounds - layout.first_index(found.rows, len(x)), 0, len(x)))
 
-    return layout.run_on_shards(found, on_shard, (x,), (stages, bounds))
+    return layout.run_on_shards(found, on_shard, x, (stages, bounds))

@@ -54,10 +54,9 @@ def first_index(axes: tuple[str, ...], count: int) -> jax.Array | int:
     return lax.axis_index(axes) * count if axes else 0
 
 
-def run_on_shards(
-    layout: MeshLayout, body: Callable, by_row: tuple[jax.Array, ...], by_expert: Any
-) -> jax.Array:
-    """The sum over the expert axes of `body(*by_row, by_expert)`, sharded like `by_row[0]`."""
+def run_on_shards(layout: MeshLayout, body: Callable, by_row: Any, by_expert: Any) -> jax.Array:
+    """The sum over the expert axes of `body(by_row, by_expert)`, like `by_row`'s first leaf."""
+    x = jax.tree.leaves(by_row)[0]
     mesh, rows, experts = layout
 
     def spec(leaf: jax.Array, axes: tuple[str, ...]) -> PartitionSpec:
@@ -69,13 +68,16 @@ def run_on_shards(
         return PartitionSpec(*spec(leaf, experts), reduced=tags)
 
     def add_up(by_row: Any, by_expert: Any) -> jax.Array:
-        share = body(*by_row, by_expert)
-        return (lax.psum(share, experts) if experts else share).astype(by_row[0].dtype)
+        share = body(by_row, by_expert)
+        return (lax.psum(share, experts) if experts else share).astype(x.dtype)
 
-    specs = tuple(spec(leaf, rows) for leaf in by_row), jax.tree.map(expert_spec, by_expert)
-    placed = jax.tree.map(lambda x, spec: meshes.reshard(x, mesh, spec), (by_row, by_expert), specs)
+    specs = (
+        jax.tree.map(lambda leaf: spec(leaf, rows), by_row),
+        jax.tree.map(expert_spec, by_expert),
+    )
+    placed = jax.tree.map(lambda a, spec: meshes.reshard(a, mesh, spec), (by_row, by_expert), specs)
     per_row = PartitionSpec(rows or None)
     # With nothing to split, a `vmap` may hold every axis of the mesh and leave `shard_map` none.
     on_shards = jax.shard_map(add_up, mesh=mesh, in_specs=specs, out_specs=per_row)
     result = (on_shards if rows or experts else add_up)(*placed)
-    return meshes.reshard(result, mesh, PartitionSpec(meshes.spec_of(by_row[0])[0], None))
+    return meshes.reshard(result, mesh, PartitionSpec(meshes.spec_of(x)[0], None))

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,106 +22,86 @@ LARGEST_ID = 2**31 - 1
 Stages = tuple[Stage, Stage]
 
 
-def run_moe(
-    layer: Layer,
-    function: RowFunction | None,
-    axis_name: Hashable | None,
-    x: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    stages: Stages,
-) -> jax.Array:
-    """The layer, with its own activation or else `function`, for any leading dimensions."""
-    if function is None:
-        return _jitted_on_leading_axes(layer, None, axis_name, x, ids, gates, stages)
+class Mixture(NamedTuple):
+    """The static description of a routed layer."""
+
+    layer: Layer
+    function: RowFunction | None  # in place of the layer's own activation
+    axis_name: Hashable | None
+
+
+class Tokens(NamedTuple):
+    """Tokens and their choices."""
+
+    x: jax.Array
+    ids: jax.Array
+    gates: jax.Array
+
+
+def run_moe(mixture: Mixture, tokens: Tokens, stages: Stages) -> jax.Array:
+    """The layer, for any leading dimensions."""
+    if mixture.function is None:
+        return _jitted_on_leading_axes(mixture, tokens, stages)
     # A cached trace would keep what the function closed over when it was first called.
-    return _on_leading_axes(
-        layer, function, axis_name, *jax.tree.map(jnp.asarray, (x, ids, gates, stages))
-    )
+    return _on_leading_axes(mixture, *jax.tree.map(jnp.asarray, (tokens, stages)))
 
 
-def _on_leading_axes(
-    layer: Layer,
-    function: RowFunction | None,
-    axis_name: Hashable | None,
-    x: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    stages: Stages,
-) -> jax.Array:
-    ids, (x, gates) = groups.clip_to_int32(ids, -1, LARGEST_ID), meshes.untagged((x, gates))
-    run = functools.partial(_on_mesh, layer, function, axis_name)
+def _on_leading_axes(mixture: Mixture, tokens: Tokens, stages: Stages) -> jax.Array:
+    x, gates = meshes.untagged((tokens.x, tokens.gates))
+    tokens = Tokens(x, groups.clip_to_int32(tokens.ids, -1, LARGEST_ID), gates)
     if x.ndim == 2:
-        return run(x, ids, gates, stages)
+        return _on_mesh(mixture, tokens, stages)
     mesh, leading, spec = meshes.mesh_of((x, stages)), x.shape[:-1], meshes.spec_of(x)[:-1]
     # Only the first of the axes that are merged can stay split.
     outermost = PartitionSpec(*spec[:1], *[None] * (x.ndim - len(spec[:1])))
-    x, ids, gates = (
-        meshes.reshard(a, mesh, outermost).reshape(math.prod(leading), a.shape[-1])
-        for a in (x, ids, gates)
-    )
-    y = run(x, ids, gates, stages)
+
+    def flat(array: jax.Array) -> jax.Array:
+        return meshes.reshard(array, mesh, outermost).reshape(math.prod(leading), array.shape[-1])
+
+    y = _on_mesh(mixture, jax.tree.map(flat, tokens), stages)
     sharding = NamedSharding(mesh, outermost) if mesh.explicit_axes else None
     y = lax.reshape(y, (*leading, y.shape[1]), out_sharding=sharding)
     return meshes.reshard(y, mesh, PartitionSpec(*spec, None))
 
 
-_jitted_on_leading_axes = jax.jit(_on_leading_axes, static_argnums=(0, 1, 2))
+_jitted_on_leading_axes = jax.jit(_on_leading_axes, static_argnums=0)
 
 
-def _on_mesh(
-    layer: Layer,
-    function: RowFunction | None,
-    axis_name: Hashable | None,
-    x: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    stages: Stages,
-) -> jax.Array:
-    mesh, mixture = meshes.mesh_of((x, stages)), functools.partial(_mixture, layer, function)
-    rows = NamedSharding(mesh, PartitionSpec(meshes.spec_of(x)[0], None))
-    if axis_name is not None or mesh.manual_axes:
+def _on_mesh(mixture: Mixture, tokens: Tokens, stages: Stages) -> jax.Array:
+    mesh = meshes.mesh_of((tokens.x, stages))
+    rows = NamedSharding(mesh, PartitionSpec(meshes.spec_of(tokens.x)[0], None))
+    if mixture.axis_name is not None or mesh.manual_axes:
         # Routing needs all of this shard's tokens, which any remaining Explicit axes may split.
-        x, ids, gates = map(meshes.replicate, (x, ids, gates))
-        result = _across_devices(mixture, meshes.axes_of(axis_name), x, ids, gates, stages)
+        result = _across_devices(mixture, jax.tree.map(meshes.replicate, tokens), stages)
         return meshes.reshard(result, mesh, rows.spec)
-    found = layout.find_layout(x, stages, layer.formats)
+    found = layout.find_layout(tokens.x, stages, mixture.layer.formats)
     if found is not None:
-        on_shard = functools.partial(mixture, found.experts)
-        return layout.run_on_shards(found, on_shard, (x, ids, gates), stages)
-    return meshes.left_to_partitioner(functools.partial(mixture, ()), rows)(x, ids, gates, stages)
+        on_shard = functools.partial(_own_experts, mixture, found.experts)
+        return layout.run_on_shards(found, on_shard, tokens, stages)
+    whole = functools.partial(_own_experts, mixture, ())
+    return meshes.left_to_partitioner(whole, rows)(tokens, stages)
 
 
-def _across_devices(
-    mixture: Callable[..., jax.Array],
-    axes: tuple[str, ...],
-    x: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    stages: Stages,
-) -> jax.Array:
-    """The layer for this device's tokens, through the experts of all devices along `axes`."""
+def _across_devices(mixture: Mixture, tokens: Tokens, stages: Stages) -> jax.Array:
+    """The layer for this device's tokens, through the experts of all devices on its axis."""
+    axes = meshes.axes_of(mixture.axis_name)
     if not axes:
-        return mixture(axes, x, ids, gates, stages)
+        return _own_experts(mixture, axes, tokens, stages)
     # JAX cannot lower a reduce-scatter beside Explicit axes, and each transposes to the other.
-    whole = NamedSharding(meshes.mesh_of((x, stages)), PartitionSpec(None, None))
+    whole = NamedSharding(meshes.mesh_of((tokens.x, stages)), PartitionSpec(None, None))
     gather, scatter = (
         meshes.left_to_partitioner(functools.partial(collective, axis_name=axes, tiled=True), whole)
         for collective in (lax.all_gather, lax.psum_scatter)
     )
-    return scatter(mixture(axes, gather(x), gather(ids), gather(gates), stages)).astype(x.dtype)
+    shares = _own_experts(mixture, axes, jax.tree.map(gather, tokens), stages)
+    return scatter(shares).astype(tokens.x.dtype)
 
 
-def _mixture(
-    layer: Layer,
-    function: RowFunction | None,
-    axes: tuple[str, ...],
-    x: jax.Array,
-    ids: jax.Array,
-    gates: jax.Array,
-    stages: Stages,
+def _own_experts(
+    mixture: Mixture, axes: tuple[str, ...], tokens: Tokens, stages: Stages
 ) -> jax.Array:
     """What this device's experts add to each token, unrounded if others along `axes` add more."""
+    (layer, function, _), (x, ids, gates) = mixture, tokens
     experts, dtype = expert_count(stages), checks.promote(x.dtype, "float32") if axes else x.dtype
     ids -= layout.first_index(axes, experts)
     x, ids, gates, (up, down) = meshes.vary_together((x, ids, gates, stages))
