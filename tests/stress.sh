@@ -25,8 +25,9 @@ synccheck() { sanitize "" --tool synccheck --kernel-name kns=sgmm; }
 
 # It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take
 # any read of a Hopper GEMM's result for a read of unwritten memory. So it does not check copies to
-# the host, and the layers run on the portable GEMM.
-initcheck() { sanitize "not (layers and hopper)" --tool initcheck --check-api-memory-access no; }
+# the host, and the layers run on the portable GEMM, with a joined weight: for halves, XLA would
+# copy their unwritten dead rows.
+initcheck() { sanitize "not layers or (portable and joined)" --tool initcheck --check-api-memory-access no; }
 
 # By far the slowest, so it runs in parts.
 racecheck() {

@@ -129,24 +129,24 @@ def test_the_packed_quantizer(gpu, rng, dtype):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "dtype", "activation", "inner", "halves"),
+    ("recipe", "dtype", "activation", "inner", "w_in"),
     [
-        ("blockwise", BF16, "swiglu", 128, False),
-        ("blockwise", BF16, "geglu", 384, True),
-        ("blockwise", BF16, "srelu", 256, False),
-        ("blockwise", F16, "reglu", 144, False),
-        ("mxfp8", F32, "clamped_swiglu", 96, True),
-        ("rowwise", BF16, "gelu", 80, False),
-        (None, BF16, "swiglu", 128, True),
-        (None, BF16, "silu", 256, False),
+        ("blockwise", BF16, "swiglu", 128, "joined"),
+        ("blockwise", BF16, "geglu", 384, "halves"),
+        ("blockwise", BF16, "srelu", 256, "joined"),
+        ("blockwise", F16, "reglu", 144, "joined"),
+        ("mxfp8", F32, "clamped_swiglu", 96, "halves"),
+        ("rowwise", BF16, "gelu", 80, "joined"),
+        (None, BF16, "swiglu", 128, "halves"),
+        (None, BF16, "silu", 256, "joined"),
     ],
     ids=str,
 )
-def test_layers(gpu_backend, rng, recipe, dtype, activation, inner, halves):
+def test_layers(gpu_backend, rng, recipe, dtype, activation, inner, w_in):
     gated, options = oracle.is_gated(activation), {"recipe": recipe, "activation": activation}
     arrays, dy, ids = training.layer_inputs(rng, 170, 3, 3, 272, inner, dtype, gated=gated)
     ids[ids == 1] = 2
-    given = training.split_halves(arrays) if halves else arrays
+    given = training.split_halves(arrays) if w_in == "halves" else arrays
     launches = ["sort", "quantize_gathered", "hidden_gradient", "combine"]
     actual = gpu_backend.run(training.layer_step(**options), given, dy, ids, launches=launches)
     expected = training.expected_layer(arrays, dy, ids, **options)
