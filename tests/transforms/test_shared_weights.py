@@ -102,3 +102,26 @@ def test_memory_holds_one_weight_gradient(platform, name):
     gradient = jax.grad(batch_loss(loss_of(name, "blockwise")), (0, 1))
     one_for_each_member = members * weights["w_in"].size * BF16.itemsize
     assert platform.temporary_bytes(gradient, x, weights, sizes) < one_for_each_member / 2
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_batch_may_be_symbolic(cpu, rng, name):
+    x, weights = inputs.normal(rng, (2, 6, 8)), training.mlp_weights(rng, EXPERTS, 8, 4)
+    sizes = np.array([[2, 0, 3], [1, 4, 1]], np.int32)
+    gradient = jax.jit(jax.grad(batch_loss(loss_of(name, None)), 1))
+    types = jax.export.symbolic_args_specs((x, weights, sizes), ("b, ...", None, "b, ..."))
+    actual = jax.export.export(gradient, platforms=["cpu"])(*types).call(x, weights, sizes)
+    assert_within(
+        np.asarray(actual["w_in"]), np.asarray(gradient(x, weights, sizes)["w_in"], F64), 1e-5
+    )
+
+
+def test_a_hessian_vector_product_through_a_batch(platform, rng):
+    x, w, direction = (inputs.normal(rng, s) for s in [(2, 6, 8), (2, 8, 4), (2, 8, 4)])
+
+    def loss(w):
+        return (jax.vmap(lambda x: grouped_dense(x, w, [2, 4], recipe=None))(x) ** 2).sum() / 2
+
+    actual = platform.run(lambda w, v: jax.jvp(jax.grad(loss), (w,), (v,))[1], w, direction)
+    rows = [part.reshape(-1, 8).astype(F64) for part in np.split(x, [2], axis=1)]
+    assert_within(actual, np.stack([part.T @ part for part in rows]) @ direction, 1e-3)

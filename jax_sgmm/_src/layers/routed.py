@@ -9,7 +9,7 @@ import functools
 from typing import Any
 
 import jax
-from jax import lax
+from jax import export, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_sgmm._src import ops
@@ -25,17 +25,16 @@ from jax_sgmm._src.transforms.composite import composite
 @functools.partial(jax.jit, static_argnums=0)
 def on_rows(layer: Layer, x: jax.Array, up: Stage, down: Stage, bounds: jax.Array) -> jax.Array:
     """The layer for rows that are sorted into the groups of `bounds`."""
+    rows, experts = len(x), len(bounds)
 
     def run(arrays: Arrays, bounds: jax.Array) -> jax.Array:
         return run_experts(layer, arrays, Groups(bounds))
 
     def batch(mapped: Any, arrays: Arrays, bounds: jax.Array) -> jax.Array | None:
-        if 0 in (*bounds.shape, len(x)):
+        if 0 in (*bounds.shape, rows):
             return None
-        ids = ids_of_rows(bounds if mapped[1] else bounds[None], len(x))
-        return _as_one_call(
-            layer, expert_count((up,)), 1, mapped, arrays, ids if mapped[1] else ids[0]
-        )
+        ids = ids_of_rows(bounds if mapped[1] else bounds[None], rows)
+        return _as_one_call(layer, experts, 1, mapped, arrays, ids if mapped[1] else ids[0])
 
     return composite(layer.name, run, _arrays(x, None, up, down), bounds, batch=batch)
 
@@ -78,7 +77,9 @@ def _as_one_call(
     if any(jax.tree.leaves(weights)):
         return None
     pairs: Any = (arrays.x, has_x), (arrays.gates, has_gates), (ids, has_ids)
-    size = next(len(array) for array, has in pairs if has and array is not None)
+    size = next(array.shape[0] for array, has in pairs if has and array is not None)
+    if export.is_symbolic_dim(size):
+        return None
     x, gates, ids = (a if has or a is None else lax.broadcast(a, (size,)) for a, has in pairs)
     if not 0 < ids.size <= checks.MAX_DIMENSION or experts * members * size > checks.MAX_GROUPS:
         return None
@@ -108,11 +109,12 @@ def _to_choices(rows: jax.Array, routes: Routes, bounds: jax.Array) -> jax.Array
     return ops.combine(rows, _by_choice(routes), None, rows.dtype)
 
 
+# The rules call the plain functions, which a second derivative can take in forward mode.
 _to_rows.defvjp(
-    lambda x, *order: (_to_rows(x, *order), order),
-    lambda order, dy: (_to_choices(dy, *order), None, None),
+    lambda x, *order: (_to_rows.fun(x, *order), order),
+    lambda order, dy: (_to_choices.fun(dy, *order), None, None),
 )
 _to_choices.defvjp(
-    lambda x, *order: (_to_choices(x, *order), order),
-    lambda order, dy: (_to_rows(dy, *order), None, None),
+    lambda x, *order: (_to_choices.fun(x, *order), order),
+    lambda order, dy: (_to_rows.fun(dy, *order), None, None),
 )

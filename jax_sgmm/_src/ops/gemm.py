@@ -18,7 +18,7 @@ import operator
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import export, lax
 
 from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
@@ -302,6 +302,8 @@ class Gemm(Operation[GemmInputs]):
         """One wgrad for a batch with shared weights, whose members are runs of each group."""
         size, groups, edges = inputs.bounds.shape
         if self.mode is Mode.WGRAD or inputs.a.data is None or not inputs.a.is_plain:
+            return None
+        if export.is_symbolic_dim(size):
             return None
         rows, count = inputs.a.data.shape[1], groups * edges // 2
         if not (0 < size * count <= checks.MAX_GROUPS and 0 < size * rows <= checks.MAX_DIMENSION):

@@ -2,6 +2,9 @@
 
 The function is its definition: it gives the result's type and every derivative, and runs on a CPU
 and wherever the arrays are split over a mesh.
+
+Each derivative traces the function anew. A `custom_vjp` with symbolic zeros needs that: in a jaxpr
+that `jit` has cached, JAX would pair all of its backward passes with the last forward pass.
 """
 
 import dataclasses
@@ -24,11 +27,15 @@ _composite_p.multiple_results = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Shortcuts:
+class _Definition:
     name: str
     tree: Any = dataclasses.field(repr=False)
+    function: Callable = dataclasses.field(repr=False)
     kernels: Callable | None = dataclasses.field(repr=False)
     batch: Callable | None = dataclasses.field(repr=False)
+
+    def on_leaves(self, *leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(self.function(*self.tree.unflatten(leaves)))
 
 
 def composite(
@@ -41,21 +48,22 @@ def composite(
     """`function(*args)`. Either shortcut may return None, to leave a call to `function`.
 
     Args:
+        function: It may not close over a traced array.
         kernels: Takes one GPU's `args`, and gives the same result from the CUDA backend.
         batch: Gives the result under `vmap`, batch first. It takes a pytree that says which leaves
             of `args` have the batch as their first axis, and then `args`.
     """
-    if meshes.is_partitioned(args):
+    if kernels and meshes.is_partitioned(args):
         return jax.named_call(function, name=name)(*args)
     tree: Any
-    leaves, tree = jax.tree.flatten(meshes.vary_together(args))
+    leaves, tree = jax.tree.flatten(meshes.vary_together(args) if kernels else args)
     make_jaxpr: Any = jax.make_jaxpr  # whose overloads do not know its keywords
     jaxpr, types = make_jaxpr(lambda *flat: function(*tree.unflatten(flat)), return_shape=True)(
         *leaves
     )
-    shortcuts = _Shortcuts(name, tree, kernels, batch)
+    definition = _Definition(name, tree, function, kernels, batch)
     with jax.named_scope(name):
-        results = _composite_p.bind(*leaves, jaxpr=jaxpr, shortcuts=shortcuts)
+        results = _composite_p.bind(*leaves, jaxpr=jaxpr, definition=definition)
     return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
@@ -64,44 +72,50 @@ def _run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
         return jax.jit(functools.partial(_composite_p.bind, **params))(*leaves)
 
 
-def _jvp(leaves: Any, tangents: Any, *, jaxpr: ClosedJaxpr, shortcuts: _Shortcuts) -> Any:
+def _jvp(leaves: Any, tangents: Any, *, jaxpr: ClosedJaxpr, definition: _Definition) -> Any:
     moving = {i: dot for i, dot in enumerate(tangents) if not isinstance(dot, ad.Zero)}
 
     def function(moved: dict[int, jax.Array]) -> list[jax.Array]:
-        return jaxpr_as_fun(jaxpr)(*(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return definition.on_leaves(*(moved.get(i, leaf) for i, leaf in enumerate(leaves)))
 
     return jax.jvp(function, ({i: leaves[i] for i in moving},), (moving,))
 
 
-def _batch(data: Any, leaves: Any, axes: Any, *, jaxpr: ClosedJaxpr, shortcuts: _Shortcuts) -> Any:
-    mapped = [axis is not None for axis in axes]
-    if not any(mapped):
-        results = _composite_p.bind(*leaves, jaxpr=jaxpr, shortcuts=shortcuts)
+def _batch(data: Any, leaves: Any, axes: Any, **params: Any) -> Any:
+    mapped, definition = [axis is not None for axis in axes], params["definition"]
+    # A collective, which is an effect, may name the axis of this `vmap`.
+    is_pure = not params["jaxpr"].effects
+    if is_pure and not any(mapped):
+        results = _composite_p.bind(*leaves, **params)
         return results, [None] * len(results)
     pairs = zip(leaves, axes, strict=True)
     leaves = [leaf if axis is None else jax.numpy.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
-    results, tree = None, shortcuts.tree
-    if shortcuts.batch and not data.spmd_name and not meshes.is_partitioned(leaves):
-        results = shortcuts.batch(tree.unflatten(mapped), *tree.unflatten(leaves))
+    results, tree = None, definition.tree
+    if definition.batch and is_pure and not data.spmd_name and not meshes.is_partitioned(leaves):
+        results = definition.batch(tree.unflatten(mapped), *tree.unflatten(leaves))
     if results is None:
         in_axes = [0 if has else None for has in mapped]
-        results = jax.vmap(jaxpr_as_fun(jaxpr), in_axes, spmd_axis_name=data.spmd_name)(*leaves)
+        options = {"axis_name": data.name, "axis_size": data.size, "spmd_axis_name": data.spmd_name}
+        each_member = jax.vmap(definition.on_leaves, in_axes, **options)
+        results = composite(definition.name, each_member, *leaves)
     results = jax.tree.leaves(results)
     return results, [0] * len(results)
 
 
-def _lower(platform: str, ctx: Any, *values: Any, jaxpr: ClosedJaxpr, shortcuts: _Shortcuts) -> Any:
+def _lower(
+    platform: str, ctx: Any, *values: Any, jaxpr: ClosedJaxpr, definition: _Definition
+) -> Any:
     def with_kernels(*leaves: jax.Array) -> list[jax.Array]:
-        assert shortcuts.kernels is not None
+        assert definition.kernels is not None
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            results = shortcuts.kernels(*shortcuts.tree.unflatten(leaves))
+            results = definition.kernels(*definition.tree.unflatten(leaves))
         if results is None:
             raise _DeclinedError
         return jax.tree.leaves(results)
 
     arrays = [*ctx.avals_in, *ctx.avals_out]
     if (
-        shortcuts.kernels
+        definition.kernels
         and not partitioner_decides(ctx)
         and all(array.size for array in arrays)
         and backends.select(platform, [array.dtype for array in arrays]) is backends.cuda
@@ -118,7 +132,7 @@ class _DeclinedError(Exception):
 
 
 _composite_p.def_impl(_run_eagerly)
-_composite_p.def_abstract_eval(lambda *_, jaxpr, shortcuts: jaxpr.out_avals)
+_composite_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_composite_p] = _jvp
 batching.fancy_primitive_batchers[_composite_p] = _batch
 mlir.register_lowering(_composite_p, functools.partial(_lower, "default"))
