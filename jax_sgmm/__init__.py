@@ -13,13 +13,17 @@ from jax_sgmm._src.api.ragged import ragged_dot
 from jax_sgmm._src.backends import FallbackWarning
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core.activations import ClampedSwiGLU
+from jax_sgmm._src.core.parallel import Parallel
+from jax_sgmm._src.transforms.slow_path import SlowPathWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ClampedSwiGLU",
     "FallbackWarning",
+    "Parallel",
     "Quantized",
+    "SlowPathWarning",
     "__version__",
     "grouped_dense",
     "interop",

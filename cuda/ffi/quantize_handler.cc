@@ -82,7 +82,7 @@ Output read_output(const Call& call, const std::string& axis, int groups, int ba
 }  // namespace
 
 std::string_view run_quantize(const Call& call, cudaStream_t stream) {
-  const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, -1, -1});
+  const Buffer& x = call.get("x").expect({kF32, kBF16, kF16, kE4M3}, {-1, -1, -1});
   const Buffer* gather = call.find("gather");
   const int batch = x.shape[0], rows = gather ? gather->expect({kS32}, {-1}).shape[0] : x.shape[1];
   const bool ragged = call.find("bounds");
@@ -100,6 +100,12 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
     }
     const Buffer* weights = call.find("weights");
     if (weights) job.source.weights = weights->expect({kF32}, {rows}).as<float>();
+  }
+  if (x.dtype == kE4M3) {
+    const Buffer& scales = call.get("x_scale");
+    job.source.block = scales.dtype == kF32 ? kTile : 32;
+    job.source.scales =
+        scales.expect({kF32, kE8M0}, {x.shape[1], ceil_div(job.cols, job.source.block)}).data;
   }
   job.bounds = ragged ? call.bounds(rows) : Bounds{nullptr, batch, rows};
   const int groups = job.bounds.groups;

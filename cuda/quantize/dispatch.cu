@@ -12,8 +12,15 @@ namespace {
 
 constexpr int kWarps = 4, kWarpCols = 32 * kPiece;
 
+// The scale of an element of E4M3 tokens, as it is stored.
+template <int kBlock>
+__device__ auto stored_scale(const Quantization& job, int64_t token, unsigned col) {
+  return __ldg(static_cast<const typename LocalScale<kBlock>::Stored*>(job.source.scales) +
+               token * ceil_div(job.cols, kBlock) + col / kBlock);
+}
+
 // Reads 512 columns of one token in each warp, and writes them to each of the token's rows: as they
-// are if `kBlock` is 0, and otherwise quantized rowwise.
+// are if `kBlock` is 0 or they are E4M3, and otherwise quantized rowwise.
 template <DType kType, int kBlock>
 __global__ void __launch_bounds__(32 * kWarps)
     scatter_rows(const __grid_constant__ Quantization job, const LocalOutput output) {
@@ -38,40 +45,82 @@ __global__ void __launch_bounds__(32 * kWarps)
       for (; live; live &= live - 1)
         write(int64_t{__shfl_sync(kWholeWarp, own_row, __ffs(live) - 1)});
     };
-    Eight<kType> eights[2] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (col(i) < job.cols)
-        eights[i] = Eight<kType>::load(source.x, int64_t{token} * job.cols + col(i));
-    }
-    if constexpr (kBlock == 0) {
-      for_each_row([&](int64_t row) {
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if (col(i) < job.cols) eights[i].store(job.plain, row * job.cols + col(i));
-        }
-      });
-    } else {
-      Piece values;
-#pragma unroll
-      for (int i = 0; i < kPiece; ++i) values[i] = eights[i / 8][i % 8];
-      const LocalScale<kBlock> local(block_amax(values, kBlock));
-      const uint4 codes = encode_as<DType::kE4M3>(values, local.scale.inverse);
+    const auto write_piece = [&](uint4 codes, uint32_t scale) {
       for_each_row([&](int64_t row) {
         if (col(0) >= job.cols) return;
         *reinterpret_cast<uint4*>(output.data + row * job.cols + col(0)) = codes;
-        if (col(0) % kBlock == 0)
-          local.store(output, row * ceil_div(job.cols, kBlock) + col(0) / kBlock);
+        if constexpr (kBlock > 0) {
+          if (col(0) % kBlock == 0) {
+            static_cast<typename LocalScale<kBlock>::Stored*>(
+                output.scales)[row * ceil_div(job.cols, kBlock) + col(0) / kBlock] = scale;
+          }
+        }
       });
+    };
+    if constexpr (kType == DType::kE4M3) {
+      const unsigned at = min(col(0), job.cols - kPiece);
+      write_piece(
+          __ldg(static_cast<const uint4*>(source.x) + (int64_t{token} * job.cols + at) / kPiece),
+          stored_scale<kBlock>(job, token, at));
+    } else {
+      Eight<kType> eights[2] = {};
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (col(i) < job.cols)
+          eights[i] = Eight<kType>::load(source.x, int64_t{token} * job.cols + col(i));
+      }
+      if constexpr (kBlock == 0) {
+        for_each_row([&](int64_t row) {
+#pragma unroll
+          for (int i = 0; i < 2; ++i) {
+            if (col(i) < job.cols) eights[i].store(job.plain, row * job.cols + col(i));
+          }
+        });
+      } else {
+        Piece values;
+#pragma unroll
+        for (int i = 0; i < kPiece; ++i) values[i] = eights[i / 8][i % 8];
+        const LocalScale<kBlock> local(block_amax(values, kBlock));
+        write_piece(encode_as<DType::kE4M3>(values, local.scale.inverse), local.scale.bits);
+      }
     }
   }
 }
 
-// Gathers a tile of 16-bit rows into shared memory, and quantizes it columnwise.
+using TokensOfThread = unsigned[kTile / kFillRows];
+
+// Fills a tile with the values of E4M3 tokens, which BF16 holds exactly.
+template <int kBlock>
+__device__ void fill_dequantized(SharedTile<DType::kBF16>& tile, const Quantization& job,
+                                 const TokensOfThread& tokens, unsigned col) {
+  uint2 codes[kTile / kFillRows] = {};
+  uint32_t scales[kTile / kFillRows] = {};
+#pragma unroll
+  for (int i = 0; i < kTile / kFillRows; ++i) {
+    if (col >= job.cols || tokens[i] >= job.source.gather.source_rows) continue;
+    codes[i] =
+        __ldg(static_cast<const uint2*>(job.source.x) + (int64_t{tokens[i]} * job.cols + col) / 8);
+    scales[i] = stored_scale<kBlock>(job, tokens[i], col);
+  }
+#pragma unroll
+  for (int i = 0; i < kTile / kFillRows; ++i) {
+    const float scale = kBlock == kTile ? __uint_as_float(scales[i]) : upcast_e8m0(scales[i]);
+    float values[8];
+#pragma unroll
+    for (int j = 0; j < 8; j += 2) {
+      const float2 pair = upcast_pair<DType::kE4M3>((j < 4 ? codes[i].x : codes[i].y) >> j % 4 * 8);
+      values[j] = pair.x * scale;
+      values[j + 1] = pair.y * scale;
+    }
+    tile.put(fill_row() + i * kFillRows, fill_col(), Eight<DType::kBF16>::round(values));
+  }
+}
+
+// Gathers a tile of 16-bit or E4M3 rows into shared memory, and quantizes it columnwise.
 template <DType kType>
 __global__ void __launch_bounds__(kQuantizeThreads, 4)
     gather_columns(const __grid_constant__ Quantization job, const LocalOutput output) {
-  __shared__ SharedTile<kType> shared;
+  __shared__ SharedTile<kType == DType::kE4M3 ? DType::kBF16 : kType> shared;
   const Gather& gather = job.source.gather;
   const Span tiles = live_tiles(job.bounds);
   const unsigned strips = ceil_div(job.cols, kTile);
@@ -82,19 +131,25 @@ __global__ void __launch_bounds__(kQuantizeThreads, 4)
     if (uniform(rows.size) == 0) continue;
     const Window window{rows.start, rows.size, item.y * kTile,
                         min(job.cols - item.y * kTile, kTile)};
-    unsigned tokens[kTile / kFillRows];
+    TokensOfThread tokens;
 #pragma unroll
     for (int i = 0; i < kTile / kFillRows; ++i) {
       const int row = fill_row() + i * kFillRows;
       tokens[i] = row < rows.size ? __ldg(gather.rows + rows.start + row) : -1;
     }
+    if constexpr (kType == DType::kE4M3) {
+      with_block(output, [&](auto block) {
+        fill_dequantized<block.value>(shared, job, tokens, window.col + fill_col());
+      });
+    } else {
 #pragma unroll
-    for (int i = 0; i < kTile / kFillRows; ++i) {
-      cp_async_row(shared_address(shared.chunk_at(fill_row() + i * kFillRows, fill_col())),
-                   static_cast<const uint16_t*>(job.source.x) + window.col + fill_col(),
-                   2 * job.cols, tokens[i], fill_col() < window.cols ? gather.source_rows : 0);
+      for (int i = 0; i < kTile / kFillRows; ++i) {
+        cp_async_row(shared_address(shared.chunk_at(fill_row() + i * kFillRows, fill_col())),
+                     static_cast<const uint16_t*>(job.source.x) + window.col + fill_col(),
+                     2 * job.cols, tokens[i], fill_col() < window.cols ? gather.source_rows : 0);
+      }
+      cp_async_wait_all();
     }
-    cp_async_wait_all();
     __syncthreads();
     write_columns(shared, output, tiles.start + item.x, window);
     __syncthreads();
@@ -114,23 +169,38 @@ template <int kBlock>
 void launch_scatter(const Quantization& job, const LocalOutput& output, cudaStream_t stream) {
   const int64_t warps = int64_t{job.source.gather.source_rows} * ceil_div(job.cols, kWarpCols);
   require(warps < (int64_t{1} << 31), "the input has too many tokens");
-  with_plain_format(job.source.dtype, [&](auto type) {
+  const auto scatter = [&](auto type) {
     launch<scatter_rows<type.value, kBlock>>(ceil_div(warps, kWarps), 32 * kWarps, 0, stream, job,
                                              output);
-  });
+  };
+  if constexpr (kBlock > 0) {
+    if (job.source.scales) return with_format<DType::kE4M3>(job.source.dtype, scatter);
+  }
+  with_plain_format(job.source.dtype, scatter);
+}
+
+// Whether the kernels here can do all of `job`, as they must for E4M3 tokens.
+bool keeps_format(const Quantization& job) {
+  const auto same = [&](const Output& output) {
+    return !output.data || (is_local_e4m3(output) && output.block == job.source.block);
+  };
+  return job.source.scatter && !job.source.weights && !job.define_dead && !job.plain &&
+         !job.dbias && same(job.outputs[kRowwise]) && same(job.outputs[kColumnwise]);
 }
 
 }  // namespace
 
 Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
+  const bool quantized = job.source.scales;
+  require(!quantized || keeps_format(job), "E4M3 tokens can only be sorted, in their own format");
   if (!job.source.gather.present() || job.source.weights || job.define_dead) return job;
   Output &rows = job.outputs[kRowwise], &columns = job.outputs[kColumnwise];
   // With one row for each token, one pass for both axes reads the least.
-  if (job.source.rows_per_token == 1 && rows.data && columns.data) return job;
-  if (is_local_e4m3(columns) && bits_of(job.source.dtype) == 16) {
+  if (job.source.rows_per_token == 1 && rows.data && columns.data && !quantized) return job;
+  if (is_local_e4m3(columns) && bits_of(job.source.dtype) <= 16) {
     const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
     const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
-    with_format<DType::kBF16, DType::kF16>(job.source.dtype, [&](auto type) {
+    with_format<DType::kBF16, DType::kF16, DType::kE4M3>(job.source.dtype, [&](auto type) {
       launch<gather_columns<type.value>>(std::min<int64_t>(items, cap), kQuantizeThreads, 0, stream,
                                          job, as_local(columns, job.cols));
     });

@@ -20,6 +20,9 @@ struct Source {
   // Optional, the inverse of `gather`: [source rows, rows_per_token], with -1 for no row.
   const int* scatter;
   int rows_per_token;
+  // For tokens that arrive as E4M3: their scales, as in a `LocalOutput`.
+  const void* scales;
+  int block;
 };
 
 enum class Rule : int32_t { kPowerOfTwo, kAmax, kTwoLevel };

@@ -93,7 +93,7 @@ def test_moe_mlp_layouts(cpu, kind, layout):
     if layout == "rows":
         assert {shape for _, shape in found} == {(G, H, WIDTH), (G, WIDTH, H), (G, H)}
     if layout == "tensor":
-        assert found == {("all-reduce", (M, H))}
+        assert found - {("all-reduce", (G, H))} == {("all-reduce", (M, H))}
     if (kind, layout) == ("explicit", "rows and experts"):
         assert not any(shape[-1] == WIDTH and len(shape) == 2 for _, shape in found)
 
@@ -178,7 +178,8 @@ def test_expert_parallel_layer(cpu, recipe, check_vma):
     mesh = make_mesh("explicit", a=2, b=4)
     results, found = run_sharded(with_gradients(mapped, 3), mesh, specs, arguments(mixture))
     assert_trees_close(results, on_one_device(mixture, recipe), BOUNDS[recipe])
-    assert {("all-gather", (M // 2, H)), ("reduce-scatter", (M // 8, H))} <= found
+    assert ("all-gather", (M // 2, H)) in found
+    assert "all-to-all" in {kind for kind, _ in found}
     assert not gathers_weights(found)
 
 

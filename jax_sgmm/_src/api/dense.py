@@ -130,8 +130,17 @@ def check_mlp(
     prepared: Any,
     activation: LayerActivation | None,
     formats: TrainingFormats | None,
+    fsdp: int = 1,
 ) -> tuple[Layer, RowFunction | None, tuple[Stage, Stage]]:
-    """An MLP on `rows` rows like those of `x`: the layer, any function in it, and its stages."""
+    """An MLP on `rows` rows like those of `x`: the layer, any function in it, and its stages.
+
+    The weights are shards of H over `fsdp` devices.
+    """
+    if x.shape[-1] % fsdp:
+        raise ValueError(
+            f"parallel's fsdp splits H over {fsdp} devices, which do not divide the {x.shape[-1]} "
+            "columns of x; use other axes, and keep x whole along H"
+        )
     checked = check_activation(activation)
     prepared = (None, None) if prepared is None else checks.unwrap(prepared)
     if not isinstance(prepared, tuple | list) or len(prepared) != 2:
@@ -141,9 +150,11 @@ def check_mlp(
         )
     inner, outer = zip(weights, biases, prepared, strict=True)
     names = Names("w_in", "b_in", "w_quantized[0]"), Names("w_out", "b_out", "w_quantized[1]")
-    first = check_stage(names[0], inner, x.shape[-1], checked.takes_halves, formats)
+    origin = f" (H over the {fsdp} devices of parallel's fsdp)" * (fsdp > 1)
+    first = check_stage(names[0], inner, x.shape[-1] // fsdp, checked.takes_halves, formats, origin)
     width = checked.width("w_in", first, rows, x.dtype)
-    second = check_stage(names[1], outer, width, False, formats, _origin_of_width(first, checked))
+    origin = _origin_of_width(first, checked)
+    second = check_stage(names[1], outer, width, False, formats, origin, fsdp)
     shape = second[0].weight.shape
     checks.check_shape(
         "w_out", shape, (expert_count((first,)), *shape[1:]), "to have the experts of w_in"

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
-from jax import lax
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.api.dense import check_mlp
+from jax_sgmm._src.api.parallel import check_layout, check_parallel, manual_devices
 from jax_sgmm._src.api.types import (
     Bias,
     Biases,
@@ -19,8 +18,10 @@ from jax_sgmm._src.api.types import (
 )
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.groups import Integers
+from jax_sgmm._src.core.parallel import Parallel
 from jax_sgmm._src.core.recipes import RecipeName, float_dtypes, optional_formats
-from jax_sgmm._src.layers.moe import LARGEST_ID, Mixture, Tokens, run_moe
+from jax_sgmm._src.layers.moe import LARGEST_ID, run_moe
+from jax_sgmm._src.layers.moe_shard import Tokens
 
 
 def moe_layer(
@@ -36,6 +37,7 @@ def moe_layer(
     recipe: RecipeName | None = "blockwise",
     axis_name: Hashable | None = None,
     w_quantized: MlpQuantizedWeights | None = None,
+    parallel: Parallel | None = None,
 ) -> jax.Array:
     """Send each token through its k experts, and add their outputs weighted by `gates`.
 
@@ -45,8 +47,9 @@ def moe_layer(
         x: Tokens `[..., H]`, in any order.
         expert_ids: Integers `[..., k]`. An id that names no expert adds nothing.
         gates: Weights `[..., k]`, used as given.
-        axis_name: Inside `shard_map`, the mesh axis over which both the tokens and the experts
-            are split. Ids then count the experts of all devices.
+        axis_name: Inside `shard_map`, short for `parallel=Parallel(tokens=a, experts=a)`.
+        parallel: How the layer is split over a mesh. On Explicit axes the arguments' types say
+            that by default.
 
     Example:
         >>> import jax.numpy as jnp
@@ -71,22 +74,15 @@ def moe_layer(
     )
     weights = checks.typed_array("gates", gates, checks.FLOATS_AND_DOUBLE)
     checks.check_shape("gates", weights.shape, ids.shape, "like expert_ids")
-    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
-    rows = ids.size * _device_count(axis_name)
+    given = (w_in, w_out), (b_in, b_out), w_quantized
+    parallel = check_parallel(parallel, axis_name, (tokens, given))
+    rows = ids.size * manual_devices(parallel, "experts") * manual_devices(parallel, "width")
     checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[-1]), "[T * k, H]")
     layer, function, stages = check_mlp(
-        tokens, rows, (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+        tokens, rows, *given, activation, formats, manual_devices(parallel, "fsdp")
     )
+    if parallel is not None:
+        check_layout(parallel, layer, function, tokens, stages)
     if not isinstance(ids, jax.Array):
         ids = groups.clip_to_int32(ids, -1, LARGEST_ID)
-    return run_moe(Mixture(layer, function, axis_name), Tokens(tokens, ids, weights), stages)
-
-
-def _device_count(axis_name: Any) -> int:
-    try:
-        return 1 if axis_name is None else lax.axis_size(axis_name)
-    except NameError:
-        raise ValueError(
-            f"axis_name={axis_name!r} is not an axis of an enclosing shard_map; call moe_layer "
-            "inside one, or leave axis_name out"
-        ) from None
+    return run_moe(layer, function, parallel, Tokens(tokens, ids, weights), stages)

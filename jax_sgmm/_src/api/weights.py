@@ -33,14 +33,16 @@ def check_stage(
     takes_halves: bool,
     formats: TrainingFormats | None,
     origin: str = "",
+    shards_of_n: int = 1,
 ) -> Stage:
     """The stage that takes rows of `width`.
 
-    `origin` says in an error message where `width` comes from.
+    `origin` says in an error message where `width` comes from. The bias is whole where the weight
+    is one of `shards_of_n`.
     """
     weight, bias, prepared = map(checks.unwrap, given)
     if not checks.is_halves(weight):
-        return (_check_branch(names, given, width, formats, origin),)
+        return (_check_branch(names, given, width, formats, origin, shards_of_n),)
     if len(weight) != 2 or not takes_halves:
         raise ValueError(
             f"{names.weight} is a tuple of {len(weight)}, but a tuple must be (gate, up) and needs "
@@ -54,7 +56,7 @@ def check_stage(
             )
     halves: Any = zip(weight, bias or (None, None), prepared or (None, None), strict=True)
     gate, up = (
-        _check_branch(Names(*(f"{name}[{i}]" for name in names)), half, width, formats)
+        _check_branch(Names(*(f"{name}[{i}]" for name in names)), half, width, formats, origin)
         for i, half in enumerate(halves)
     )
     checks.check_shape(f"{names.weight}[1]", up.weight.shape, gate.weight.shape, "like the gate")
@@ -62,7 +64,12 @@ def check_stage(
 
 
 def _check_branch(
-    names: Names, given: Given, width: int, formats: TrainingFormats | None, origin: str = ""
+    names: Names,
+    given: Given,
+    width: int,
+    formats: TrainingFormats | None,
+    origin: str,
+    shards_of_n: int = 1,
 ) -> Branch:
     (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
     weight = check_operand(names.weight, weight, "[G, K, N]", dtypes=dtypes)
@@ -77,7 +84,8 @@ def _check_branch(
     if bias is not None:
         bias = checks.typed_array(names.bias, bias, dtypes)
         why = f"for {names.weight} of shape {weight.shape}"
-        checks.check_shape(names.bias, np.shape(bias), (count, columns), why)
+        why += ", since parallel's fsdp splits no bias" * (shards_of_n > 1)
+        checks.check_shape(names.bias, np.shape(bias), (count, columns * shards_of_n), why)
     if prepared is not None:
         prepared = _check_prepared(names, weight, prepared, formats)
     return Branch(weight, bias, prepared)

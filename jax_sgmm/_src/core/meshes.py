@@ -1,5 +1,6 @@
 """Reading and matching the shardings that JAX keeps in the types of arrays."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
+Axes = tuple[str, ...]
 
 
 def mesh_of_types(types: Iterable[jax.core.ShapedArray]) -> AbstractMesh:
@@ -56,7 +58,7 @@ def untagged(tree: Tree) -> Tree:
     return jax.tree.map(untag, tree)
 
 
-def axes_of(entry: Any) -> tuple[str, ...]:
+def axes_of(entry: Any) -> Axes:
     """One entry of a spec as a tuple of mesh axes."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
@@ -80,16 +82,35 @@ def is_partitioned(tree: object) -> bool:
     return tagged or shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
 
 
+def batch_axes(mesh: Mesh | AbstractMesh) -> Axes:
+    """The Explicit axes that split the batch of an enclosing `vmap`, which `shard_map` leaves."""
+    if not mesh.explicit_axes or mesh.manual_axes:
+        return ()
+    taken: list[str] = []
+
+    def look() -> None:
+        taken.extend(jax.sharding.get_abstract_mesh().manual_axes)
+
+    # With every axis in a batch, `shard_map` refuses to run.
+    with contextlib.suppress(ValueError):
+        jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=(), out_specs=None))
+    return tuple(axis for axis in mesh.explicit_axes if axis not in taken)
+
+
 def sharding_model(array: jax.Array | None) -> jax.Array | None:
     """`array` as a model for its gradient's sharding, on Auto axes, where types do not tell it."""
     mesh = mesh_of(array)
     return lax.stop_gradient(array) if shard_count(mesh, mesh.auto_axes) > 1 else None
 
 
-def reshard(array: jax.Array, mesh: AbstractMesh, spec: PartitionSpec) -> jax.Array:
+def reshard(array: jax.Array, mesh: Mesh | AbstractMesh, spec: PartitionSpec) -> jax.Array:
     """`array` with `spec` on the Explicit axes of `mesh`, if it has any."""
+    if not mesh.explicit_axes:
+        return array
+    entries = [tuple(a for a in axes_of(e) if a in mesh.explicit_axes) for e in spec.partitions]
+    spec = spec.update(partitions=[axes or None for axes in entries])
     current = jax.typeof(array).sharding
-    if not mesh.explicit_axes or (current.mesh == mesh and current.spec == spec):
+    if current.mesh == mesh.abstract_mesh and current.spec == spec:
         return array
     return jax.sharding.reshard(array, NamedSharding(mesh, spec))
 
@@ -99,9 +120,21 @@ def replicate(array: jax.Array) -> jax.Array:
     return reshard(array, mesh_of(array), PartitionSpec(*[None] * array.ndim))
 
 
+def whole_over(axes: Axes, array: jax.Array) -> jax.Array:
+    """`array`, gathered along these Explicit axes."""
+    entries = [tuple(a for a in axes_of(entry) if a not in axes) for entry in spec_of(array)]
+    is_split = entries != list(map(axes_of, spec_of(array)))
+    return reshard(array, mesh_of(array), PartitionSpec(*entries)) if is_split else array
+
+
 def shard_like(array: jax.Array, like: jax.core.ShapedArray) -> jax.Array:
     """`array` with the sharding of the type `like`."""
     return reshard(array, mesh_of_types([like, jax.typeof(array)]), like.sharding.spec)
+
+
+def shard_rows_like(y: jax.Array, x: jax.Array) -> jax.Array:
+    """`y` with its leading dimensions split as those of `x` are, and whole rows."""
+    return reshard(y, mesh_of((x, y)), PartitionSpec(*spec_of(x)[:-1], None))
 
 
 def left_to_partitioner(function: Callable, result: NamedSharding) -> Callable:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.formats import BF16, ELEMENTS, F32, Block, Format
+from jax_sgmm._src.core.meshes import Axes
 
 
 class Layout(enum.Enum):
@@ -61,6 +62,14 @@ def exact_dtype(operand: Operand) -> np.dtype:
     """The narrowest of bfloat16 and float32 that holds a quantized operand's value exactly."""
     assert operand.format is not None
     return BF16 if operand.format.fits_bfloat16 and operand.group_scale is None else F32
+
+
+def cuts_blocks(fmt: Format, shard: tuple[int, int], split: tuple[Axes, Axes]) -> bool:
+    """Whether a shard ends inside a block, where `split` has the axes that cut rows and columns."""
+    units = fmt.block or (None, None)
+    return any(
+        a and unit and size % unit for a, unit, size in zip(split, units, shard, strict=True)
+    )
 
 
 def from_stack(parts: Parts, fmt: Format, layout: Layout = Layout.K_MAJOR) -> Operand:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_sgmm._src.core import meshes
 
@@ -12,13 +13,35 @@ class Routes(NamedTuple):
     """A stable sort of `T * k` choices into rows. Live rows come first."""
 
     row_of_choice: jax.Array  # [T, k], and -1 for a choice that names no expert
-    choice_of_row: jax.Array  # [T * k]; a dead row has any choice
-    token_of_row: jax.Array  # [T * k]
+    choice_of_row: jax.Array  # one for each row; a dead row has any choice
+    token_of_row: jax.Array
 
     @property
     def per_token(self) -> int:
         """How many choices each token has."""
         return self.row_of_choice.shape[1]
+
+
+class Choices(NamedTuple):
+    """Which experts of this device the tokens that reach it have chosen."""
+
+    ids: jax.Array  # [T, k]
+    slots: Routes | None = None  # which tokens an all-to-all sends
+    first_row: jax.Array | None = None  # where a window of the sorted rows starts
+
+
+def window(
+    routes: Routes, bounds: jax.Array, first_row: jax.Array, rows: int
+) -> tuple[Routes, jax.Array]:
+    """The routes and bounds of `rows` rows from `first_row` on. Other choices get no row."""
+    row = routes.row_of_choice - first_row
+    # The padding keeps a window that passes the end from being moved back.
+    choices, tokens = (
+        lax.dynamic_slice_in_dim(jnp.pad(array, (0, -len(array) % rows)), first_row, rows)
+        for array in routes[1:]
+    )
+    inside = jnp.where((row >= 0) & (row < rows), row, -1)
+    return Routes(inside, choices, tokens), jnp.clip(bounds - first_row, 0, rows)
 
 
 def at_choices(per_row: jax.Array, row_of_choice: jax.Array) -> jax.Array:

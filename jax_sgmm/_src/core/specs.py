@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_sgmm._src.core.activations import Activation, Half
 from jax_sgmm._src.core.formats import Format
+from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Operand, Parts
 from jax_sgmm._src.core.recipes import TrainingFormats
 from jax_sgmm._src.core.routes import Routes
@@ -31,6 +32,14 @@ class GemmSpec(NamedTuple):
     fast_accum: bool = False
     full_precision: bool = True  # False lets float32 operands keep 16 bits of their 24
     define_dead: bool = True  # False may leave dead rows of the result unwritten
+
+
+class Shards(NamedTuple):
+    """The axes of an enclosing `shard_map` that cut each dimension of a GEMM, and its scales."""
+
+    m: Axes = ()
+    k: Axes = ()
+    n: Axes = ()
 
 
 class QuantizeInputs(NamedTuple):
@@ -81,7 +90,7 @@ class QuantizeResult(NamedTuple):
 class DispatchInputs(NamedTuple):
     """The arrays of a quantization whose rows are gathered from tokens."""
 
-    x: jax.Array  # [T, C]
+    x: jax.Array | Operand  # [T, C], plain or already in the rowwise format
     routes: Routes
     bounds: jax.Array
     gates: jax.Array | None = None  # [T, k]
@@ -94,8 +103,8 @@ class ProjectionInputs(NamedTuple):
     weights: tuple[Operand, ...]  # one, or (gate, up)
     bounds: jax.Array  # see `runs`
     biases: tuple[jax.Array | None, ...]
-    # Where `a` comes from, for a GEMM that gathers: unquantized tokens, and the token of each row.
-    source: tuple[jax.Array, jax.Array] | None = None
+    # Where `a` comes from, for a GEMM that gathers: the tokens, and the token of each row.
+    source: tuple[jax.Array | Operand, jax.Array] | None = None
 
 
 class ProjectionSpec(NamedTuple):
@@ -108,6 +117,7 @@ class ProjectionSpec(NamedTuple):
     dgrad: bool = False
     hidden: QuantizeSpec | None = None  # the forms that are wanted of the products' activation
     keeps_products: bool = True
+    shards: Shards = Shards()
 
 
 class ProjectionResult(NamedTuple):

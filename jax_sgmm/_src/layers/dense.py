@@ -4,13 +4,19 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_sgmm._src.core import groups, meshes
-from jax_sgmm._src.layers import layout
-from jax_sgmm._src.layers.projection import Layer
+from jax_sgmm._src.core import collectives, groups, meshes
+from jax_sgmm._src.core.meshes import Axes
+from jax_sgmm._src.core.parallel import Parallel
+from jax_sgmm._src.layers import layout as layouts
+from jax_sgmm._src.layers.layout import MeshLayout
+from jax_sgmm._src.layers.on_shards import Projections, for_shard, run_on_shards, with_bias_once
+from jax_sgmm._src.layers.projection import Layer, projections_of
 from jax_sgmm._src.layers.routed import on_rows
 from jax_sgmm._src.layers.row_function import RowFunction, activate_live_rows
 from jax_sgmm._src.layers.stages import Stage, expert_count
+from jax_sgmm._src.transforms.composite import composite
 
 
 def run_dense(
@@ -39,18 +45,50 @@ def _run_dense(
     sizes: jax.Array,
     offset: jax.Array | None,
 ) -> jax.Array:
-    x = meshes.untagged(x)
     bounds = groups.bounds_of(sizes, len(x), offset, expert_count(stages))
+    args = meshes.untagged(x), projections_of(stages), bounds
+    run = functools.partial(_on_mesh, layer)
+    if not meshes.is_partitioned(args):
+        return run(*args)
+    return composite(layer.name, run, *args, beside_batch=lambda a: functools.partial(run, busy=a))
 
-    def run(x: jax.Array, stages: tuple[Stage, ...], bounds: jax.Array) -> jax.Array:
-        return on_rows(layer, x, stages[0], stages[1] if stages[1:] else (), bounds)
 
-    found = layout.find_layout(x, stages, layer.formats)
-    if found is None:
-        return run(x, stages, bounds)
+def _on_mesh(
+    layer: Layer, x: jax.Array, projections: Projections, bounds: jax.Array, busy: Axes = ()
+) -> jax.Array:
+    layout = _choose_layout(layer, x, projections, busy)
+    if layout is None:
+        return on_rows(layer, x, projections[0], sum(projections[1:], ()), bounds)
+    body = functools.partial(_on_shard, layer, layout)
+    return run_on_shards(layer, layout, body, x, projections, bounds)
 
-    def on_shard(x: jax.Array, experts: tuple[tuple[Stage, ...], jax.Array]) -> jax.Array:
-        stages, bounds = experts
-        return run(x, stages, jnp.clip(bounds - layout.first_index(found.rows, len(x)), 0, len(x)))
 
-    return layout.run_on_shards(found, on_shard, x, (stages, bounds))
+def _choose_layout(
+    layer: Layer, x: jax.Array, projections: Projections, busy: Axes
+) -> MeshLayout | None:
+    """The layout that the types show, or None if the layer must be split GEMM by GEMM."""
+    layout = layouts.find_layout(Parallel(), x, projections, busy)
+    mesh = layout.mesh
+    if not mesh.explicit_axes or mesh.auto_axes or layout.manual:
+        return None
+    if layouts.moves_weights(layer, layout, projections[0]):
+        return None
+    # A single projection would leave its result split over the width.
+    if layout.shard_count(layout.width) > 1 and not (
+        projections[1:] and layouts.width_fits(layer, layout, projections)
+    ):
+        return None
+    rows = tuple(axis for axis in layout.token_axes if axis not in layout.experts)
+    return layout._replace(tokens=(rows,))
+
+
+def _on_shard(
+    layer: Layer, layout: MeshLayout, x: jax.Array, projections: Projections, bounds: jax.Array
+) -> jax.Array:
+    layer, (up, *down) = for_shard(layer, layout, projections, x)
+    bounds = jnp.clip(bounds - collectives.first_index(layout.token_axes, len(x)), 0, len(x))
+    x = collectives.spread(x, layout.width)
+    y = on_rows(layer, x, up, with_bias_once(sum(down, ()), layout), bounds)
+    # A row has one expert, so that this sum is exact in any dtype.
+    y = lax.psum(y, layout.experts) if layout.experts else y
+    return collectives.add_up(y, layout.width)

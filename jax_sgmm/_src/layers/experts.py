@@ -1,9 +1,11 @@
 """The forward and backward pass of the experts, with their routing inside.
 
-    tokens -> dispatch -> up projection -> activation -> down projection -> combine
+    tokens -> send -> dispatch -> up projection -> activation -> down projection -> combine
+           -> collect
 
 Either projection may be left out. Without routes, the input and the result are sorted rows. With
-routes, an up projection takes tokens and a down projection gives tokens.
+routes, an up projection takes tokens and a down projection gives tokens. Sending and collecting
+are the exchange with other devices, if there is one.
 
 Only the input and the preactivation are saved. Buffers in between hold garbage in their dead rows,
 so only the operations may read them.
@@ -35,7 +37,7 @@ from jax_sgmm._src.core.specs import (
     QuantizeResult,
     QuantizeSpec,
 )
-from jax_sgmm._src.layers import projection
+from jax_sgmm._src.layers import exchange, projection
 from jax_sgmm._src.layers.projection import Layer, Projection, Rows, as_rows, forms
 
 
@@ -54,6 +56,7 @@ class Groups(NamedTuple):
     bounds: jax.Array  # see `runs`
     routes: Routes | None = None
     ids: jax.Array | None = None  # [T, k], what `routes` sorted
+    slots: Routes | None = None  # which tokens an all-to-all sends
 
 
 @jax.tree_util.register_static
@@ -82,7 +85,8 @@ class _Demand:
 class _Saved(NamedTuple):
     """The residuals."""
 
-    x: jax.Array | Operand | None  # for wgrad: the tokens, or their sorted rows columnwise
+    tokens: jax.Array | Operand | None  # for wgrad, as they were received
+    rows: Operand | None  # or else their sorted rows, columnwise
     preactivation: tuple[jax.Array, ...]
     gates: jax.Array | None
     b_out: jax.Array | None  # for the gradient of the gates
@@ -92,7 +96,7 @@ class _Saved(NamedTuple):
 
 def run_experts(layer: Layer, arrays: Arrays, groups: Groups) -> jax.Array:
     """The layer's result."""
-    layer = layer._replace(deferred=meshes.may_be_split(arrays))
+    layer = layer._replace(deferred=any(layer.shards) or meshes.may_be_split(arrays))
     return _experts(layer, *meshes.vary_together((arrays, groups)))
 
 
@@ -100,9 +104,7 @@ def _wants(part: str, wanted: Any) -> bool:
     return any(getattr(weights, part) is not None for weights in wanted)
 
 
-def _sorted(
-    x: jax.Array, groups: Groups, spec: QuantizeSpec, gates: jax.Array | None = None
-) -> Rows:
+def _sorted(x: Any, groups: Groups, spec: QuantizeSpec, gates: jax.Array | None = None) -> Rows:
     """The forms that `spec` asks for of rows, or with routes of the rows for tokens."""
     bounds = runs.each(groups.bounds)
     if groups.routes is None:
@@ -117,7 +119,7 @@ def _repeats_tokens(layer: Layer, groups: Groups) -> bool:
     return bool(layer.early_formats and groups.routes and groups.routes.per_token > 1)
 
 
-def _source(layer: Layer, x: jax.Array, groups: Groups) -> projection.Source:
+def _source(layer: Layer, x: jax.Array | Operand, groups: Groups) -> projection.Source:
     """What a GEMM may gather its rows from, in which case XLA drops their dispatch."""
     return (
         (x, groups.routes.token_of_row)
@@ -129,7 +131,7 @@ def _source(layer: Layer, x: jax.Array, groups: Groups) -> projection.Source:
 def _forward(
     layer: Layer, arrays: Arrays, groups: Groups, demand: _Demand | None
 ) -> tuple[jax.Array, _Saved]:
-    (x, gates, up, down), (bounds, routes, _) = arrays, groups
+    (x, gates, up, down), (bounds, routes, *_) = arrays, groups
     for_dx, for_dh = (demand.wanted.x is not None, demand.of_hidden) if demand else (False, False)
     for_dw_up = bool(demand and _wants("master", demand.wanted.up))
     for_dw_down = bool(demand and _wants("master", demand.wanted.down))
@@ -138,29 +140,36 @@ def _forward(
     down_weights = [projection.quantized_weights(layer, w, for_dh) for w in down]
     hidden_forms = forms(layer, bounds, rowwise=True)._replace(activation=layer.activation)
 
-    def multiply(rows: Rows, weights: Projection, pairs: Any, source: Any, **options: Any) -> Any:
+    def multiply(
+        layer: Layer, rows: Rows, weights: Projection, pairs: Any, source: Any, **options: Any
+    ) -> Any:
         assert rows.rowwise is not None
         operands, biases = tuple(w for w, _ in pairs), tuple(w.bias for w in weights)
         joined = projection.can_join(layer, weights, operands, len(rows.rowwise.data), bool(demand))
         frozen = tuple(w.frozen for w in weights)
-        spec = ProjectionSpec(formats=layer.formats, frozen=frozen, joined=joined, **options)
+        options |= {"formats": layer.formats, "shards": layer.shards}
+        spec = ProjectionSpec(frozen=frozen, joined=joined, **options)
         with jax.named_scope("forward"):
             return ops.project(
                 ProjectionInputs(rows.rowwise, operands, bounds, biases, source), spec
             )
 
-    saved_x: Any = None
+    saved_tokens = saved_rows = None
     if up:
         saves_rows = for_dw_up and not _repeats_tokens(layer, groups)
-        rows = _sorted(x, groups, forms(layer, bounds, rowwise=True, columnwise=saves_rows))
-        if for_dw_up:
-            saved_x = checkpoint_name(rows.columnwise, f"{layer.name}_input") if saves_rows else x
+        tokens = exchange.send(layer.exchange, x, groups.slots)
+        rows = _sorted(tokens, groups, forms(layer, bounds, rowwise=True, columnwise=saves_rows))
+        if saves_rows:
+            saved_rows = checkpoint_name(rows.columnwise, f"{layer.name}_input")
+        elif for_dw_up:
+            saved_tokens = x if tokens is x else checkpoint_name(tokens, f"{layer.name}_input")
         is_result = not down and layer.activation is None
         preactivation, hidden = multiply(
+            layer,
             rows,
             up,
             up_weights,
-            _source(layer, x, groups),
+            _source(layer, tokens, groups),
             gemm=GemmSpec(x.dtype, define_dead=is_result and routes is None),
             hidden=hidden_forms if down else None,
             keeps_products=keeps or not down,
@@ -178,14 +187,17 @@ def _forward(
         dtype = x.dtype if gates is None else ungated_dtype(x.dtype)
         options = GemmSpec(dtype, define_dead=routes is None)
         rows = as_rows(hidden, hidden_forms, bounds)
-        (y,), _ = multiply(rows, down, down_weights, None, gemm=options)
+        (y,), _ = multiply(layer.down, rows, down, down_weights, None, gemm=options)
         if routes is not None:
-            y = ops.combine(y, routes, gates, layer.out_dtype or x.dtype)
+            y = exchange.collect(
+                layer.exchange, ops.combine(y, routes, gates, x.dtype), groups.slots
+            )
     else:
         spec = QuantizeSpec(activation=layer.activation, plain=True, define_dead=routes is None)
         y = ops.quantize_forms(QuantizeInputs.of(preactivation, runs.each(bounds)), spec).plain
     return y, _Saved(
-        saved_x,
+        saved_tokens,
+        saved_rows,
         preactivation if keeps else (),
         gates,
         down[0].bias if down and demand and demand.wanted.gates is not None else None,
@@ -216,7 +228,7 @@ def _preactivation_forms(
 
 
 def _sorted_gradient(
-    layer: Layer, demand: _Demand, saved: _Saved, groups: Groups, dy: jax.Array
+    layer: Layer, demand: _Demand, saved: _Saved, groups: Groups, dy: jax.Array | Operand
 ) -> Rows:
     """The down projection's `dy`: ungated for dgrad, and gated for the bias."""
     down, gates = demand.wanted.down, saved.gates
@@ -253,16 +265,15 @@ def _backward_down(
     demand: _Demand,
     saved: _Saved,
     groups: Groups,
-    dy: jax.Array,
+    dy: Any,
     specs: tuple[QuantizeSpec, ...],
 ) -> tuple[Any, jax.Array | None, Projection]:
     """The gradients of the preactivation, of the gates and of the down projection."""
-    wanted, (bounds, routes, _), gates = demand.wanted, groups, saved.gates
+    wanted, (bounds, routes, *_), gates = demand.wanted, groups, saved.gates
     rows, dh = _sorted_gradient(layer, demand, saved, groups, dy), None
     if demand.of_hidden:
-        options = GemmSpec(
-            dy.dtype if gates is None else ungated_dtype(dy.dtype), define_dead=False
-        )
+        dtype = demand.dtype if gates is None else ungated_dtype(demand.dtype)
+        options = GemmSpec(dtype, define_dead=False)
         frozen, source = (wanted.down[0].frozen,), _source(layer, dy, groups)
         dh = projection.dgrad(
             layer, (rows,), saved.dgrad_weights[1], frozen, bounds, options, source=source
@@ -306,10 +317,10 @@ def _backward_up(
     layer: Layer, demand: _Demand, saved: _Saved, groups: Groups, gradients: tuple[Rows, ...]
 ) -> tuple[jax.Array | None, Projection]:
     """The gradients of the input and of the up projection."""
-    wanted, (bounds, routes, _), dx = demand.wanted, groups, None
-    x = saved.x
-    if x is not None and not isinstance(x, Operand):
-        x = _sorted(x, groups, forms(layer, bounds, columnwise=True)).columnwise
+    wanted, (bounds, routes, *_), dx = demand.wanted, groups, None
+    x = saved.rows
+    if saved.tokens is not None:
+        x = _sorted(saved.tokens, groups, forms(layer, bounds, columnwise=True)).columnwise
     up = projection.parameter_gradients(layer, x, gradients, bounds, wanted.up, saved.models[0])
     if wanted.x is not None:
         options, frozen = (
@@ -321,7 +332,8 @@ def _backward_up(
             layer, gradients, saved.dgrad_weights[0], frozen, bounds, options, like=like
         )
         if routes is not None:
-            dx = meshes.shard_like(ops.combine(dx, routes, None, demand.dtype), wanted.x)
+            dx = ops.combine(dx, routes, None, demand.dtype)
+            dx = meshes.shard_like(exchange.collect(layer.exchange, dx, groups.slots), wanted.x)
     return dx, up
 
 
@@ -346,7 +358,8 @@ def _experts_backward(layer: Layer, residuals: Any, dy: Any) -> tuple[Arrays | N
     dy, bounds, (dx, dgates, up, down) = dy.astype(demand.dtype), groups.bounds, demand.wanted
     specs = _preactivation_forms(layer, demand, saved, bounds)
     if down:
-        results, dgates, down = _backward_down(layer, demand, saved, groups, dy, specs)
+        dy = exchange.send(layer.exchange, dy, groups.slots)
+        results, dgates, down = _backward_down(layer.down, demand, saved, groups, dy, specs)
     else:
         results = ops.activation_gradients(
             saved.preactivation, dy, runs.each(bounds), layer.activation, specs

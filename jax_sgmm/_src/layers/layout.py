@@ -1,83 +1,186 @@
-"""Running a whole layer on each device's own rows and experts, where Explicit axes allow it.
+"""A layer's layout on a mesh: what `Parallel` says, completed from the arguments' types."""
 
-Left to themselves the primitives would add up the hidden rows over the expert axes after every
-GEMM, and could keep no quantized residuals.
-"""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import jax
-from jax import lax
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh
 
-from jax_sgmm._src.core import meshes
-from jax_sgmm._src.core.recipes import TrainingFormats
-from jax_sgmm._src.layers.stages import Stage
+from jax_sgmm._src.core import collectives, meshes, operands
+from jax_sgmm._src.core.meshes import Axes
+from jax_sgmm._src.core.operands import Layout
+from jax_sgmm._src.core.parallel import Parallel, named_axes, token_entries
+from jax_sgmm._src.layers.projection import Layer, Projection, Weights
+
+# Split GEMM by GEMM, a training step sends about five times the bytes of its sorted rows and holds
+# over three times those. Gathered weights cost at most three and two and a half times theirs.
+_WEIGHT_BYTES_PER_ROW_BYTE = 1.5
+
+
+class WeightAxes(NamedTuple):
+    """The mesh axes that split K and N of one weight."""
+
+    width: tuple[Axes, Axes]
+    gathered: tuple[Axes, Axes]
+
+    @property
+    def split(self) -> tuple[Axes, Axes]:
+        return self.width[0] + self.gathered[0], self.width[1] + self.gathered[1]
 
 
 class MeshLayout(NamedTuple):
-    """The mesh axes that split the rows and those that split the experts."""
+    """Where a layer's arrays lie while it runs whole on each shard."""
 
-    mesh: AbstractMesh
-    rows: tuple[str, ...]
-    experts: tuple[str, ...]
+    mesh: Mesh | AbstractMesh
+    tokens: tuple[Axes, ...]  # for each leading dimension
+    experts: Axes
+    width: Axes
+    weights: tuple[tuple[WeightAxes, ...], ...]  # for each weight of each projection
+    manual: bool  # whether the arguments are shards already
+
+    @property
+    def token_axes(self) -> Axes:
+        return sum(self.tokens, ())
+
+    @property
+    def axes(self) -> Axes:
+        """Those over which devices differ in their tokens, experts or width."""
+        return _distinct(self.token_axes + self.experts + self.width)
+
+    def exchanged(self, axes: Axes) -> Axes:
+        """Those of `axes` that split the tokens too."""
+        return tuple(axis for axis in axes if axis in self.token_axes)
+
+    def shard_count(self, axes: Axes) -> int:
+        """Into how many pieces the layer itself cuts a dimension that `axes` split."""
+        return 1 if self.manual else meshes.shard_count(self.mesh, axes)
 
 
-def _specs(stages: tuple[Stage, ...]) -> list[PartitionSpec]:
-    return [meshes.spec_of(leaf) for leaf in jax.tree.leaves(stages)]
+def _distinct(axes: Iterable[str]) -> Axes:
+    return tuple(dict.fromkeys(axes))
+
+
+def _without(axes: Axes, others: Collection[str]) -> Axes:
+    return tuple(axis for axis in axes if axis not in others)
+
+
+def named_layout(parallel: Parallel, arrays: object) -> MeshLayout:
+    """What `parallel` alone says, without the weights' axes. Its mesh may be empty."""
+    mesh, named = meshes.mesh_of(arrays), named_axes(parallel)
+    manual = bool(mesh.manual_axes) or any(map(collectives.is_bound, sum(named.values(), ())))
+    mesh = mesh if parallel.mesh is None or manual else parallel.mesh
+    return MeshLayout(mesh, token_entries(parallel), named["experts"], named["width"], (), manual)
+
+
+def _typed_axes(weights: Weights) -> tuple[Axes, ...]:
+    """The Explicit axes that split G, K and N."""
+    if weights.master is not None:
+        return tuple(map(meshes.axes_of, meshes.spec_of(weights.master)))
+    assert weights.forward is not None
+    g, n, k = map(meshes.axes_of, meshes.spec_of(weights.forward.data))
+    return g, k, n
 
 
 def find_layout(
-    x: jax.Array, stages: tuple[Stage, ...], formats: TrainingFormats | None
-) -> MeshLayout | None:
-    """The layout, or None if the layer must be split GEMM by GEMM."""
-    mesh = meshes.mesh_of((x, stages))
-    if not mesh.explicit_axes or mesh.auto_axes or mesh.manual_axes:
-        return None
-    experts = meshes.axes_of(_specs(stages)[0][0])
-    tokens = meshes.axes_of(meshes.spec_of(x)[0])
-    rows = tuple(axis for axis in tokens if axis not in experts)
-    within = {
-        axis for spec in _specs(stages) for entry in spec[1:] for axis in meshes.axes_of(entry)
-    }
-    # Weights may be gathered only along the axes of the rows, which is FSDP.
-    if meshes.shard_count(mesh, within - set(rows)) > 1:
-        return None
-    if formats and not formats.has_local_scales and meshes.shard_count(mesh, rows) > 1:
-        return None
-    return MeshLayout(mesh, rows, experts)
+    parallel: Parallel, x: jax.Array, projections: tuple[Projection, ...], busy: Axes = ()
+) -> MeshLayout:
+    """The layout. An Explicit axis that `parallel` leaves free splits what the types say.
 
+    `busy` are the axes that a `vmap` splits its batch over.
+    """
+    layout, named = named_layout(parallel, (x, projections)), named_axes(parallel)
+    given = (*layout.tokens, *[()] * x.ndim)
+    # JAX cannot differentiate a nested `shard_map`, so beside a manual axis no other is used.
+    busy = layout.mesh.axis_names if layout.manual else busy + meshes.batch_axes(layout.mesh)
 
-def first_index(axes: tuple[str, ...], count: int) -> jax.Array | int:
-    """Where this device's `count` items start, among those that `axes` split."""
-    return lax.axis_index(axes) * count if axes else 0
+    def extended(axes: Axes, typed: Axes, size: int) -> Axes:
+        return axes + typed if size % layout.shard_count(axes + typed) == 0 else axes
 
-
-def run_on_shards(layout: MeshLayout, body: Callable, by_row: Any, by_expert: Any) -> jax.Array:
-    """The sum over the expert axes of `body(by_row, by_expert)`, like `by_row`'s first leaf."""
-    x = jax.tree.leaves(by_row)[0]
-    mesh, rows, experts = layout
-
-    def spec(leaf: jax.Array, axes: tuple[str, ...]) -> PartitionSpec:
-        return PartitionSpec(axes or None, *[None] * (leaf.ndim - 1))
-
-    def expert_spec(leaf: jax.Array) -> PartitionSpec:
-        """Weights that are `reduced` over the rows' axes get a gradient without an all-reduce."""
-        tags = jax.typeof(leaf).sharding.spec.reduced & set(rows)
-        return PartitionSpec(*spec(leaf, experts), reduced=tags)
-
-    def add_up(by_row: Any, by_expert: Any) -> jax.Array:
-        share = body(by_row, by_expert)
-        return (lax.psum(share, experts) if experts else share).astype(x.dtype)
-
-    specs = (
-        jax.tree.map(lambda leaf: spec(leaf, rows), by_row),
-        jax.tree.map(expert_spec, by_expert),
+    tokens = tuple(
+        extended(axes, _without(meshes.axes_of(typed), named["tokens"] + busy), size)
+        for axes, typed, size in zip(given, meshes.spec_of(x), x.shape[:-1], strict=False)
     )
-    placed = jax.tree.map(lambda a, spec: meshes.reshard(a, mesh, spec), (by_row, by_expert), specs)
-    per_row = PartitionSpec(rows or None)
-    # With nothing to split, a `vmap` may hold every axis of the mesh and leave `shard_map` none.
-    on_shards = jax.shard_map(add_up, mesh=mesh, in_specs=specs, out_specs=per_row)
-    result = (on_shards if rows or experts else add_up)(*placed)
-    return meshes.reshard(result, mesh, PartitionSpec(meshes.spec_of(x)[0], None))
+    taken = named["experts"] + named["width"] + named["fsdp"] + busy
+    first, of_tokens = projections[0][0], sum(tokens, ())
+    (g, _, n), (count, _, columns) = _typed_axes(first), first.shape
+    experts = extended(layout.experts, _without(g, taken), count)
+    width = extended(layout.width, _without(n, taken + of_tokens), columns)
+
+    def axes_of(weights: Weights, is_down: bool) -> WeightAxes:
+        fsdp = named["fsdp"]
+        by_width, by_fsdp = ((width, ()), ((), fsdp)) if is_down else (((), width), (fsdp, ()))
+        k, n = (
+            extended(split + fsdp, _without(typed, taken + experts + width), size)[len(split) :]
+            for split, fsdp, typed, size in zip(
+                by_width, by_fsdp, _typed_axes(weights)[1:], weights.shape[1:], strict=True
+            )
+        )
+        axes = WeightAxes(by_width, (k, n))
+        # XLA gathers a `Quantized` whose shards would cut its blocks.
+        is_cut = not layout.manual and cuts_blocks(layout, weights, axes.split)
+        return axes._replace(gathered=((), ())) if is_cut else axes
+
+    weights = tuple(
+        tuple(axes_of(w, index == 1) for w in projection)
+        for index, projection in enumerate(projections)
+    )
+    return layout._replace(tokens=tokens, experts=experts, width=width, weights=weights)
+
+
+def cuts_blocks(
+    layout: MeshLayout, weights: Weights, split: tuple[Axes, Axes], halves: int = 1
+) -> bool:
+    """Whether splitting K and N, or each of N's `halves`, cuts a block of a quantized weight."""
+    k, n = weights.shape[1], weights.shape[2] // halves
+    shard = (k // layout.shard_count(split[0]), n // layout.shard_count(split[1]))
+    return any(
+        operands.cuts_blocks(operand.format, shard[::order], split[::order])
+        for operand in (weights.forward, weights.dgrad)
+        if operand is not None and operand.format is not None
+        for order in [-1 if operand.layout is Layout.K_MAJOR else 1]
+    )
+
+
+def joins_halves(layer: Layer, up: Projection) -> bool:
+    """Whether one weight holds the gate's columns and then up's."""
+    return len(up) == 1 and layer.activation is not None and layer.activation.gated
+
+
+def width_fits(layer: Layer, layout: MeshLayout, projections: tuple[Projection, ...]) -> bool:
+    """Whether each shard of the width holds whole blocks, and as much of the gate as of up."""
+    halves = (1 + joins_halves(layer, projections[0]), 1)
+    if projections[0][0].shape[2] % (halves[0] * layout.shard_count(layout.width)):
+        return False
+    width = layout.width if layout.shard_count(layout.width) > 1 else ()
+    return not any(
+        cuts_blocks(layout, weights, split, count)
+        for projection, split, count in zip(
+            projections, [((), width), (width, ())], halves, strict=False
+        )
+        for weights in projection
+    )
+
+
+def moves_weights(layer: Layer, layout: MeshLayout, up: Projection) -> bool:
+    """Whether weights must travel for another reason than that the tokens are split."""
+    gathered = {a for each in layout.weights for axes in each for a in sum(axes.gathered, ())}
+    regrouped = layout.width if joins_halves(layer, up) else ()
+    return layout.shard_count((*gathered - set(layout.token_axes), *regrouped)) > 1
+
+
+def weights_are_cheaper(x: jax.Array, rows: int, projections: tuple[Projection, ...]) -> bool:
+    """Whether moving the weights costs fewer bytes and less memory than moving `rows` rows."""
+    arrays = [w.forward if w.master is None else w.master for w in sum(projections, ())]
+    weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))
+    return weight_bytes <= _WEIGHT_BYTES_PER_ROW_BYTE * rows * x.shape[-1] * x.dtype.itemsize
+
+
+def with_tokens_on_auto_axes(layout: MeshLayout, x: jax.Array, busy: Axes) -> MeshLayout:
+    """The layout with each free Auto axis on the first dimension of the tokens that it divides."""
+    tokens = list(layout.tokens)
+    for axis in _without(tuple(layout.mesh.auto_axes), busy):
+        for index, size in enumerate(x.shape[:-1]):
+            if size % layout.shard_count((*tokens[index], axis)) == 0:
+                tokens[index] += (axis,)
+                break
+    return layout._replace(tokens=tuple(tokens))

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
@@ -23,12 +22,15 @@ from jax_sgmm._src.core.specs import (
     QuantizeInputs,
     QuantizeResult,
     QuantizeSpec,
+    Shards,
 )
 from jax_sgmm._src.core.tiles import TILE
-from jax_sgmm._src.layers.stages import Branch
+from jax_sgmm._src.layers.exchange import Exchange
+from jax_sgmm._src.layers.stages import Branch, Stage
 from jax_sgmm._src.ops.quantizer import NOT_DIFFERENTIABLE
 
-Source = tuple[jax.Array, jax.Array] | None  # the tokens that rows come from, and each row's token
+# The tokens that rows come from, and each row's token.
+Source = tuple[jax.Array | Operand, jax.Array] | None
 # Up to this many rows a group, each half has a decode kernel of its own.
 _DECODE_ROWS = 32
 
@@ -39,7 +41,9 @@ class Layer(NamedTuple):
     name: str
     activation: Activation | None
     formats: TrainingFormats | None
-    out_dtype: np.dtype | None = None  # of a combination, if not that of the tokens
+    exchange: Exchange = Exchange()
+    window: int | None = None  # how many of the sorted rows one call takes, if not all
+    shards: Shards = Shards()  # of the up projection, where its scales span devices
     # On a mesh each GEMM quantizes its own shard, since tiles do not add up over shards.
     deferred: bool = False
 
@@ -47,6 +51,11 @@ class Layer(NamedTuple):
     def early_formats(self) -> TrainingFormats | None:
         """The formats that the layer itself quantizes to."""
         return None if self.deferred else self.formats
+
+    @property
+    def down(self) -> "Layer":
+        """The layer as its down projection sees it, which contracts the width."""
+        return self._replace(shards=Shards(self.shards.m, k=self.shards.n))
 
 
 @jax.tree_util.register_dataclass
@@ -60,6 +69,15 @@ class Weights:
     dgrad: Operand | None = None
     frozen: bool = dataclasses.field(default=False, metadata={"static": True})
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """G, K and N."""
+        if self.forward is None:
+            assert self.master is not None
+            return self.master.shape
+        count, n, k = self.forward.data.shape
+        return count, k, n
+
 
 Projection = tuple[Weights, ...]  # one weight, (gate, up), or none for a projection left out
 
@@ -72,8 +90,17 @@ class Rows(NamedTuple):
     dbias: jax.Array | None = None
 
 
-def weights_of(branch: Branch) -> Weights:
-    """The `Weights` for what a user gave."""
+def expert_count(projection: Projection) -> int:
+    """How many matrices each of its weights holds."""
+    return projection[0].shape[0]
+
+
+def projections_of(stages: tuple[Stage, ...]) -> Any:
+    """A projection for each stage that a user gave."""
+    return tuple(tuple(map(_weights_of, stage)) for stage in stages)
+
+
+def _weights_of(branch: Branch) -> Weights:
     weight, bias, prepared = branch
     if isinstance(weight, Quantized):
         master = None if weight.value is None else weight.value.mT
@@ -174,9 +201,8 @@ def dgrad(
     """The gradient of a projection's input. One gradient for two weights is a joined one."""
     rowwise = tuple(dy.rowwise for dy in gradients if dy.rowwise is not None)
     inputs = ProjectionInputs(rowwise[0], weights, bounds, (None,) * len(weights), source)
-    spec = ProjectionSpec(
-        options, layer.formats, frozen, joined=len(weights) > len(rowwise), dgrad=True
-    )
+    joined = len(weights) > len(rowwise)
+    spec = ProjectionSpec(options, layer.formats, frozen, joined, dgrad=True, shards=layer.shards)
     with jax.named_scope("dgrad"):
         if len(rowwise) == 2:
             return ops.sum_of_dgrads(rowwise, inputs, spec, like)
@@ -199,8 +225,8 @@ def parameter_gradients(
     dbiases = [dy.dbias for dy in gradients]
 
     def gemm(like: Any) -> ops.Gemm:
-        unreduced = like.sharding.spec.unreduced
-        return ops.Gemm(ops.Mode.WGRAD, GemmSpec(like.dtype), layer.formats, unreduced=unreduced)
+        options = {"unreduced": like.sharding.spec.unreduced, "shards": layer.shards}
+        return ops.Gemm(ops.Mode.WGRAD, GemmSpec(like.dtype), layer.formats, **options)
 
     def wgrad(dy: Rows, like: Any, model: jax.Array | None) -> jax.Array | None:
         if like is None or x is None or dy.columnwise is None:

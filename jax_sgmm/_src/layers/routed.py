@@ -14,16 +14,17 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jax_sgmm._src import ops
 from jax_sgmm._src.core import checks
-from jax_sgmm._src.core.routes import Routes, ids_of_batch, ids_of_rows
+from jax_sgmm._src.core.routes import Choices, Routes, ids_of_batch, ids_of_rows, window
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeSpec
 from jax_sgmm._src.layers.experts import Arrays, Groups, run_experts
-from jax_sgmm._src.layers.projection import Layer, weights_of
-from jax_sgmm._src.layers.stages import Stage, expert_count
+from jax_sgmm._src.layers.projection import Layer, Projection, expert_count
 from jax_sgmm._src.transforms.composite import composite
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def on_rows(layer: Layer, x: jax.Array, up: Stage, down: Stage, bounds: jax.Array) -> jax.Array:
+def on_rows(
+    layer: Layer, x: jax.Array, up: Projection, down: Projection, bounds: jax.Array
+) -> jax.Array:
     """The layer for rows that are sorted into the groups of `bounds`."""
     rows, experts = len(x), len(bounds)
 
@@ -34,49 +35,57 @@ def on_rows(layer: Layer, x: jax.Array, up: Stage, down: Stage, bounds: jax.Arra
         if 0 in (*bounds.shape, rows):
             return None
         ids = ids_of_rows(bounds if mapped[1] else bounds[None], rows)
-        return _as_one_call(layer, experts, 1, mapped, arrays, ids if mapped[1] else ids[0])
+        choices = Choices(ids if mapped[1] else ids[0])
+        return _as_one_call(layer, experts, 1, (mapped[0], Choices(mapped[1])), arrays, choices)
 
-    return composite(layer.name, run, _arrays(x, None, up, down), bounds, batch=batch)
+    return composite(layer.name, run, Arrays(x, None, up, down), bounds, batch=batch)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def on_tokens(
-    layer: Layer, x: jax.Array, gates: jax.Array | None, up: Stage, down: Stage, ids: jax.Array
+    layer: Layer,
+    x: jax.Array,
+    gates: jax.Array | None,
+    up: Projection,
+    down: Projection,
+    choices: Choices,
 ) -> jax.Array:
-    """The layer for tokens that `ids [T, k]` route.
+    """The layer for tokens that `choices` route.
 
     In place of a projection that is left out, it takes or gives a row for each choice, unsorted.
     """
-    return _routed(layer, expert_count((up or down,)), 1, _arrays(x, gates, up, down), ids)
+    return _routed(layer, expert_count(up or down), 1, Arrays(x, gates, up, down), choices)
 
 
-def _arrays(x: jax.Array, gates: jax.Array | None, up: Stage, down: Stage) -> Arrays:
-    return Arrays(x, gates, tuple(map(weights_of, up)), tuple(map(weights_of, down)))
-
-
-def _routed(layer: Layer, experts: int, members: int, arrays: Arrays, ids: jax.Array) -> jax.Array:
+def _routed(
+    layer: Layer, experts: int, members: int, arrays: Arrays, choices: Choices
+) -> jax.Array:
     """`on_tokens`, where the ids count `members` runs for each expert."""
 
-    def run(arrays: Arrays, ids: jax.Array) -> jax.Array:
-        routes, bounds = ops.sort_by_expert(ids, experts * members)
+    def run(arrays: Arrays, choices: Choices) -> jax.Array:
+        routes, bounds = ops.sort_by_expert(choices.ids, experts * members)
+        if layer.window is not None and choices.first_row is not None:
+            routes, bounds = window(routes, bounds, choices.first_row, layer.window)
         routes, bounds = checkpoint_name((routes, bounds), f"{layer.name}_routes")
         if not arrays.up:
             arrays = arrays._replace(x=_to_rows(arrays.x, routes, bounds))
-        y = run_experts(layer, arrays, Groups(bounds.reshape(experts, 2 * members), routes, ids))
+        groups = Groups(bounds.reshape(experts, 2 * members), routes, choices.ids, choices.slots)
+        y = run_experts(layer, arrays, groups)
         return y if arrays.down else _to_choices(y, routes, bounds)
 
-    batch = functools.partial(_as_one_call, layer, experts, members)
-    return composite(layer.name, run, arrays, ids, batch=batch)
+    is_local = choices.slots is None and layer.window is None and not any(layer.exchange)
+    batch = functools.partial(_as_one_call, layer, experts, members) if is_local else None
+    return composite(layer.name, run, arrays, choices, batch=batch)
 
 
 def _as_one_call(
-    layer: Layer, experts: int, members: int, mapped: Any, arrays: Arrays, ids: jax.Array
+    layer: Layer, experts: int, members: int, mapped: Any, arrays: Arrays, choices: Choices
 ) -> jax.Array | None:
     """The result for a batch, or None unless its members share weights and fit in one call."""
-    (has_x, has_gates, *weights), has_ids = mapped
+    (has_x, has_gates, *weights), (has_ids, *_) = mapped
     if any(jax.tree.leaves(weights)):
         return None
-    pairs: Any = (arrays.x, has_x), (arrays.gates, has_gates), (ids, has_ids)
+    pairs: Any = (arrays.x, has_x), (arrays.gates, has_gates), (choices.ids, has_ids)
     size = next(array.shape[0] for array, has in pairs if has and array is not None)
     if export.is_symbolic_dim(size):
         return None
@@ -85,7 +94,7 @@ def _as_one_call(
         return None
     x, gates = jax.tree.map(lambda array: lax.collapse(array, 0, 2), (x, gates))
     ids = ids_of_batch(ids, experts * members)
-    y = _routed(layer, experts, members * size, arrays._replace(x=x, gates=gates), ids)
+    y = _routed(layer, experts, members * size, arrays._replace(x=x, gates=gates), Choices(ids))
     return y.reshape(size, len(y) // size, y.shape[1])
 
 

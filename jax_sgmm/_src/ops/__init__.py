@@ -4,7 +4,7 @@ from jax_sgmm._src.ops.gemm import Gemm, Mode
 from jax_sgmm._src.ops.hidden import activation_gradients, hidden_gradient
 from jax_sgmm._src.ops.packed import quantize_packed
 from jax_sgmm._src.ops.projection import project, sum_of_dgrads, wgrad_of_halves
-from jax_sgmm._src.ops.quantizer import quantize, quantize_forms
+from jax_sgmm._src.ops.quantizer import quantize, quantize_across, quantize_forms
 from jax_sgmm._src.ops.routing import combine, dispatch, sort_by_expert
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "hidden_gradient",
     "project",
     "quantize",
+    "quantize_across",
     "quantize_forms",
     "quantize_packed",
     "sort_by_expert",

@@ -26,7 +26,7 @@ from jax_sgmm._src.core import checks, meshes, operands, routes, runs, tiles
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.recipes import FormatPair, TrainingFormats
-from jax_sgmm._src.core.specs import GemmInputs, GemmSpec, QuantizeInputs, QuantizeSpec
+from jax_sgmm._src.core.specs import GemmInputs, GemmSpec, QuantizeInputs, QuantizeSpec, Shards
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops import relayout
 from jax_sgmm._src.ops.shards import quantize_shard
@@ -82,6 +82,7 @@ class Gemm(Operation[GemmInputs]):
     formats: TrainingFormats | None = None
     frozen: bool = False  # the weights are used as they are, even if plain
     unreduced: frozenset[str] = frozenset()  # mesh axes over which `dw` need not be added up
+    shards: Shards = dataclasses.field(default_factory=Shards)
 
     def __call__(
         self,
@@ -207,7 +208,10 @@ class Gemm(Operation[GemmInputs]):
             fmt if rowwise else None, None if rowwise else fmt, define_dead=zero_tiles
         )
         bounds = None if bounds is None else runs.each(bounds)
-        axes = (split.get(rows, ()), split.get(columns, ()))
+        along_rows, along_columns = (
+            split.get(label, ()) + getattr(self.shards, label) for label in (rows, columns)
+        )
+        axes = (along_rows, along_columns)
         with jax.named_scope("quantize"):
             result = quantize_shard(backend, axes, QuantizeInputs(x.data, bounds=bounds), spec)
         parts = result.rowwise or result.columnwise
@@ -249,7 +253,8 @@ class Gemm(Operation[GemmInputs]):
         self, mode: Mode, dtype: np.dtype, unreduced: frozenset[str] = frozenset()
     ) -> "Gemm":
         spec = self.spec._replace(out_dtype=dtype, define_dead=True)
-        return Gemm(mode, spec, self.formats, self.frozen and mode is not Mode.WGRAD, unreduced)
+        frozen = self.frozen and mode is not Mode.WGRAD
+        return Gemm(mode, spec, self.formats, frozen, unreduced, self.shards)
 
     def jvp(self, inputs: GemmInputs, tangents: GemmInputs) -> tuple[jax.Array, jax.Array]:
         a, b, bounds = inputs.a, inputs.b, inputs.bounds

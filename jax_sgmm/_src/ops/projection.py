@@ -46,7 +46,7 @@ def wgrad_of_halves(gemm: Gemm, inputs: GemmInputs) -> tuple[jax.Array, jax.Arra
 
 def _forward(inputs: ProjectionInputs, spec: ProjectionSpec, like: Any) -> ProjectionResult:
     products = [
-        Gemm(Mode.FORWARD, spec.gemm, spec.formats, frozen)(
+        Gemm(Mode.FORWARD, spec.gemm, spec.formats, frozen, shards=spec.shards)(
             inputs.a, w, inputs.bounds, bias=bias, like=like
         )
         for w, bias, frozen in zip(inputs.weights, inputs.biases, spec.frozen, strict=True)
@@ -71,7 +71,7 @@ def sum_of_dgrads(
     dtype, total = spec.gemm.out_dtype, None
     options = spec.gemm._replace(out_dtype=ungated_dtype(dtype) if gradients[1:] else dtype)
     for dy, w, frozen in zip(gradients, inputs.weights, spec.frozen, strict=True):
-        gemm = Gemm(Mode.DGRAD, options, spec.formats, frozen)
+        gemm = Gemm(Mode.DGRAD, options, spec.formats, frozen, shards=spec.shards)
         total = gemm(dy, w, inputs.bounds, add_to=total, like=like)
     assert total is not None
     return total.astype(dtype)

@@ -14,11 +14,12 @@ from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import activation_math, meshes, tiles
 from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import F32, Format
+from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Parts
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops.gemm import sum_groups
-from jax_sgmm._src.ops.shards import quantize_shard
+from jax_sgmm._src.ops.shards import has_shared_scales, quantize_shard
 from jax_sgmm._src.transforms import primitive
 from jax_sgmm._src.transforms.operation import Labels, Operation, Result, Split
 
@@ -38,6 +39,15 @@ def quantize(
 ) -> QuantizeResult:
     """`Backend.quantize` under any transformation. Only `plain` and `dbias` have derivatives."""
     return primitive.apply(_quantize_p, Quantize(spec), inputs)
+
+
+def quantize_across(
+    inputs: QuantizeInputs, spec: QuantizeSpec, split: tuple[Axes, Axes]
+) -> QuantizeResult:
+    """`quantize` inside `shard_map`, with the scales of the whole array that `split` cuts."""
+    if has_shared_scales(spec, split):
+        return xla.quantize(inputs, spec, split=split)
+    return quantize(inputs, spec)
 
 
 def quantize_forms(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:

@@ -8,6 +8,9 @@ import numpy as np
 from jax_sgmm._src.backends import cuda, xla
 from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.activation_math import upcast
+from jax_sgmm._src.core.dequantization import dequantize
+from jax_sgmm._src.core.formats import BF16
+from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.routes import Routes, at_rows
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.ops.quantizer import quantize_forms
@@ -27,6 +30,7 @@ def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
 
     def gather_then_quantize(inputs: DispatchInputs) -> QuantizeResult:
         x, routes, bounds, gates = inputs
+        x = dequantize(x, BF16) if isinstance(x, Operand) else x
         rows = meshes.take(x, routes.token_of_row)
         if gates is None:
             return quantize_forms(QuantizeInputs(rows, bounds=bounds), spec)

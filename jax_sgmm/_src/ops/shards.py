@@ -3,8 +3,8 @@
 from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core.formats import Format
+from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
-from jax_sgmm._src.transforms.operation import Axes
 
 
 def _spans_shards(fmt: Format | None, along: Axes, across: Axes) -> bool:
@@ -15,15 +15,24 @@ def _spans_shards(fmt: Format | None, along: Axes, across: Axes) -> bool:
     return bool(along) and fmt.scale_spans_k
 
 
+def has_shared_scales(spec: QuantizeSpec, split: tuple[Axes, Axes]) -> bool:
+    """Whether a scale spans devices, where `split` has the axes that cut the rows and columns.
+
+    A collective must then run between the maximum and the cast, which no one kernel can do.
+    """
+    rows, columns = split
+    return _spans_shards(spec.rowwise, columns, rows) or _spans_shards(
+        spec.columnwise, rows, columns
+    )
+
+
 def quantize_shard(
     backend: Backend,
     split: tuple[Axes, Axes],
     inputs: QuantizeInputs,
     spec: QuantizeSpec,
 ) -> QuantizeResult:
-    """`backend.quantize`, where `split` has the mesh axes that cut the rows and the columns."""
-    rows, columns = split
-    if _spans_shards(spec.rowwise, columns, rows) or _spans_shards(spec.columnwise, rows, columns):
-        # A collective must run between the maximum and the cast, which no one kernel can do.
+    """`backend.quantize` of a shard under `split`."""
+    if has_shared_scales(spec, split):
         return xla.quantize(inputs, spec, split=split)
     return backend.quantize(inputs, spec)

@@ -18,6 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_sgmm._src import backends
 from jax_sgmm._src.core import meshes
+from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.transforms.primitive import lower_on_shard, partitioner_decides
 
 Result = TypeVar("Result")
@@ -33,6 +34,7 @@ class _Definition:
     function: Callable = dataclasses.field(repr=False)
     kernels: Callable | None = dataclasses.field(repr=False)
     batch: Callable | None = dataclasses.field(repr=False)
+    beside_batch: Callable | None = dataclasses.field(repr=False)
 
     def on_leaves(self, *leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(self.function(*self.tree.unflatten(leaves)))
@@ -44,6 +46,7 @@ def composite(
     *args: Any,
     kernels: Callable[..., Result | None] | None = None,
     batch: Callable[..., Result | None] | None = None,
+    beside_batch: Callable[[Axes], Callable[..., Result]] | None = None,
 ) -> Result:
     """`function(*args)`. Either shortcut may return None, to leave a call to `function`.
 
@@ -52,6 +55,8 @@ def composite(
         kernels: Takes one GPU's `args`, and gives the same result from the CUDA backend.
         batch: Gives the result under `vmap`, batch first. It takes a pytree that says which leaves
             of `args` have the batch as their first axis, and then `args`.
+        beside_batch: Takes the mesh axes that split the batch of a `vmap`, and gives a `function`
+            that does not use them.
     """
     if kernels and meshes.is_partitioned(args):
         return jax.named_call(function, name=name)(*args)
@@ -61,7 +66,7 @@ def composite(
     jaxpr, types = make_jaxpr(lambda *flat: function(*tree.unflatten(flat)), return_shape=True)(
         *leaves
     )
-    definition = _Definition(name, tree, function, kernels, batch)
+    definition = _Definition(name, tree, function, kernels, batch, beside_batch)
     with jax.named_scope(name):
         results = _composite_p.bind(*leaves, jaxpr=jaxpr, definition=definition)
     return jax.tree.unflatten(jax.tree.structure(types), results)
@@ -90,12 +95,20 @@ def _batch(data: Any, leaves: Any, axes: Any, **params: Any) -> Any:
         return results, [None] * len(results)
     pairs = zip(leaves, axes, strict=True)
     leaves = [leaf if axis is None else jax.numpy.moveaxis(leaf, axis, 0) for leaf, axis in pairs]
-    results, tree = None, definition.tree
-    if definition.batch and is_pure and not data.spmd_name and not meshes.is_partitioned(leaves):
+    results, tree, spmd_name = None, definition.tree, data.spmd_name
+    if spmd_name and set(spmd_name) <= set(meshes.mesh_of(leaves).manual_axes):
+        # Inside `shard_map` the batch is local, and only a cast adds up its devices' gradients.
+        leaves, spmd_name = meshes.vary_together(leaves), None
+    if definition.batch and is_pure and not spmd_name and not meshes.is_partitioned(leaves):
         results = definition.batch(tree.unflatten(mapped), *tree.unflatten(leaves))
     if results is None:
+        if definition.beside_batch and (busy := spmd_name or data.explicit_mesh_axis):
+            definition = dataclasses.replace(definition, function=definition.beside_batch(busy))
+        if batch_axes := data.explicit_mesh_axis:
+            shared = functools.partial(meshes.whole_over, batch_axes)
+            leaves = [x if has else shared(x) for x, has in zip(leaves, mapped, strict=True)]
         in_axes = [0 if has else None for has in mapped]
-        options = {"axis_name": data.name, "axis_size": data.size, "spmd_axis_name": data.spmd_name}
+        options = {"axis_name": data.name, "axis_size": data.size, "spmd_axis_name": spmd_name}
         each_member = jax.vmap(definition.on_leaves, in_axes, **options)
         results = composite(definition.name, each_member, *leaves)
     results = jax.tree.leaves(results)

@@ -19,10 +19,10 @@ import jax
 import numpy as np
 
 from jax_sgmm._src.backends.protocol import Backend
+from jax_sgmm._src.core.meshes import Axes
 
 Inputs = TypeVar("Inputs", bound=tuple)
 Labels = Mapping[str, str | list[str]]  # by input; one that is a pytree has an entry for each leaf
-Axes = tuple[str, ...]
 Split = Mapping[str, Axes]  # the mesh axes over which each label is split
 
 

@@ -15,9 +15,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import meshes
+from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.transforms import batching
 from jax_sgmm._src.transforms.fingerprint import fingerprint
-from jax_sgmm._src.transforms.operation import Axes, Call, Dims, Signature, Split, position
+from jax_sgmm._src.transforms.operation import Call, Dims, Signature, Split, position
 
 AnyMesh = Mesh | AbstractMesh
 NO_MESH = AbstractMesh((), ())

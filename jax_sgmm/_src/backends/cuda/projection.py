@@ -6,6 +6,7 @@ Each function returns None where it would fuse nothing, or cannot fuse the two a
 
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,8 +51,11 @@ def project(inputs: ProjectionInputs, spec: ProjectionSpec) -> ProjectionResult 
     if fusions.gathers:
         assert inputs.source is not None
         x, token_of_row = inputs.source
-        once = quantize(QuantizeInputs(x[None]), QuantizeSpec(a.format)).rowwise
-        assert once is not None
+        once: Any = (
+            jax.tree.map(lambda leaf: leaf[None], x)
+            if isinstance(x, Operand)
+            else quantize(QuantizeInputs(x[None]), QuantizeSpec(a.format)).rowwise
+        )
         operands |= {"a": once.data, "a_scale": once.scale, "a_gather": token_of_row}
     if fusions.activation:
         cols = rows_of(b) // (1 + fusions.activation.gated)

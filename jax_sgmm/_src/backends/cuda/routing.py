@@ -8,7 +8,9 @@ from jax import ShapeDtypeStruct
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.quantizer import launch_quantize
 from jax_sgmm._src.core.arithmetic import round_up
-from jax_sgmm._src.core.formats import F32
+from jax_sgmm._src.core.dequantization import dequantize
+from jax_sgmm._src.core.formats import BF16, F32
+from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.routes import Routes, at_rows
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
 
@@ -36,7 +38,17 @@ def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
         "scatter": routes.row_of_choice,
         "weights": None if gates is None else at_rows(gates, routes).astype(F32),
     }
+    if isinstance(x, Operand) and gates is None and _keeps_format(x, spec):
+        x, gather["x_scale"] = x.data, x.scale
+    elif isinstance(x, Operand):
+        x = dequantize(x, BF16)
     return launch_quantize(QuantizeInputs(x, bounds=bounds), spec, gather)
+
+
+def _keeps_format(x: Operand, spec: QuantizeSpec) -> bool:
+    """Whether `spec` asks only for live rows in the format of `x`, which the kernels then read."""
+    formats = {spec.rowwise, spec.columnwise}
+    return formats <= {None, x.format} and not (spec.plain or spec.dbias or spec.define_dead)
 
 
 def combine(

@@ -1,0 +1,175 @@
+"""What a step of `moe_layer` sends and holds on many H100s, compiled on a machine that has none.
+
+    python -m benchmarks.meshes [PART OF A LAYOUT'S NAME ...]
+
+It runs XLA's real GPU pipeline, so it needs the `cuda` extra and a `ptxas` under `CUDA_ROOT`.
+"""
+
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+# Autotuning and CUB's sort would ask for a real device.
+os.environ["XLA_FLAGS"] = (
+    "--xla_gpu_autotune_level=0 --xla_gpu_enable_cub_radix_sort=false "
+    f"--xla_gpu_cuda_data_dir={os.environ.get('CUDA_ROOT', '/usr/local/cuda')}"
+)
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_sgmm import Parallel, moe_layer
+
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+dnn_version_info { major: 9 minor: 10 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+  device_memory_size: 84942979072 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+  dnn_version: "9.10.0" cub_version: "3.1.2"
+}
+"""
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\("
+)
+
+
+class Model(NamedTuple):
+    """One layer, on a mesh of one axis."""
+
+    devices: int
+    tokens: int  # over the number of devices
+    k: int
+    experts: int
+    hidden: int
+    width: int
+
+
+QWEN, DEEPSEEK = Model(8, 8192, 8, 128, 2048, 768), Model(64, 4096, 8, 256, 7168, 2048)
+# The specs of the tokens, of gate and up, and of w_out.
+SPECS = {
+    "experts": (P("a"), P("a"), P("a")),
+    "data": (P("a"), P(), P()),
+    "fsdp": (P("a"), P(None, "a"), P(None, None, "a")),
+    "width": (P(), P(None, None, "a"), P(None, "a")),
+}
+EXPERT_PARALLEL = Parallel(tokens="a", experts="a")
+
+
+class Layout(NamedTuple):
+    """One row of the table."""
+
+    split: str
+    axes: str  # "Auto", "Explicit" or "shard_map"
+    parallel: Parallel | None = None
+    recipe: Any = "blockwise"
+    weights: Any = jnp.bfloat16
+    model: Model = QWEN
+
+
+LAYOUTS = {
+    "experts, in `shard_map`": Layout("experts", "shard_map", EXPERT_PARALLEL),
+    "experts, Explicit": Layout("experts", "Explicit"),
+    "experts, Auto with `parallel`": Layout("experts", "Auto", EXPERT_PARALLEL),
+    "data parallel, Auto": Layout("data", "Auto"),
+    "FSDP, Explicit": Layout("fsdp", "Explicit"),
+    "FSDP, Explicit, float32 weights": Layout("fsdp", "Explicit", weights=jnp.float32),
+    "FSDP, Auto": Layout("fsdp", "Auto"),
+    "FSDP, Auto with `parallel`": Layout("fsdp", "Auto", Parallel(tokens="a", fsdp="a")),
+    "FSDP, Explicit, `rowwise`": Layout("fsdp", "Explicit", recipe="rowwise"),
+    "width, Explicit": Layout("width", "Explicit"),
+    "deepseek-v3, experts over 64": Layout("experts", "shard_map", EXPERT_PARALLEL, model=DEEPSEEK),
+}
+
+
+def simulated_mesh(count: int, kind: AxisType) -> Mesh:
+    """A mesh of H100s in nodes of eight, for which programs compile but do not run."""
+    jax.devices()  # which loads the CUDA plugin
+    nodes = f"1x{math.ceil(count / 8)}x8"
+    topology = topologies.get_topology_desc(platform="cuda", topology=nodes, target_config=_H100)
+    return Mesh(np.array(topology.devices[:count]), ("a",), (kind,))
+
+
+def compile_step(layout: Layout) -> jax.stages.Compiled:
+    """The result and all gradients of a layer with `(gate, up)`, each split like its input."""
+    devices, tokens, k, experts, hidden, width = layout.model
+    mesh = simulated_mesh(devices, AxisType.Auto if layout.axes == "Auto" else AxisType.Explicit)
+    rows, w_in, w_out = SPECS[layout.split]
+
+    def array(spec: P, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+
+    x = array(rows, jnp.bfloat16, devices * tokens, hidden)
+    ids, gates = (array(rows, dtype, devices * tokens, k) for dtype in (jnp.int32, jnp.float32))
+    half = array(w_in, layout.weights, experts, hidden, width)
+    trained = x, gates, (half, half), array(w_out, layout.weights, experts, width, hidden)
+
+    def layer(ids: jax.Array, x: jax.Array, gates: jax.Array, *weights: Any) -> jax.Array:
+        return moe_layer(x, ids, gates, *weights, recipe=layout.recipe, parallel=layout.parallel)
+
+    specs = (rows, rows, rows, w_in, w_out)
+    on_shards = jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=rows)
+    run = on_shards if layout.axes == "shard_map" else layer
+
+    def step(ids: jax.Array, dy: jax.Array, trained: Any) -> Any:
+        y, backward = jax.vjp(lambda *arrays: run(ids, *arrays), *trained)
+        return y, backward(dy)
+
+    results = jax.tree.map(lambda leaf: leaf.sharding, (x, trained))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(step, out_shardings=results).lower(ids, x, trained).compile()
+
+
+def _lines_that_always_run(program: str) -> Iterator[str]:
+    """The instructions of the entry computation and of what it calls, outside any `cond`."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:.+\n)*?)\}", program, re.MULTILINE))
+    pending = re.findall(r"^ENTRY %(\S+)", program, re.MULTILINE)
+    while pending:
+        for line in bodies[pending.pop()].splitlines():
+            pending += re.findall(r"-start\(.*calls=%([\w.-]+)", line)
+            yield line
+
+
+def bytes_sent(compiled: jax.stages.Compiled, devices: int) -> float:
+    """What one device sends when all rows fit, with ring algorithms over all `devices`."""
+    total = 0.0
+    for line in _lines_that_always_run(compiled.as_text()):
+        for result, kind, is_async in _COLLECTIVE.findall(line):
+            arrays = re.findall(r"[a-z]+(\d+)\w*\[([\d,]+)\]", result)
+            if is_async and kind != "all-reduce":  # then the operands come first
+                arrays = arrays[len(arrays) // 2 :]
+            size = sum(int(bits) / 8 * math.prod(map(int, s.split(","))) for bits, s in arrays)
+            # How many parts of the result, each one device's share, a device sends.
+            parts = {"all-reduce": 2, "reduce-scatter": devices}.get(kind, 1) * (devices - 1)
+            total += size if kind == "collective-permute" else size * parts / devices
+    return total
+
+
+def main(wanted: list[str]) -> None:
+    print("| layout | MiB sent by a device | MiB of temporaries |\n| --- | --- | --- |")
+    for name, layout in LAYOUTS.items():
+        if not wanted or any(part in name for part in wanted):
+            compiled = compile_step(layout)
+            sent = bytes_sent(compiled, layout.model.devices)
+            held = compiled.memory_analysis().temp_size_in_bytes
+            print(f"| {name} | {sent / 2**20:,.0f} | {held / 2**20:,.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

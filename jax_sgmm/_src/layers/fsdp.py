@@ -1,0 +1,138 @@
+"""Gathering a weight's shards for use, quantized where that changes no scale."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_sgmm._src import ops
+from jax_sgmm._src.core import collectives, meshes, operands
+from jax_sgmm._src.core.formats import E8M0, F32, Format
+from jax_sgmm._src.core.meshes import Axes
+from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.recipes import TrainingFormats
+from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeSpec
+from jax_sgmm._src.layers.layout import WeightAxes
+from jax_sgmm._src.layers.projection import Layer, Weights
+
+Gather = Callable[[jax.Array, tuple[Axes, Axes]], jax.Array]
+
+
+def gather_weights(layer: Layer, weights: Weights, axes: WeightAxes, x: jax.Array) -> Weights:
+    """`weights`, whole along their gathered axes, for use with the tokens `x`.
+
+    Where they travel quantized, nothing reads the gathered master. It is there for its transpose,
+    the reduce-scatter of the gradient.
+    """
+    if not any(axes.gathered):
+        return weights
+
+    def gather(stack: jax.Array, split: tuple[Axes, Axes]) -> jax.Array:
+        for axis, names in zip((-2, -1), split, strict=True):
+            stack = collectives.all_gather(stack, names, stack.ndim + axis, like=x)
+        return stack
+
+    forward, dgrad, formats = weights.forward, weights.dgrad, layer.formats
+    if forward is None and formats and _holds_whole_blocks(weights, formats, axes):
+        forward, dgrad = _quantize_shard(weights, formats, axes)
+    if forward is not None:
+        forward = _gather_operand(forward, axes.gathered[::-1], gather)
+    if forward is not None and dgrad is not None and formats is not None:
+        one_copy = _transposes_exactly(formats)
+        dgrad = _transposed(forward) if one_copy else _gather_operand(dgrad, axes.gathered, gather)
+        dgrad = checkpoint_name(dgrad, f"{layer.name}_weights")
+    master = weights.master
+    master = None if master is None else gather(meshes.vary_together(master), axes.gathered)
+    return dataclasses.replace(weights, master=master, forward=forward, dgrad=dgrad)
+
+
+def with_common_scales(weights: Weights, axes: WeightAxes) -> Weights:
+    """`weights`, whose shards agree on the scales that span them.
+
+    A user's `shard_map` may have quantized each shard alone. Scales that agree change nothing.
+    """
+    if weights.forward is None or not any(axes.gathered):
+        return weights
+    forward = _with_common_scales(weights.forward, axes.gathered[::-1])
+    dgrad = weights.dgrad and _with_common_scales(weights.dgrad, axes.gathered)
+    return dataclasses.replace(weights, forward=forward, dgrad=dgrad)
+
+
+def _with_common_scales(operand: Operand, split: tuple[Axes, Axes]) -> Operand:
+    def common(scale: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
+        """The devices' largest scale, and this device's over that."""
+        own = scale.astype(F32)
+        largest = lax.pmax(lax.stop_gradient(abs(own)), axes)
+        largest = jnp.where(largest == 0, 1, largest) * jnp.ones_like(own)
+        return largest.astype(scale.dtype), jnp.where(own == largest, 1, own / largest)
+
+    def times(array: jax.Array, ratio: jax.Array) -> jax.Array:
+        return (array.astype(F32) * ratio).astype(array.dtype)
+
+    data, scale, group_scale, fmt = operand.data, operand.scale, operand.group_scale, operand.format
+    assert fmt is not None
+    if group_scale is not None:
+        axes = split[1] if group_scale.shape[1] > 1 else split[0] + split[1]
+        group_scale, ratio = common(group_scale, axes)
+        if scale is None or scale.dtype == E8M0 or ratio.shape[1] not in (1, scale.shape[1]):
+            data = times(data, ratio[:, :, None])
+        else:
+            scale = times(scale, ratio[:, :, None])
+    if scale is not None and fmt.scale_spans_k and split[1]:
+        scale, ratio = common(scale, split[1])
+        data = times(data, ratio)
+    return Operand(data, scale, group_scale, fmt, operand.layout)
+
+
+def _transposes_exactly(formats: TrainingFormats) -> bool:
+    """Whether dgrad's copy of a weight is the transpose of the forward copy."""
+    fmt = formats.forward.b
+    return fmt == formats.dgrad.b and (fmt.block is None or fmt.block[0] == fmt.block[1])
+
+
+def _holds_whole_blocks(weights: Weights, formats: TrainingFormats, axes: WeightAxes) -> bool:
+    assert weights.master is not None
+    (_, k, n), (along_k, along_n) = weights.master.shape, axes.gathered
+    return not (
+        operands.cuts_blocks(formats.forward.b, (n, k), (along_n, along_k))
+        or operands.cuts_blocks(formats.dgrad.b, (k, n), (along_k, along_n))
+    )
+
+
+def _quantize_shard(
+    weights: Weights, formats: TrainingFormats, axes: WeightAxes
+) -> tuple[Operand, Operand]:
+    """The forward and the dgrad operand, with the scales of the whole weight."""
+    assert weights.master is not None
+    inputs = QuantizeInputs(lax.stop_gradient(weights.master))
+
+    def operand(spec: QuantizeSpec, fmt: Format, layout: Layout) -> Operand:
+        result = ops.quantize_across(inputs, spec, axes.split)
+        parts = result.rowwise or result.columnwise
+        assert parts is not None
+        return operands.from_stack(parts, fmt, layout)
+
+    forward, dgrad = formats.forward.b, formats.dgrad.b
+    return (
+        operand(QuantizeSpec(columnwise=forward), forward, Layout.K_MAJOR),
+        operand(QuantizeSpec(dgrad), dgrad, Layout.MN_MAJOR),
+    )
+
+
+def _gather_operand(operand: Operand, split: tuple[Axes, Axes], gather: Gather) -> Operand:
+    """A quantized stack whole. `split` has the axes that cut the rows and columns of its data."""
+    assert operand.format is not None
+    data, scale, group_scale = operand.data, operand.scale, operand.group_scale
+    if scale is not None:
+        scale = gather(scale, (split[0], () if operand.format.scale_spans_k else split[1]))
+    if group_scale is not None and group_scale.shape[1] > 1:
+        group_scale = gather(group_scale, ((), split[0]))
+    return Operand(gather(data, split), scale, group_scale, operand.format, operand.layout)
+
+
+def _transposed(forward: Operand) -> Operand:
+    scale = None if forward.scale is None else forward.scale.mT
+    return Operand(forward.data.mT, scale, forward.group_scale, forward.format, Layout.MN_MAJOR)
