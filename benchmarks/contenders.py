@@ -116,6 +116,13 @@ def _reusing_layer(*inputs: Any) -> jax.Array:
     return _routed_layer(*arrays, expert_ids, w_quantized=w_quantized)
 
 
+def _bounded_layer(capacity_factor: float | None, *inputs: Any) -> jax.Array:
+    """The layer on a mesh of one device, whose ids may name the experts of others."""
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "experts")
+    parallel = sg.Parallel(experts="experts", capacity_factor=capacity_factor, mesh=mesh)
+    return _routed_layer(*inputs, parallel=parallel)
+
+
 def _tokamax_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
     import tokamax
 
@@ -184,6 +191,12 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         ),
         "bf16": _training_step(functools.partial(_routed_layer, recipe=None), BF16),
         "(gate, up)": _training_step(_routed_layer, FP8_LAYER)._replace(prepare=_with_halves),
+        **{
+            f"capacity {factor}": _training_step(
+                functools.partial(_bounded_layer, factor), FP8_LAYER
+            )
+            for factor in (0.25, None)
+        },
         "SonicMoE": TorchPeer("sonicmoe", "sonic", "layer", BF16),
         "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_layer", BF16),
     },

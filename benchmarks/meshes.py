@@ -133,11 +133,12 @@ def compile_step(layout: Layout) -> jax.stages.Compiled:
 
     results = jax.tree.map(lambda leaf: leaf.sharding, (x, trained))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jax.jit(step, out_shardings=results).lower(ids, x, trained).compile()
+        traced = jax.jit(step, out_shardings=results).trace(ids, x, trained)
+        return traced.lower(lowering_platforms=("cuda",)).compile()
 
 
 def _lines_that_always_run(program: str) -> Iterator[str]:
-    """The instructions of the entry computation and of what it calls, outside any `cond`."""
+    """The instructions of the entry computation and of what it calls, outside any loop."""
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:.+\n)*?)\}", program, re.MULTILINE))
     pending = re.findall(r"^ENTRY %(\S+)", program, re.MULTILINE)
     while pending:
@@ -152,7 +153,7 @@ def bytes_sent(compiled: jax.stages.Compiled, devices: int) -> float:
     for line in _lines_that_always_run(compiled.as_text()):
         for result, kind, is_async in _COLLECTIVE.findall(line):
             arrays = re.findall(r"[a-z]+(\d+)\w*\[([\d,]+)\]", result)
-            if is_async and kind != "all-reduce":  # then the operands come first
+            if is_async and (kind != "all-reduce" or result.startswith("((")):  # operands first
                 arrays = arrays[len(arrays) // 2 :]
             size = sum(int(bits) / 8 * math.prod(map(int, s.split(","))) for bits, s in arrays)
             # How many parts of the result, each one device's share, a device sends.

@@ -118,11 +118,13 @@ class Sections:
         w, (share,) = whole.workload, self._each(RoutedLayer, [workloads.SHARE])
         layer, mlp = Entry(whole, "blockwise"), Entry(Mlp(w), "blockwise")
         batch = f"moe_mlp under vmap of {workloads.MEMBERS}", Entry(BatchedMlp(w), "blockwise")
+        bounded, unbounded = Entry(share, "capacity 0.25"), Entry(share, "capacity None")
         rows = [
             Row(f"{w.name}, {label}", ours, _flops(whole), {"base": base})
             for label, ours, base in (
                 ("(gate, up) over a joined weight", Entry(whole, "(gate, up)"), layer),
                 ("one device's share of eight over all experts", Entry(share, "blockwise"), layer),
+                ("that share with capacity_factor=0.25 over None", bounded, unbounded),
                 (f"{batch[0]} over unbatched", batch[1], mlp),
                 ("moe_layer over moe_mlp on sorted rows", layer, mlp),
             )

@@ -4,6 +4,8 @@ import functools
 import itertools
 
 import inputs
+import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -16,6 +18,12 @@ from oracle import BF16, E4M3, E5M2, F16, F32
 from quantize_cases import Case
 
 from jax_sgmm import quantize, scaled_grouped_mm
+from jax_sgmm._src import ops
+from jax_sgmm._src.core.dequantization import dequantize
+from jax_sgmm._src.core.recipes import RECIPES
+from jax_sgmm._src.core.specs import DispatchInputs, GemmSpec, QuantizeSpec
+from jax_sgmm._src.layers import exchange
+from jax_sgmm._src.layers.projection import as_rows
 from jax_sgmm.interop import quantize_packed
 
 # Every width of instruction and count of slabs, an empty group, two tiles in a group, dead rows.
@@ -151,6 +159,31 @@ def test_layers(gpu_backend, rng, recipe, dtype, activation, inner, w_in):
     actual = gpu_backend.run(training.layer_step(**options), given, dy, ids, launches=launches)
     expected = training.expected_layer(arrays, dy, ids, **options)
     training.assert_step_within(training.join_halves(actual), expected, 8e-2)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
+@pytest.mark.parametrize(("choices", "width"), [(1, 136), (3, 1040)])
+def test_dispatch_of_fp8_tokens(platform, rng, recipe, choices, width):
+    """It equals the dispatch of their values, whose bytes may differ by a power of two."""
+    x, ids = inputs.varied(rng, (170, width)), rng.integers(-1, 3, (170, choices), np.int32)
+    fmt = RECIPES[recipe].forward.a
+
+    def run(x, ids):
+        routes, bounds = ops.sort_by_expert(ids, 3)
+        tokens = exchange.send(exchange.Exchange(format=fmt), x, None)
+        spec, results = QuantizeSpec(fmt, fmt, define_dead=False), []
+        for source in (tokens, dequantize(tokens, BF16)):
+            rows = as_rows(ops.dispatch(DispatchInputs(source, routes, bounds), spec), spec, bounds)
+            live = (jnp.arange(ids.size) < bounds[-1, 1])[:, None]
+            gram = ops.Gemm(ops.Mode.WGRAD, GemmSpec(F32), None)
+            rowwise = jnp.where(live, dequantize(rows.rowwise, F32), 0)
+            results.append((rowwise, gram(rows.columnwise, rows.columnwise, bounds)))
+        return results
+
+    of_fp8, of_values = platform.run(run, x, ids, launches=["quantize_gathered"])
+    jax.tree.map(assert_equal, of_fp8, of_values)
+    tokens = np.concatenate([np.nonzero(ids == expert)[0] for expert in range(3)])
+    assert_within(of_fp8[0][: len(tokens)], x[tokens], 4e-2)
 
 
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp4"])

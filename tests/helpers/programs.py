@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 
 def run_python(*arguments, **variables):
     """The package under test comes first on the path, so that the source folder cannot hide it."""
-    path = [Path(jax_sgmm.__file__).parents[1], ROOT, os.environ.get("PYTHONPATH", ROOT)]
+    package, helpers = Path(jax_sgmm.__file__).parents[1], Path(__file__).parent
+    path = [package, ROOT, helpers, os.environ.get("PYTHONPATH", ROOT)]
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, path))}
     command = [sys.executable, "-P", *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

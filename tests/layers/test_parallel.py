@@ -2,7 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import socket
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import inputs
 import jax
@@ -15,6 +19,7 @@ from harness import to_host
 from jax.sharding import PartitionSpec as P
 from layouts import WAYS, compile_step, layer_in, routings, specs_of
 from oracle import BF16, F16, F32
+from programs import ROOT, run_python
 from sharded import assert_trees_close, make_mesh, shardings
 from training import assert_step_within, expected_layer, layer_step, split_halves
 
@@ -58,6 +63,8 @@ def test_layouts(cpu, rng, layout, way):
     exchange, factor = EXCHANGES[rng.integers(2)], (0.4, 0.4, None)[rng.integers(3)]
     parallel = dataclasses.replace(LAYOUTS[layout], exchange=exchange, capacity_factor=factor)
     given = split_halves(arrays) if "shard_map" in way or way == "typed" else arrays
+    if (layout, way) == ("fsdp beside the tokens", "typed"):  # too few rows to gather weights for
+        warnings.simplefilter("ignore", SlowPathWarning)
     run = compile_step(way, parallel, MESH, given, dy, recipe=None)
     check_routings(rng, run, arrays, dy, ids, 1e-5)
 
@@ -322,3 +329,12 @@ def test_a_mesh_in_parallel_serves_in_shardings_and_eager_calls(cpu, rng):
     step = jax.jit(layer_step(**options), in_shardings=shardings(mesh, P("a")))
     assert_step_within(to_host(step(arrays, dy, ids)), expected, 1e-5)
     assert_within(np.asarray(moe_layer(expert_ids=ids, **arrays, **options)), expected["y"], 1e-5)
+
+
+def test_two_processes(cpu):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = ROOT / "tests/helpers/one_of_two_processes.py"
+    run = functools.partial(run_python, program, str(port), JAX_PLATFORMS="cpu")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, "01"))

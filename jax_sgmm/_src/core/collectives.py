@@ -63,8 +63,8 @@ def all_gather(array: jax.Array, axes: Axes, axis: int = 0, *, like: jax.Array) 
     """`array` whole along `axis`. It varies over one of `axes` only if `like` does."""
     invariant = _invariant(axes, like)
     for is_invariant, run in itertools.groupby(reversed(axes), invariant.__contains__):
-        options = {"axis": axis, "tiled": True, "to": "invarying" if is_invariant else "varying"}
-        gather = functools.partial(lax.all_gather, axis_name=tuple(run)[::-1], **options)
+        names, to = tuple(run)[::-1], "invarying" if is_invariant else "varying"
+        gather = functools.partial(lax.all_gather, axis_name=names, axis=axis, tiled=True, to=to)
         array = _move(gather, array)
     return array
 

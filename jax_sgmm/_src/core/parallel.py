@@ -96,7 +96,7 @@ def _checked_factor(factor: Any) -> float | None:
     problem = f"Parallel's capacity_factor must be a positive number or None, but was {factor!r}"
     if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
         raise TypeError(problem)
-    if not factor > 0:
+    if not float(factor) > 0:
         raise ValueError(problem)
     return None if math.isinf(factor) else float(factor)
 

@@ -68,8 +68,8 @@ def named_layout(parallel: Parallel, arrays: object) -> MeshLayout:
     """What `parallel` alone says, without the weights' axes. Its mesh may be empty."""
     mesh, named = meshes.mesh_of(arrays), named_axes(parallel)
     manual = bool(mesh.manual_axes) or any(map(collectives.is_bound, sum(named.values(), ())))
-    mesh = mesh if parallel.mesh is None or manual else parallel.mesh
-    return MeshLayout(mesh, token_entries(parallel), named["experts"], named["width"], (), manual)
+    used = mesh if parallel.mesh is None or manual else parallel.mesh
+    return MeshLayout(used, token_entries(parallel), named["experts"], named["width"], (), manual)
 
 
 def _typed_axes(weights: Weights) -> tuple[Axes, ...]:
@@ -132,12 +132,13 @@ def cuts_blocks(
 ) -> bool:
     """Whether splitting K and N, or each of N's `halves`, cuts a block of a quantized weight."""
     k, n = weights.shape[1], weights.shape[2] // halves
-    shard = (k // layout.shard_count(split[0]), n // layout.shard_count(split[1]))
+    k, n = k // layout.shard_count(split[0]), n // layout.shard_count(split[1])
     return any(
-        operands.cuts_blocks(operand.format, shard[::order], split[::order])
+        operands.cuts_blocks(operand.format, (n, k), split[::-1])
+        if operand.layout is Layout.K_MAJOR
+        else operands.cuts_blocks(operand.format, (k, n), split)
         for operand in (weights.forward, weights.dgrad)
         if operand is not None and operand.format is not None
-        for order in [-1 if operand.layout is Layout.K_MAJOR else 1]
     )
 
 

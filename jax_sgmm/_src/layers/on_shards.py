@@ -59,7 +59,7 @@ def _spec(*entries: Axes, reduced: frozenset = frozenset()) -> PartitionSpec:
 
 
 def _specs_of_weights(layout: MeshLayout, weights: Weights, axes: WeightAxes) -> Any:
-    def trainable(array: jax.Array | None, *split: Axes) -> PartitionSpec | None:
+    def trainable(array: jax.Array | None, *split: Axes) -> Any:
         """A weight that is `reduced` over the tokens' axes gets a gradient with no all-reduce."""
         if array is None:
             return None
@@ -82,13 +82,10 @@ def _specs_of_weights(layout: MeshLayout, weights: Weights, axes: WeightAxes) ->
             specs["group_scale"] = _spec(layout.experts * (count > 1), rows * (per_row > 1))
         return dataclasses.replace(operand, **specs)
 
-    specs: Any = (
-        trainable(weights.master, *axes.split),
-        trainable(weights.bias, axes.width[1]),
-        quantized(weights.forward),
-        quantized(weights.dgrad),
+    master, bias = trainable(weights.master, *axes.split), trainable(weights.bias, axes.width[1])
+    return Weights(
+        master, bias, quantized(weights.forward), quantized(weights.dgrad), weights.frozen
     )
-    return Weights(*specs, weights.frozen)
 
 
 def _pair_halves(layout: MeshLayout, weights: Weights) -> Weights:
@@ -111,8 +108,9 @@ def _pair_halves(layout: MeshLayout, weights: Weights) -> Weights:
         if operand is None:
             return None
         axis = 1 if operand.layout is Layout.K_MAJOR else 2
-        leaves: Any = [reorder(operand.data, axis), reorder(operand.scale, axis)]
-        return Operand(*leaves, reorder(operand.group_scale, 1), operand.format, operand.layout)
+        data, scale = reorder(operand.data, axis), reorder(operand.scale, axis)
+        assert data is not None
+        return Operand(data, scale, reorder(operand.group_scale, 1), operand.format, operand.layout)
 
     operands = reorder_operand(weights.forward), reorder_operand(weights.dgrad)
     return Weights(reorder(weights.master, 2), reorder(weights.bias, 1), *operands, weights.frozen)

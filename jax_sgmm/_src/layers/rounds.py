@@ -34,33 +34,63 @@ def sum_of_rounds(
 
 @custom_vmap
 def _largest_in_batch(count: jax.Array) -> jax.Array:
-    """One count for a whole `vmap`, in which a `cond` would otherwise run both its branches."""
+    """One count for a whole `vmap`, whose loops would otherwise run in every call."""
     return count
 
 
 _largest_in_batch.def_vmap(lambda _, __, counts: (_largest_in_batch(counts.max(initial=0)), False))
 
 
-def _plus_later_rounds(
-    first: Tree, term: Callable[[jax.Array], Tree], count: jax.Array, limit: int
-) -> Tree:
-    """`first` plus each later `term`, added in float32.
+def _plus_term(term: Callable, inputs: Any, index: jax.Array, total: Tree) -> Tree:
+    return jax.tree.map(lambda wide, part: wide + upcast(part), total, term(inputs, index))
 
-    It is no `while`, which has no second derivative. The host waits at each `cond`, so one of them
-    guards all the others.
+
+def _in_dtypes_of(first: Tree, total: Tree) -> Tree:
+    return jax.tree.map(lambda narrow, wide: wide.astype(narrow.dtype), first, total)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _plus_later_rounds(
+    term: Callable, limit: int, count: jax.Array, first: Any, inputs: Any
+) -> Any:
+    """`first` plus `term(inputs, r)` for each later round r, added in float32.
+
+    The outer loop runs once or never. Unlike a `cond`, it then does not copy `first`.
     """
 
-    def add(total: Any, index: jax.Array) -> tuple[Any, None]:
-        def plus_term(total: Any) -> Any:
-            return jax.tree.map(lambda a, b: a + upcast(b), total, term(index))
+    def overflow(state: Any) -> Any:
+        add = functools.partial(_plus_term, term, inputs)
+        total = lax.fori_loop(jnp.int32(1), count, add, jax.tree.map(upcast, state[1]))
+        return jnp.zeros_like(state[0]), _in_dtypes_of(first, total)
 
-        return lax.cond(index < count, plus_term, lambda total: total, total), None
+    return lax.while_loop(lambda state: state[0], overflow, (count > 1, first))[1]
 
-    def overflow(first: Any) -> Any:
-        total, _ = lax.scan(add, jax.tree.map(upcast, first), jnp.arange(1, limit, dtype=jnp.int32))
-        return jax.tree.map(lambda wide, narrow: wide.astype(narrow.dtype), total, first)
 
-    return lax.cond(count > 1, overflow, lambda first: first, first)
+def _as_scan(term: Callable, limit: int, count: jax.Array, first: Tree, inputs: Any) -> Tree:
+    """The same sum in a form that JAX can transpose, for a second derivative."""
+
+    def step(total: Any, index: jax.Array) -> tuple[Any, None]:
+        add = functools.partial(_plus_term, term, inputs, index)
+        return lax.cond(index < count, add, lambda total: total, total), None
+
+    total, _ = lax.scan(step, jax.tree.map(upcast, first), jnp.arange(1, limit, dtype=jnp.int32))
+    return _in_dtypes_of(first, total)
+
+
+def _later_rounds_jvp(term: Callable, limit: int, primals: Any, tangents: Any) -> Any:
+    tree: Any
+    leaves, tree = jax.tree.flatten(primals)
+    dots = enumerate(tree.flatten_up_to(tangents))
+    moving = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
+
+    def run(moved: dict[int, jax.Array]) -> Any:
+        arrays = tree.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return _as_scan(term, limit, *arrays)
+
+    return jax.jvp(run, ({i: leaves[i] for i in moving},), (moving,))
+
+
+_plus_later_rounds.defjvp(_later_rounds_jvp, symbolic_zeros=True)
 
 
 def _round(jaxpr: Jaxpr, arrays: list[jax.Array], index: Any) -> jax.Array:
@@ -78,16 +108,16 @@ def _round_with_vjp(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _sum(jaxpr: Jaxpr, limit: int, count: jax.Array, arrays: list[jax.Array]) -> jax.Array:
-    term = functools.partial(_round, jaxpr, arrays)
-    return _plus_later_rounds(term(0), term, count, limit)
+    term = functools.partial(_round, jaxpr)
+    return _plus_later_rounds(term, limit, count, term(arrays, 0), arrays)
 
 
 def _sum_forward(jaxpr: Jaxpr, limit: int, count: Any, primals: Any) -> tuple[jax.Array, Any]:
     arrays = [primal.value for primal in primals]
     moving = tuple(i for i, primal in enumerate(primals) if primal.perturbed)
     first, backward = _round_with_vjp(jaxpr, arrays, moving, 0)
-    term = functools.partial(_round, jaxpr, arrays)
-    return _plus_later_rounds(first, term, count.value, limit), (count.value, arrays, backward)
+    y = _plus_later_rounds(functools.partial(_round, jaxpr), limit, count.value, first, arrays)
+    return y, (count.value, arrays, backward)
 
 
 def _sum_backward(jaxpr: Jaxpr, limit: int, residuals: Any, dy: Any) -> tuple[None, Any]:
@@ -96,10 +126,13 @@ def _sum_backward(jaxpr: Jaxpr, limit: int, residuals: Any, dy: Any) -> tuple[No
         return None, [None] * len(arrays)
     (first,) = backward(dy)
 
-    def term(index: jax.Array) -> dict[int, jax.Array]:
-        return _round_with_vjp(jaxpr, arrays, tuple(first), index)[1](dy)[0]
+    moving = tuple(first)
 
-    gradients = _plus_later_rounds(first, term, count, limit)
+    def term(inputs: Any, index: jax.Array) -> dict[int, jax.Array]:
+        arrays, dy = inputs
+        return _round_with_vjp(jaxpr, arrays, moving, index)[1](dy)[0]
+
+    gradients = _plus_later_rounds(term, limit, count, first, (arrays, dy))
     return None, [gradients.get(i) for i in range(len(arrays))]
 
 

@@ -39,7 +39,8 @@ def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
         "weights": None if gates is None else at_rows(gates, routes).astype(F32),
     }
     if isinstance(x, Operand) and gates is None and _keeps_format(x, spec):
-        x, gather["x_scale"] = x.data, x.scale
+        gather["x_scale"] = x.scale
+        x = x.data
     elif isinstance(x, Operand):
         x = dequantize(x, BF16)
     return launch_quantize(QuantizeInputs(x, bounds=bounds), spec, gather)

@@ -1,0 +1,99 @@
+"""A layout that cannot work is refused, with the name of its field."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+from oracle import F32
+from sharded import make_mesh
+
+from jax_sgmm import Parallel, moe_layer, quantize
+
+pytestmark = pytest.mark.usefixtures("cpu")
+
+ARRAYS = {
+    "x": np.ones((6, 6), F32),
+    "expert_ids": np.zeros((6, 2), np.int32),
+    "gates": np.ones((6, 2), F32),
+    "w_in": np.ones((6, 6, 12), F32),
+    "w_out": np.ones((6, 6, 6), F32),
+}
+
+
+def test_it_is_a_value():
+    one, other = Parallel(tokens="a", experts=["a"]), Parallel(tokens=("a",), experts="a")
+    assert one == other == pickle.loads(pickle.dumps(one))
+    assert hash(one) == hash(other)
+    with pytest.raises(AttributeError):
+        one.tokens = "b"
+
+
+@pytest.mark.parametrize(
+    ("fields", "error", "words"),
+    [
+        ({"tokens": ("a", "a")}, ValueError, "tokens.*'a' twice"),
+        ({"tokens": P("a", ("b", "a"))}, ValueError, "tokens.*'a' twice"),
+        ({"experts": "a", "fsdp": ("b", "a")}, ValueError, "experts and fsdp.*'a'"),
+        ({"width": P("a")}, TypeError, "width"),
+        ({"exchange": "ring"}, ValueError, "exchange.*'ring'"),
+        ({"capacity_factor": 0}, ValueError, "capacity_factor"),
+        ({"capacity_factor": float("nan")}, ValueError, "capacity_factor"),
+        ({"capacity_factor": "2"}, TypeError, "capacity_factor"),
+        ({"mesh": "a"}, TypeError, "mesh"),
+    ],
+)
+def test_fields(fields, error, words):
+    with pytest.raises(error, match=words):
+        Parallel(**fields)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("field", ["tokens", "experts", "width", "fsdp"])
+def test_axes_must_exist_and_divide(kind, field):
+    with jax.set_mesh(make_mesh(kind, a=4)):
+        with pytest.raises(ValueError, match=f"parallel's {field}.*4 devices.*divide 6"):
+            moe_layer(**ARRAYS, parallel=Parallel(**{field: "a"}))
+        with pytest.raises(ValueError, match=f"parallel's {field}.*'b'.*only"):
+            moe_layer(**ARRAYS, parallel=Parallel(**{field: "b"}))
+
+
+def test_a_mesh_out_of_sight_names_both_remedies():
+    with pytest.raises(ValueError, match=r"jax\.set_mesh.*Parallel\(mesh="):
+        moe_layer(**ARRAYS, parallel=Parallel(tokens="a"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (lambda: {"parallel": Parallel(tokens=P(None, "a"))}, "tokens.*leading"),
+        (lambda: {"parallel": Parallel(), "axis_name": "a"}, "axis_name and parallel"),
+        (lambda: {"parallel": Parallel(mesh=make_mesh("auto", b=2))}, "mesh.*one mesh"),
+        (
+            lambda: {"parallel": Parallel(width="a"), "activation": lambda rows: rows[:, :6]},
+            "width.*activation",
+        ),
+        (
+            lambda: {"parallel": Parallel(width="a"), "w_out": quantize(ARRAYS["w_out"], axis=1)},
+            "width.*blocks",
+        ),
+    ],
+)
+def test_under_jit(options, words):
+    arguments = ARRAYS | options()
+    with jax.set_mesh(make_mesh("auto", a=2)), pytest.raises(ValueError, match=words):
+        moe_layer(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "words"),
+    [(Parallel(width="a"), r"width.*\(gate, up\)"), (Parallel(tokens="b"), "tokens.*axis_names")],
+)
+def test_inside_shard_map(parallel, words):
+    def layer(arrays):
+        return moe_layer(**arrays, parallel=parallel)
+
+    mapped = jax.shard_map(layer, in_specs=P(), out_specs=P(), axis_names={"a"})
+    with jax.set_mesh(make_mesh("auto", a=2, b=2)), pytest.raises(ValueError, match=words):
+        jax.eval_shape(mapped, ARRAYS)
