@@ -138,12 +138,13 @@ def compile_step(layout: Layout) -> jax.stages.Compiled:
 
 
 def _lines_that_always_run(program: str) -> Iterator[str]:
-    """The instructions of the entry computation and of what it calls, outside any loop."""
+    """The instructions that run when all rows fit: no loop's, and the first branch of a `cond`."""
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:.+\n)*?)\}", program, re.MULTILINE))
     pending = re.findall(r"^ENTRY %(\S+)", program, re.MULTILINE)
     while pending:
         for line in bodies[pending.pop()].splitlines():
             pending += re.findall(r"-start\(.*calls=%([\w.-]+)", line)
+            pending += re.findall(r"(?:false_computation=|branch_computations=\{)%([\w.-]+)", line)
             yield line
 
 

@@ -1,12 +1,15 @@
 """A sum of rounds, of which only the first one is sure to run.
 
-The first round is differentiated as any function is. Later ones save nothing and are recomputed in
-the backward pass, so they cost time and not memory.
+The first round is differentiated as any function is. Later ones save nothing: if there are any, the
+backward pass recomputes each round, so they cost time and not memory.
+
+The host waits for the GPU at each loop and `cond`. So the backward pass has its only one at its
+start, after which the host can run ahead again.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,56 +44,63 @@ def _largest_in_batch(count: jax.Array) -> jax.Array:
 _largest_in_batch.def_vmap(lambda _, __, counts: (_largest_in_batch(counts.max(initial=0)), False))
 
 
-def _plus_term(term: Callable, inputs: Any, index: jax.Array, total: Tree) -> Tree:
-    return jax.tree.map(lambda wide, part: wide + upcast(part), total, term(inputs, index))
+class _Terms(NamedTuple):
+    """`function(inputs, r)` for the rounds r from `start` on, and below `limit` at most."""
+
+    function: Callable
+    start: int
+    limit: int
+
+    def add(self, inputs: Any, index: jax.Array, total: Tree) -> Tree:
+        parts = self.function(inputs, index)
+        return jax.tree.map(lambda wide, part: wide + upcast(part), total, parts)
 
 
 def _in_dtypes_of(first: Tree, total: Tree) -> Tree:
     return jax.tree.map(lambda narrow, wide: wide.astype(narrow.dtype), first, total)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _plus_later_rounds(
-    term: Callable, limit: int, count: jax.Array, first: Any, inputs: Any
-) -> Any:
-    """`first` plus `term(inputs, r)` for each later round r, added in float32.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _plus_rounds(terms: _Terms, count: jax.Array, first: Any, inputs: Any) -> tuple[jax.Array, Any]:
+    """How many rounds are done, and `first` plus the `terms` below `count`, added in float32.
 
     The outer loop runs once or never. Unlike a `cond`, it then does not copy `first`.
     """
 
     def overflow(state: Any) -> Any:
-        add = functools.partial(_plus_term, term, inputs)
-        total = lax.fori_loop(jnp.int32(1), count, add, jax.tree.map(upcast, state[1]))
-        return jnp.zeros_like(state[0]), _in_dtypes_of(first, total)
+        add = functools.partial(terms.add, inputs)
+        total = lax.fori_loop(state[0], count, add, jax.tree.map(upcast, state[1]))
+        return count, _in_dtypes_of(first, total)
 
-    return lax.while_loop(lambda state: state[0], overflow, (count > 1, first))[1]
+    start = jnp.full_like(count, terms.start)
+    return lax.while_loop(lambda state: state[0] < count, overflow, (start, first))
 
 
-def _as_scan(term: Callable, limit: int, count: jax.Array, first: Tree, inputs: Any) -> Tree:
-    """The same sum in a form that JAX can transpose, for a second derivative."""
+def _as_scan(terms: _Terms, count: jax.Array, first: Any, inputs: Any) -> tuple[jax.Array, Any]:
+    """The same in a form that JAX can transpose, for a second derivative."""
 
     def step(total: Any, index: jax.Array) -> tuple[Any, None]:
-        add = functools.partial(_plus_term, term, inputs, index)
+        add = functools.partial(terms.add, inputs, index)
         return lax.cond(index < count, add, lambda total: total, total), None
 
-    total, _ = lax.scan(step, jax.tree.map(upcast, first), jnp.arange(1, limit, dtype=jnp.int32))
-    return _in_dtypes_of(first, total)
+    indices = jnp.arange(terms.start, terms.limit, dtype=jnp.int32)
+    total, _ = lax.scan(step, jax.tree.map(upcast, first), indices)
+    return jnp.maximum(count, terms.start), _in_dtypes_of(first, total)
 
 
-def _later_rounds_jvp(term: Callable, limit: int, primals: Any, tangents: Any) -> Any:
+def _plus_rounds_jvp(terms: _Terms, primals: Any, tangents: Any) -> Any:
     tree: Any
     leaves, tree = jax.tree.flatten(primals)
     dots = enumerate(tree.flatten_up_to(tangents))
     moving = {i: dot for i, dot in dots if not isinstance(dot, SymbolicZero)}
 
     def run(moved: dict[int, jax.Array]) -> Any:
-        arrays = tree.unflatten([moved.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return _as_scan(term, limit, *arrays)
+        return _as_scan(terms, *tree.unflatten([moved.get(*pair) for pair in enumerate(leaves)]))
 
     return jax.jvp(run, ({i: leaves[i] for i in moving},), (moving,))
 
 
-_plus_later_rounds.defjvp(_later_rounds_jvp, symbolic_zeros=True)
+_plus_rounds.defjvp(_plus_rounds_jvp, symbolic_zeros=True)
 
 
 def _round(jaxpr: Jaxpr, arrays: list[jax.Array], index: Any) -> jax.Array:
@@ -98,41 +108,45 @@ def _round(jaxpr: Jaxpr, arrays: list[jax.Array], index: Any) -> jax.Array:
 
 
 def _round_with_vjp(
-    jaxpr: Jaxpr, arrays: list[jax.Array], moving: tuple[int, ...], index: Any
+    jaxpr: Jaxpr, arrays: list[jax.Array], moving: dict[int, None], index: Any
 ) -> tuple[jax.Array, Callable]:
     def run(moved: dict[int, jax.Array]) -> jax.Array:
-        return _round(jaxpr, [moved.get(i, array) for i, array in enumerate(arrays)], index)
+        return _round(jaxpr, [moved.get(*pair) for pair in enumerate(arrays)], index)
 
     return jax.vjp(run, {i: arrays[i] for i in moving})
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _sum(jaxpr: Jaxpr, limit: int, count: jax.Array, arrays: list[jax.Array]) -> jax.Array:
-    term = functools.partial(_round, jaxpr)
-    return _plus_later_rounds(term, limit, count, term(arrays, 0), arrays)
+    later = _Terms(functools.partial(_round, jaxpr), 1, limit)
+    return _plus_rounds(later, count, _round(jaxpr, arrays, 0), arrays)[1]
 
 
 def _sum_forward(jaxpr: Jaxpr, limit: int, count: Any, primals: Any) -> tuple[jax.Array, Any]:
     arrays = [primal.value for primal in primals]
-    moving = tuple(i for i, primal in enumerate(primals) if primal.perturbed)
+    moving = {i: None for i, primal in enumerate(primals) if primal.perturbed}
     first, backward = _round_with_vjp(jaxpr, arrays, moving, 0)
-    y = _plus_later_rounds(functools.partial(_round, jaxpr), limit, count.value, first, arrays)
-    return y, (count.value, arrays, backward)
+    later = _Terms(functools.partial(_round, jaxpr), 1, limit)
+    done, y = _plus_rounds(later, count.value, first, arrays)
+    return y, (done, arrays, moving, backward)
 
 
 def _sum_backward(jaxpr: Jaxpr, limit: int, residuals: Any, dy: Any) -> tuple[None, Any]:
-    count, arrays, backward = residuals
+    count, arrays, moving, backward = residuals
     if isinstance(dy, SymbolicZero):
         return None, [None] * len(arrays)
-    (first,) = backward(dy)
 
-    moving = tuple(first)
-
-    def term(inputs: Any, index: jax.Array) -> dict[int, jax.Array]:
+    def of_round(inputs: Any, index: jax.Array) -> dict[int, jax.Array]:
         arrays, dy = inputs
         return _round_with_vjp(jaxpr, arrays, moving, index)[1](dy)[0]
 
-    gradients = _plus_later_rounds(term, limit, count, first, (arrays, dy))
+    def recomputed() -> dict[int, jax.Array]:
+        primals = {i: arrays[i] for i in moving}
+        zeros = {i: jnp.zeros_like(upcast(array)) for i, array in primals.items()}
+        _, total = _plus_rounds(_Terms(of_round, 0, limit), count, zeros, (arrays, dy))
+        return _in_dtypes_of(primals, total)
+
+    gradients = lax.cond(count > 1, recomputed, lambda: backward(dy)[0])
     return None, [gradients.get(i) for i in range(len(arrays))]
 
 

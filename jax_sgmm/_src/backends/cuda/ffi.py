@@ -2,6 +2,7 @@
 
 import collections
 import importlib
+import re
 from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
@@ -53,8 +54,14 @@ def _local_gpus() -> list[Any]:
 
 
 def target_capability() -> int | None:
-    """The compute capability of this process's GPUs, or None with none present or unlike ones."""
+    """The compute capability of this process's GPUs, or None with none present or unlike ones.
+
+    Ahead of time, a mesh of a topology's devices may name Hopper instead.
+    """
     capabilities = set(map(capability_of, _local_gpus()))
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if not capabilities and device and re.search(r"\bG?H[128]00\b", device.device_kind):
+        return HOPPER
     return capabilities.pop() if len(capabilities) == 1 else None
 
 
