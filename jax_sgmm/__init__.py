@@ -14,6 +14,7 @@ from jax_sgmm._src.backends import FallbackWarning
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core.activations import ClampedSwiGLU
 from jax_sgmm._src.core.parallel import Parallel
+from jax_sgmm._src.core.recipes import Recipe
 from jax_sgmm._src.transforms.slow_path import SlowPathWarning
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "FallbackWarning",
     "Parallel",
     "Quantized",
+    "Recipe",
     "SlowPathWarning",
     "__version__",
     "grouped_dense",

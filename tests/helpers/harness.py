@@ -90,8 +90,8 @@ class Backend:
         return jax.tree.map(np.array, jax.device_get(compiled(*args)))
 
     @contextlib.contextmanager
-    def launching(self, *kernels):
-        """On a GPU, require that the block launches these kernels and waits for them.
+    def launching(self, *kernels, never=()):
+        """On a GPU, require that the block launches and awaits `kernels`, and none of `never`.
 
         "product" stands for any GEMM kernel. On the portable backend, so do Hopper's names.
         """
@@ -101,6 +101,7 @@ class Backend:
         before = collections.Counter(cuda.launch_counts())
         yield
         launched = set(collections.Counter(cuda.launch_counts()) - before)
+        assert launched.isdisjoint(never)
         if self.name == "portable":
             assert launched.isdisjoint(HOPPER_KERNELS)
         for kernel in kernels:

@@ -210,8 +210,10 @@ def rounded(values, dtype):
 def dense(x, w, spans, *, bias=None, activation=None, recipe=None, frozen=False):
     """`activation(x @ w[g] + bias[g])`, and a function from `dy` to the gradients, by name.
 
-    A `frozen` weight is the value of one that is already quantized, and is used as it is.
+    A `frozen` weight is the value of one that is already quantized, and is used as it is. A tuple
+    has a recipe for each of forward, dgrad and wgrad.
     """
+    recipe, dgrad, wgrad = recipe if isinstance(recipe, tuple) else (recipe,) * 3
     tokens, weights = value_format(recipe), value_format(None if frozen else recipe, stack=True)
     z = np.zeros((len(x), w.shape[2]))
     for g, rows in enumerate(spans):
@@ -220,14 +222,14 @@ def dense(x, w, spans, *, bias=None, activation=None, recipe=None, frozen=False)
     z = z if activation is None else rounded(z, x.dtype)
 
     def backward(dy):
-        tokens, gradients = value_format(backward_recipe(recipe)), gradient_format(recipe)
-        weights = value_format(None if frozen else backward_recipe(recipe), stack=True)
+        tokens, gradients = value_format(backward_recipe(wgrad)), gradient_format(wgrad)
+        weights = value_format(None if frozen else backward_recipe(dgrad), stack=True)
         dx, dw, dbias = np.zeros(x.shape), np.zeros(w.shape), np.zeros((len(w), w.shape[2]))
         for g, rows in enumerate(spans):
             dz = activation_gradient(activation, z[rows], dy[rows])
             dbias[g] = dz.sum(axis=0)
             dz = dz if activation is None else rounded(dz, x.dtype)
-            dx[rows] = seen_along(1, dz, gradients) @ seen_along(1, w[g], weights).T
+            dx[rows] = seen_along(1, dz, gradient_format(dgrad)) @ seen_along(1, w[g], weights).T
             dw[g] = seen_along(0, x[rows], tokens).T @ seen_along(0, dz, gradients)
         return {"x": dx, "w": dw, "bias": dbias}
 

@@ -18,7 +18,7 @@ from jax_sgmm._src.api.types import (
 from jax_sgmm._src.api.weights import Names, check_stage
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.groups import Integers
-from jax_sgmm._src.core.recipes import RecipeName, TrainingFormats, float_dtypes, optional_formats
+from jax_sgmm._src.core.recipes import RecipeLike, TrainingFormats, float_dtypes, optional_formats
 from jax_sgmm._src.layers.dense import run_dense
 from jax_sgmm._src.layers.projection import Layer
 from jax_sgmm._src.layers.row_function import RowFunction
@@ -32,7 +32,7 @@ def grouped_dense(
     *,
     bias: Biases | None = None,
     activation: LayerActivation | None = None,
-    recipe: RecipeName | None = "blockwise",
+    recipe: RecipeLike = "blockwise",
     group_offset: Integers | None = None,
     w_quantized: QuantizedWeights | None = None,
 ) -> jax.Array:
@@ -44,7 +44,7 @@ def grouped_dense(
         group_sizes: How many rows each group owns.
         bias: `[G, N]`, or a tuple if `w` is one.
         activation: A gated one halves N, unless `w` is a tuple. For a function, see `moe_mlp`.
-        recipe: How to quantize the operands of the three GEMMs, or None not to.
+        recipe: How to quantize the operands of the three GEMMs: a name, a `Recipe` or None.
         group_offset: The group that `w[0]` serves, if `group_sizes` covers more than `w`.
         w_quantized: `quantize_weights(w, recipe)`, to save quantizing `w` again.
 
@@ -76,7 +76,7 @@ def moe_mlp(
     b_in: Biases | None = None,
     b_out: Bias | None = None,
     activation: LayerActivation | None = "swiglu",
-    recipe: RecipeName | None = "blockwise",
+    recipe: RecipeLike = "blockwise",
     group_offset: Integers | None = None,
     w_quantized: MlpQuantizedWeights | None = None,
 ) -> jax.Array:
@@ -94,7 +94,7 @@ def moe_mlp(
         b_out: The bias of `w_out`.
         activation: Applied between the two GEMMs. It may be a function from rows `[M, C]` to rows
             `[M, D]` that treats each row alone, and gets `(gate, up)` joined. XLA runs that.
-        recipe: How to quantize the operands of the six GEMMs, or None not to.
+        recipe: How to quantize the operands of the six GEMMs: a name, a `Recipe` or None.
         group_offset: The group that the first expert serves, if `group_sizes` covers more.
         w_quantized: The results of `quantize_weights` for `w_in` and for `w_out`, as a tuple.
 
@@ -114,7 +114,7 @@ def moe_mlp(
     return run_dense(layer, function, tokens, stages, sizes, offset)
 
 
-def check_tokens(x: ArrayLike, recipe: RecipeName | None) -> tuple[TrainingFormats | None, Any]:
+def check_tokens(x: ArrayLike, recipe: RecipeLike) -> tuple[TrainingFormats | None, Any]:
     """The formats of `recipe`, and `x` as an array that they apply to."""
     formats = optional_formats(recipe)
     x = checks.typed_array("x", x, float_dtypes(formats))

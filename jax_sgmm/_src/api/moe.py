@@ -19,7 +19,7 @@ from jax_sgmm._src.api.types import (
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.parallel import Parallel
-from jax_sgmm._src.core.recipes import RecipeName, float_dtypes, optional_formats
+from jax_sgmm._src.core.recipes import RecipeLike, float_dtypes, optional_formats
 from jax_sgmm._src.layers.moe import LARGEST_ID, run_moe
 from jax_sgmm._src.layers.moe_shard import Tokens
 
@@ -34,7 +34,7 @@ def moe_layer(
     b_in: Biases | None = None,
     b_out: Bias | None = None,
     activation: LayerActivation | None = "swiglu",
-    recipe: RecipeName | None = "blockwise",
+    recipe: RecipeLike = "blockwise",
     axis_name: Hashable | None = None,
     w_quantized: MlpQuantizedWeights | None = None,
     parallel: Parallel | None = None,

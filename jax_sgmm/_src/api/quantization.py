@@ -20,7 +20,7 @@ from jax_sgmm._src.core.activations import (
 from jax_sgmm._src.core.checks import Box
 from jax_sgmm._src.core.formats import FP8, Block, Format
 from jax_sgmm._src.core.groups import Integers
-from jax_sgmm._src.core.recipes import FormatPair, RecipeName, find_recipe
+from jax_sgmm._src.core.recipes import FormatPair, Recipe, RecipeName, find_recipe, optional_formats
 from jax_sgmm._src.core.specs import QuantizeSpec
 from jax_sgmm._src.layers.quantization import run_quantize
 
@@ -204,23 +204,24 @@ def quantize_grad(
 
 
 @overload
-def quantize_weights(w: ArrayLike | Box, recipe: RecipeName = ...) -> WeightPair: ...
+def quantize_weights(w: ArrayLike | Box, recipe: RecipeName | Recipe = ...) -> WeightPair: ...
 
 
 @overload
 def quantize_weights(
-    w: Sequence[ArrayLike | Box], recipe: RecipeName = ...
+    w: Sequence[ArrayLike | Box], recipe: RecipeName | Recipe = ...
 ) -> tuple[WeightPair, ...]: ...
 
 
 def quantize_weights(
-    w: ArrayLike | Box | Sequence[ArrayLike | Box], recipe: RecipeName = "blockwise"
+    w: ArrayLike | Box | Sequence[ArrayLike | Box], recipe: RecipeName | Recipe = "blockwise"
 ) -> WeightPair | tuple[WeightPair, ...]:
     """Quantize weights `[G, K, N]` once, to pass to the layers as `w_quantized`.
 
     Returns:
         `(forward, backward)`: the right operands of `x @ w` and of `dy @ w.mT`, with no gradient.
-        For a tuple `(gate, up)` of weights, one such pair for each.
+        Each is None where a `Recipe` leaves its GEMM unquantized. For a tuple `(gate, up)` of
+        weights, one such pair for each.
 
     Example:
         >>> import jax.numpy as jnp
@@ -232,13 +233,17 @@ def quantize_weights(
     given = checks.unwrap(w)
     if checks.is_halves(given):
         return tuple(quantize_weights(half, recipe) for half in given)
-    formats, stack = find_recipe(recipe), checks.typed_array("w", given, checks.FLOATS)
+    if not isinstance(recipe, Recipe):
+        find_recipe(recipe)
+    formats, stack = optional_formats(recipe), checks.typed_array("w", given, checks.FLOATS)
     checks.check_rank("w", stack.shape, "[G, K, N]")
-    spec = QuantizeSpec(rowwise=formats.dgrad.b, columnwise=formats.forward.b)
-    (forward, backward), _ = run_quantize(
-        lax.stop_gradient(stack), None, None, spec, (False, True), False
-    )
-    return forward, backward.mT
+    of_forward, of_dgrad = formats.of_weights if formats else (None, None)
+    directions = (False,) * bool(of_forward) + (True,) * bool(of_dgrad)
+    if not directions:
+        return None, None
+    spec = QuantizeSpec(rowwise=of_dgrad, columnwise=of_forward)
+    copies, _ = run_quantize(lax.stop_gradient(stack), None, None, spec, directions, False)
+    return copies[0] if of_forward else None, copies[-1].mT if of_dgrad else None
 
 
 def _check_input(name: str, array: Any, group_sizes: Integers | None) -> tuple[Any, Any]:

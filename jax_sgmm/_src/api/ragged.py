@@ -11,7 +11,7 @@ from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.groups import Integers
-from jax_sgmm._src.core.recipes import RecipeName, float_dtypes, optional_formats
+from jax_sgmm._src.core.recipes import RecipeLike, float_dtypes, optional_formats
 from jax_sgmm._src.core.specs import GemmSpec
 from jax_sgmm._src.layers.ragged import run_ragged_dot
 from jax_sgmm._src.ops import Gemm, Mode
@@ -26,7 +26,7 @@ def ragged_dot(
     group_offset: Integers | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     *,
-    recipe: RecipeName | None = "blockwise",
+    recipe: RecipeLike = "blockwise",
 ) -> jax.Array:
     """`lhs[m] @ rhs[g]` for each row m of each group g, quantizing in every derivative too.
 
@@ -39,7 +39,7 @@ def ragged_dot(
         preferred_element_type: The result's dtype; by default that of `lhs` and `rhs` promoted.
         group_offset: The group that `rhs[0]` serves, if `group_sizes` covers more than `rhs`.
         out_sharding: The result's sharding on Explicit mesh axes.
-        recipe: How to quantize the operands, or None not to.
+        recipe: How to quantize the operands: a name, a `Recipe` or None.
 
     Example:
         >>> import jax.numpy as jnp

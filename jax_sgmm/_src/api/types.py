@@ -16,6 +16,6 @@ Weights = Weight | Sequence[Weight]  # one stack, or (gate, up)
 Bias = ArrayLike | Box
 Biases = Bias | Sequence[Bias]  # one array, or (gate, up)
 
-WeightPair = tuple[Quantized, Quantized]  # from `quantize_weights`: for forward and for dgrad
+WeightPair = tuple[Quantized | None, Quantized | None]  # from `quantize_weights`: forward, dgrad
 QuantizedWeights = WeightPair | Sequence[WeightPair] | Box  # one pair, or those of (gate, up)
 MlpQuantizedWeights = Sequence[QuantizedWeights | None] | Box  # for `w_in` and for `w_out`

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jax_sgmm._src.api.matmul import check_operand
@@ -93,29 +94,34 @@ def _check_branch(
 
 def _check_prepared(
     names: Names, weight: Any, prepared: Any, formats: TrainingFormats | None
-) -> tuple[Quantized, Quantized]:
+) -> tuple[Quantized | None, Quantized | None] | None:
     source = f"quantize_weights({names.weight}, recipe)"
+    of_forward, of_dgrad = formats.of_weights if formats else (None, None)
+    prepared = tuple(map(checks.unwrap, prepared)) if _is_pair(prepared) else prepared
+    if not (of_forward or of_dgrad) and _is_pair(prepared) and not jax.tree.leaves(prepared):
+        return None
     if formats is None or isinstance(weight, Quantized):
         reason = "recipe is None" if formats is None else f"{names.weight} is already Quantized"
         raise ValueError(f"{names.prepared} was given, but {reason}; leave it out")
-    prepared = tuple(map(checks.unwrap, prepared)) if _is_pair(prepared) else prepared
-    if not _is_pair(prepared) or not all(isinstance(one, Quantized) for one in prepared):
+    if not _is_pair(prepared) or not all(isinstance(one, Quantized | None) for one in prepared):
         raise TypeError(f"{names.prepared} must be the pair from {source}, but was {prepared!r}")
     (count, k, n), (forward, backward) = weight.shape, prepared
     if not (
-        structure_of(forward).transposed
-        and _has_format(forward, formats.forward.b, (count, n, k))
-        and _has_format(backward, formats.dgrad.b, (count, k, n))
+        (forward is None or structure_of(forward).transposed)
+        and _has_format(forward, of_forward, (count, n, k))
+        and _has_format(backward, of_dgrad, (count, k, n))
     ):
         raise ValueError(
             f"{names.prepared} is {prepared!r}, which does not go with {names.weight} of shape "
             f"{weight.shape} and recipe {formats.name!r}; make it with {source}"
         )
-    for quantized in prepared:
+    for quantized in filter(None, prepared):
         check_leaves(names.prepared, quantized)
     return forward, backward
 
 
-def _has_format(quantized: Quantized, fmt: Format, stored: tuple[int, ...]) -> bool:
+def _has_format(quantized: Quantized | None, fmt: Format | None, stored: tuple[int, ...]) -> bool:
+    if quantized is None or fmt is None:
+        return quantized is fmt
     data = parts_of(quantized).data
     return (data.shape, data.dtype, quantized.block) == (stored, fmt.element, fmt.block)

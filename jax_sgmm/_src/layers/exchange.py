@@ -31,7 +31,7 @@ def wire_format(formats: TrainingFormats | None) -> Format | None:
 
     With scales that are powers of two, quantizing it again columnwise rounds only tiny elements.
     """
-    if formats is None:
+    if not (formats and formats.forward and formats.dgrad and formats.wgrad):
         return None
     used = {formats.forward.a, formats.dgrad.a, *formats.wgrad}
     return used.pop() if used in ({BLOCKWISE_1X128}, {MXFP8}) else None

@@ -13,7 +13,6 @@ from jax_sgmm._src.core import collectives, meshes, operands
 from jax_sgmm._src.core.formats import E8M0, F32, Format
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import TrainingFormats
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeSpec
 from jax_sgmm._src.layers.layout import WeightAxes
 from jax_sgmm._src.layers.projection import Layer, Weights
@@ -35,15 +34,16 @@ def gather_weights(layer: Layer, weights: Weights, axes: WeightAxes, x: jax.Arra
             stack = collectives.all_gather(stack, names, stack.ndim + axis, like=x)
         return stack
 
-    forward, dgrad, formats = weights.forward, weights.dgrad, layer.formats
-    if forward is None and formats and _holds_whole_blocks(weights, formats, axes):
-        forward, dgrad = _quantize_shard(weights, formats, axes)
-    if forward is not None:
-        forward = _gather_operand(forward, axes.gathered[::-1], gather)
-    if forward is not None and dgrad is not None and formats is not None:
-        one_copy = _transposes_exactly(formats)
-        dgrad = _transposed(forward) if one_copy else _gather_operand(dgrad, axes.gathered, gather)
-        dgrad = checkpoint_name(dgrad, f"{layer.name}_weights")
+    forward, dgrad = weights.forward, weights.dgrad
+    of_forward, of_dgrad = layer.formats.of_weights if layer.formats else (None, None)
+    if forward is None and of_forward and of_dgrad:
+        forward, dgrad = _quantize_shard(weights, of_forward, of_dgrad, axes)
+    forward = forward and _gather_operand(forward, axes.gathered[::-1], gather)
+    if dgrad and forward and _transposes_exactly(of_forward, of_dgrad):
+        dgrad = _transposed(forward)
+    elif dgrad:
+        dgrad = _gather_operand(dgrad, axes.gathered, gather)
+    dgrad = checkpoint_name(dgrad, f"{layer.name}_weights")
     master = weights.master
     master = None if master is None else gather(meshes.vary_together(master), axes.gathered)
     return dataclasses.replace(weights, master=master, forward=forward, dgrad=dgrad)
@@ -54,9 +54,9 @@ def with_common_scales(weights: Weights, axes: WeightAxes) -> Weights:
 
     A user's `shard_map` may have quantized each shard alone. Scales that agree change nothing.
     """
-    if weights.forward is None or not any(axes.gathered):
+    if not any(axes.gathered):
         return weights
-    forward = _with_common_scales(weights.forward, axes.gathered[::-1])
+    forward = weights.forward and _with_common_scales(weights.forward, axes.gathered[::-1])
     dgrad = weights.dgrad and _with_common_scales(weights.dgrad, axes.gathered)
     return dataclasses.replace(weights, forward=forward, dgrad=dgrad)
 
@@ -87,26 +87,21 @@ def _with_common_scales(operand: Operand, split: tuple[Axes, Axes]) -> Operand:
     return Operand(data, scale, group_scale, fmt, operand.layout)
 
 
-def _transposes_exactly(formats: TrainingFormats) -> bool:
+def _transposes_exactly(forward: Format | None, dgrad: Format | None) -> bool:
     """Whether dgrad's copy of a weight is the transpose of the forward copy."""
-    fmt = formats.forward.b
-    return fmt == formats.dgrad.b and (fmt.block is None or fmt.block[0] == fmt.block[1])
-
-
-def _holds_whole_blocks(weights: Weights, formats: TrainingFormats, axes: WeightAxes) -> bool:
-    assert weights.master is not None
-    (_, k, n), (along_k, along_n) = weights.master.shape, axes.gathered
-    return not (
-        operands.cuts_blocks(formats.forward.b, (n, k), (along_n, along_k))
-        or operands.cuts_blocks(formats.dgrad.b, (k, n), (along_k, along_n))
-    )
+    return bool(forward and forward == dgrad and len(set(forward.block or ())) < 2)
 
 
 def _quantize_shard(
-    weights: Weights, formats: TrainingFormats, axes: WeightAxes
-) -> tuple[Operand, Operand]:
-    """The forward and the dgrad operand, with the scales of the whole weight."""
+    weights: Weights, forward: Format, dgrad: Format, axes: WeightAxes
+) -> tuple[Operand | None, Operand | None]:
+    """The two operands with the scales of the whole weight, unless the shard cuts a block."""
     assert weights.master is not None
+    (_, k, n), split = weights.master.shape, axes.gathered
+    if operands.cuts_blocks(forward, (n, k), split[::-1]) or operands.cuts_blocks(
+        dgrad, (k, n), split
+    ):
+        return None, None
     inputs = QuantizeInputs(lax.stop_gradient(weights.master))
 
     def operand(spec: QuantizeSpec, fmt: Format, layout: Layout) -> Operand:
@@ -115,7 +110,6 @@ def _quantize_shard(
         assert parts is not None
         return operands.from_stack(parts, fmt, layout)
 
-    forward, dgrad = formats.forward.b, formats.dgrad.b
     return (
         operand(QuantizeSpec(columnwise=forward), forward, Layout.K_MAJOR),
         operand(QuantizeSpec(dgrad), dgrad, Layout.MN_MAJOR),

@@ -107,26 +107,28 @@ def _weights_of(branch: Branch) -> Weights:
         return Weights(master, bias, as_operand(weight), frozen=True)
     if prepared is None:
         return Weights(weight, bias)
-    forward, dgrad = map(as_operand, lax.stop_gradient(prepared))
-    return Weights(weight, bias, forward, dataclasses.replace(dgrad, layout=Layout.MN_MAJOR))
+    forward, dgrad = (as_operand(one) if one else None for one in lax.stop_gradient(prepared))
+    dgrad = dgrad and dataclasses.replace(dgrad, layout=Layout.MN_MAJOR)
+    return Weights(weight, bias, forward, dgrad)
 
 
 def quantized_weights(layer: Layer, weights: Weights, for_dgrad: bool) -> tuple[Operand, Any]:
     """The right operands of the forward GEMM and, if asked for, of dgrad."""
-    if weights.forward is not None:
+    master, forward, dgrad = weights.master, weights.forward, weights.dgrad
+    if forward or dgrad:
         # A second derivative would not find its way from these operands back to their source.
-        forward, _ = constant((weights.forward, weights.master), NOT_DIFFERENTIABLE)
-        return forward, (weights.dgrad or forward) if for_dgrad else None
-    assert weights.master is not None
-    if (formats := layer.early_formats) is None:
-        plain = Operand(weights.master, layout=Layout.MN_MAJOR)
-        return plain, plain if for_dgrad else None
-    spec = QuantizeSpec(formats.dgrad.b if for_dgrad else None, formats.forward.b)
-    rowwise, columnwise, *_ = ops.quantize(QuantizeInputs(weights.master), spec)
-    assert columnwise is not None
-    dgrad = rowwise and operands.from_stack(rowwise, formats.dgrad.b, Layout.MN_MAJOR)
-    forward = operands.from_stack(columnwise, formats.forward.b)
-    return forward, checkpoint_name(dgrad, f"{layer.name}_weights")
+        (forward, dgrad), _ = constant(((forward, dgrad), master), NOT_DIFFERENTIABLE)
+    elif formats := layer.early_formats:
+        assert master is not None
+        of_forward, of_dgrad = formats.of_weights
+        spec = QuantizeSpec(of_dgrad if for_dgrad else None, of_forward)
+        rowwise, columnwise, *_ = ops.quantize_forms(QuantizeInputs(master), spec)
+        forward = columnwise and of_forward and operands.from_stack(columnwise, of_forward)
+        dgrad = rowwise and of_dgrad and operands.from_stack(rowwise, of_dgrad, Layout.MN_MAJOR)
+        dgrad = checkpoint_name(dgrad, f"{layer.name}_weights")
+    other = forward if weights.frozen or master is None else Operand(master, layout=Layout.MN_MAJOR)
+    assert other is not None
+    return forward or other, (dgrad or other) if for_dgrad else None
 
 
 def forms(
@@ -139,14 +141,16 @@ def forms(
     dbias: bool = False,
 ) -> QuantizeSpec:
     """The spec that gives these forms of a projection's input, or of its result's `gradient`."""
-    if (formats := layer.early_formats) is None:
-        return QuantizeSpec(plain=rowwise or columnwise, dbias=dbias, define_dead=False)
-    _, forward, dgrad, wgrad = formats
+    _, forward, dgrad, wgrad = layer.early_formats or (None,) * 4
+    by_rows = dgrad if gradient else forward
+    of_rows = by_rows.a if rowwise and by_rows else None
+    of_columns = wgrad[gradient] if columnwise and wgrad else None
     return QuantizeSpec(
-        (dgrad if gradient else forward).a if rowwise else None,
-        (wgrad.b if gradient else wgrad.a) if columnwise else None,
+        of_rows,
+        of_columns,
+        plain=(rowwise and not of_rows) or (columnwise and not of_columns),
         dbias=dbias,
-        define_dead=columnwise and runs.count(bounds) > 1,
+        define_dead=bool(of_columns) and runs.count(bounds) > 1,
     )
 
 
@@ -155,13 +159,14 @@ def as_rows(result: QuantizeResult, spec: QuantizeSpec, bounds: jax.Array) -> Ro
     rowwise, columnwise, plain, dbias = result
     if dbias is not None and runs.count(bounds) > 1:
         dbias = dbias.reshape(len(bounds), runs.count(bounds), -1).sum(axis=1)
+    rows = Rows(dbias=dbias)
     if plain is not None:
-        return Rows(Operand(plain), Operand(plain, layout=Layout.MN_MAJOR), dbias)
-    return Rows(
-        rowwise and spec.rowwise and operands.from_rows(rowwise, spec.rowwise, runs.each(bounds)),
-        columnwise and spec.columnwise and operands.from_tiles(columnwise, spec.columnwise),
-        dbias,
-    )
+        rows = Rows(Operand(plain), Operand(plain, layout=Layout.MN_MAJOR), dbias)
+    if rowwise and spec.rowwise:
+        rows = rows._replace(rowwise=operands.from_rows(rowwise, spec.rowwise, runs.each(bounds)))
+    if columnwise and spec.columnwise:
+        rows = rows._replace(columnwise=operands.from_tiles(columnwise, spec.columnwise))
+    return rows
 
 
 def can_join(
@@ -179,7 +184,7 @@ def can_join(
     blockwise = gate.block == (TILE, TILE) and gate.group_scale is None
     return (
         types[0] == types[1]
-        and (blockwise or (gate.is_plain and layer.formats is None))
+        and (blockwise or (gate.is_plain and not (layer.formats and layer.formats.forward)))
         and (layer.formats is None or layer.formats.has_local_scales)
         and columns % TILE == 0
         and rows > _DECODE_ROWS * len(up.data)

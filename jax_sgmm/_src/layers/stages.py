@@ -12,7 +12,7 @@ class Branch(NamedTuple):
 
     weight: jax.Array | Quantized  # [G, K, N]
     bias: jax.Array | None
-    prepared: tuple[Quantized, Quantized] | None  # from quantize_weights
+    prepared: tuple[Quantized | None, Quantized | None] | None  # from quantize_weights
 
 
 Stage = tuple[Branch, ...]  # one GEMM, or the gate and the up GEMM of the same input

@@ -111,13 +111,15 @@ class Gemm(Operation[GemmInputs]):
 
     @property
     def couples_rows(self) -> bool:
-        return self.formats is not None and self._formats().a.has_group_scale
+        pair = self._formats()
+        return pair is not None and pair.a.has_group_scale
 
     def unreduced_axes(self, split: Split) -> frozenset[str]:
         return self.unreduced & frozenset(split.get(self.mode.value, ()))
 
-    def _formats(self) -> FormatPair:
-        assert self.formats is not None
+    def _formats(self) -> FormatPair | None:
+        if self.formats is None:
+            return None
         _, forward, dgrad, wgrad = self.formats
         return {Mode.FORWARD: forward, Mode.DGRAD: dgrad, Mode.WGRAD: wgrad}[self.mode]
 
@@ -199,10 +201,11 @@ class Gemm(Operation[GemmInputs]):
         bounds: jax.Array | None,
     ) -> Operand:
         """Quantize a plain operand along the contracted axis, if the recipe applies to it."""
-        if self.formats is None or not x.is_plain or (side == 1 and self.frozen):
+        pair = self._formats()
+        if pair is None or not x.is_plain or (side == 1 and self.frozen):
             return x
         rows, columns = (label.rstrip("!") for label in labels[-2:])
-        fmt, rowwise = self._formats()[side], columns == self.mode.value
+        fmt, rowwise = pair[side], columns == self.mode.value
         zero_tiles = not rowwise and bounds is not None and runs.count(bounds) > 1
         spec = QuantizeSpec(
             fmt if rowwise else None, None if rowwise else fmt, define_dead=zero_tiles
