@@ -1,0 +1,112 @@
+"""`route` and `balance_loss`, against the routers of public models written out token by token."""
+
+import jax
+import numpy as np
+import pytest
+from checks import assert_equal, assert_within
+from jax.sharding import PartitionSpec as P
+from oracle import BF16, F32, F64
+from routers import MODELS, reference_balance
+from sharded import assert_trees_close, make_mesh, run_sharded
+
+from jax_sgmm import balance_loss, route
+
+EXPERTS = 16
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_each_model(platform, rng, model):
+    options, reference = MODELS[model]
+    logits, bias = rng.normal(0, 2, (3, 20, EXPERTS)).astype(F32), rng.normal(0, 0.3, EXPERTS)
+    options = options | ({"bias": bias} if "groups" in options else {})
+    ids, gates = platform.run(lambda logits: route(logits, 4, **options), logits)
+    assert (ids.dtype, gates.dtype) == (np.int32, F32)
+    for at in np.ndindex(3, 20):
+        expected = reference(logits[at].astype(F64), bias, 4)
+        assert_equal(ids[at], list(expected))
+        assert_within(gates[at], np.array(list(expected.values())), 1e-5)
+
+
+def test_gradients_reach_the_logits_alone(platform, rng):
+    logits, bias = (
+        rng.normal(size=(5, EXPERTS)).astype(F32),
+        rng.normal(0, 0.3, EXPERTS).astype(F32),
+    )
+    (options, reference), weights = MODELS["DeepSeek-V3"], np.arange(1.0, 5.0, dtype=F32)
+
+    def loss(logits, bias):
+        return (route(logits, 4, bias=bias, **options)[1] * weights).sum()
+
+    def exact(logits):
+        return sum(np.dot(list(reference(row, bias, 4).values()), weights) for row in logits)
+
+    (dlogits, dbias), step = (
+        platform.run(jax.grad(loss, (0, 1)), logits, bias),
+        rng.normal(size=logits.shape),
+    )
+    slope = (exact(logits + 1e-7 * step) - exact(logits - 1e-7 * step)) / 2e-7
+    assert (dlogits * step).sum() == pytest.approx(slope, 1e-4)
+    assert_equal(dbias, 0)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_scores_that_underflow_still_normalize(platform, scoring):
+    logits, bias = np.array([[0, -200, -201, -np.inf]], BF16), [0, 9, 8, 0]
+    ids, gates = platform.run(lambda x: route(x, 2, bias=bias, scoring=scoring), logits)
+    assert_equal(ids, [[1, 2]])
+    assert_within(gates, np.array([[np.e, 1]]) / (np.e + 1), 1e-5)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_balance_loss_leaves_out_tokens_without_experts(platform, rng, scoring):
+    logits, ids = rng.normal(size=(40, EXPERTS)).astype(F32), rng.integers(-1, EXPERTS + 1, (40, 3))
+    ids[:7], logits[:7] = [-1, EXPERTS, -5], np.nan
+    step = jax.value_and_grad(lambda *args: balance_loss(*args, scoring=scoring))
+    run = platform.compile(step, logits, ids.astype(np.int32))
+    loss, gradient = run(logits, ids.astype(np.int32))
+    assert loss == pytest.approx(reference_balance(logits, ids, scoring), 1e-5)
+    assert np.isfinite(gradient).all() and gradient[7:].any() and not gradient[:7].any()
+    assert run(logits, np.full(ids.shape, -1, np.int32))[0] == 0
+    even = np.arange(48, dtype=np.uint8).reshape(-1, 3) % EXPERTS
+    assert balance_loss(logits[7:23], even, scoring=scoring) == pytest.approx(1, 1e-5)
+
+
+@pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
+def test_on_a_mesh(cpu, rng, way):
+    def loss(logits, axis_name=None):
+        ids, gates = route(logits, 4, bias=np.arange(EXPERTS) / 99, **MODELS["DeepSeek-V3"][0])
+        return balance_loss(logits, ids, scoring="sigmoid", axis_name=axis_name), gates
+
+    logits, function, spec = rng.normal(size=(8, 4, EXPERTS)).astype(F32), loss, P("a", None, "b")
+    if way == "shard_map":
+        spec = P(("a", "b"))
+        function = jax.shard_map(lambda x: loss(x, ("a", "b")), out_specs=(P(), spec))
+    mesh = make_mesh("auto" if way == "auto" else "explicit", a=2, b=2)
+    actual, _ = run_sharded(jax.value_and_grad(function, has_aux=True), mesh, (spec,), (logits,))
+    assert_trees_close(actual, jax.jit(jax.value_and_grad(loss, has_aux=True))(logits))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"k": 0}, "k must be from 1 to 8"),
+        ({"k": 9}, "k must be from 1 to 8"),
+        ({"k": 2.0}, "k must be a Python or NumPy integer"),
+        ({"scoring": "tanh"}, "scoring"),
+        ({"bias": np.zeros(7)}, r"bias must have shape \(8,\)"),
+        ({"groups": 4}, "top_groups"),
+        ({"groups": 3, "top_groups": 1}, "groups must divide"),
+        ({"groups": 4, "top_groups": 5}, "top_groups must be from 1 to 4"),
+        ({"groups": 4, "top_groups": 1, "k": 3}, "k must be from 1 to 2"),
+    ],
+)
+def test_bad_options(cpu, options, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        jax.eval_shape(lambda x: route(x, **({"k": 2} | options)), np.zeros((3, 8), F32))
+
+
+def test_bad_arguments_of_the_loss(cpu):
+    with pytest.raises(ValueError, match="expert_ids must have shape"):
+        balance_loss(np.zeros((3, 8)), [[0], [1]])
+    with pytest.raises(ValueError, match=r"axis_name='a'.*shard_map"):
+        balance_loss(np.zeros((2, 8)), [[0], [1]], axis_name="a")
