@@ -10,12 +10,13 @@ from jax_sgmm._src.api.matmul import scaled_grouped_mm
 from jax_sgmm._src.api.moe import moe_layer
 from jax_sgmm._src.api.quantization import quantize, quantize_grad, quantize_weights
 from jax_sgmm._src.api.ragged import ragged_dot
+from jax_sgmm._src.api.router import balance_loss, route
 from jax_sgmm._src.backends import FallbackWarning
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core.activations import ClampedSwiGLU
 from jax_sgmm._src.core.parallel import Parallel
 from jax_sgmm._src.core.recipes import Recipe
-from jax_sgmm._src.transforms.slow_path import SlowPathWarning
+from jax_sgmm._src.core.warning import SlowPathWarning
 
 __version__ = "0.1.0"
 
@@ -27,6 +28,7 @@ __all__ = [
     "Recipe",
     "SlowPathWarning",
     "__version__",
+    "balance_loss",
     "grouped_dense",
     "interop",
     "moe_layer",
@@ -35,5 +37,6 @@ __all__ = [
     "quantize_grad",
     "quantize_weights",
     "ragged_dot",
+    "route",
     "scaled_grouped_mm",
 ]

@@ -112,6 +112,8 @@ __device__ float2 upcast_pair(uint32_t pair) {
     const float2 small = upcast_pair<DType::kF16>(bytes & 0x80008000u | magnitudes | nans);
     return {small.x * 256.f, small.y * 256.f};
 #endif
+  } else if constexpr (kType == DType::kS4) {
+    return {float(int32_t(pair << 28) >> 28), float(int32_t(pair << 24) >> 28)};
   } else {
     static_assert(kType == DType::kE2M1);
     const float2 small = upcast_pair<DType::kBF16>(spread_e2m1_pair(pair & 0xff));

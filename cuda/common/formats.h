@@ -11,7 +11,7 @@ namespace sgmm {
 
 // A switch over formats has no default, so that the compiler names each one that a new format
 // needs.
-enum class DType : int32_t { kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0, kS32 };
+enum class DType : int32_t { kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kE8M0, kS32, kS4 };
 
 // Ends a call that reached a case which its handler should have refused.
 [[noreturn]] __host__ __device__ inline void unsupported() {
@@ -36,6 +36,7 @@ __host__ __device__ constexpr int bits_of(DType dtype) {
     case DType::kE8M0:
       return 8;
     case DType::kE2M1:
+    case DType::kS4:
       return 4;
   }
   __builtin_unreachable();
@@ -69,6 +70,7 @@ __host__ __device__ void with_plain_format(DType dtype, Use use) {
     case DType::kE4M3:
     case DType::kE5M2:
     case DType::kE2M1:
+    case DType::kS4:
     case DType::kE8M0:
     case DType::kS32:
       break;

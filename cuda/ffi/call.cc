@@ -22,6 +22,7 @@ constexpr Format kFormats[] = {
     {"float8_e5m2", ffi::F8E5M2, DType::kE5M2},
     {"float4_e2m1fn", ffi::F4E2M1FN, DType::kE2M1},
     {"float8_e8m0fnu", ffi::F8E8M0FNU, DType::kE8M0},
+    {"int4", ffi::S4, DType::kS4},
     {"int32", ffi::S32, DType::kS32},
 };
 

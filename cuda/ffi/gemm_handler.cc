@@ -34,7 +34,7 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
 
 Operand read_operand(const Call& call, const std::string& side, Halves halves) {
   const Buffer& data =
-      call.get(side).expect({kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1}, {-1, -1, -1});
+      call.get(side).expect({kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kS4}, {-1, -1, -1});
   Operand operand{data.data,
                   data.dtype,
                   layout_named(call.attribute<std::string_view>(side + "_layout")),

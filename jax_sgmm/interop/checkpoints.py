@@ -2,13 +2,14 @@
 
 from typing import Any, Literal, overload
 
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.container import Quantized, check_block
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import E4M3, E8M0, FP8
-from jax_sgmm.interop.storage import BYTE, narrow_floats, real_scales, unpack_fp4
+from jax_sgmm.interop.storage import BYTE, narrow_floats, real_scales, unpack_fp4, unpack_int4
 
 
 def from_fp8_blocks(
@@ -104,6 +105,8 @@ def from_mxfp4(
 def from_nvfp4(weight: ArrayLike, weight_scale: ArrayLike, weight_scale_2: ArrayLike) -> Quantized:
     """The NVFP4 weights of NVIDIA's ModelOpt. Both scales multiply.
 
+    The `weight_global_scale` of compressed-tensors divides, so pass its reciprocal.
+
     Args:
         weight: uint8 `[G, N, K/2]`.
         weight_scale: E4M3 `[G, N, K/16]`, or its bytes.
@@ -130,3 +133,30 @@ def from_nvfp4(weight: ArrayLike, weight_scale: ArrayLike, weight_scale_2: Array
             f"{group_scale.shape}; for fused halves, repeat each half's scale over its rows"
         )
     return Quantized(unpack_fp4(packed), scale, block=(1, 16), group_scale=group_scale).mT
+
+
+def from_int4(weight_packed: ArrayLike, weight_scale: ArrayLike) -> Quantized:
+    """The symmetric `pack-quantized` INT4 weights of compressed-tensors, such as Kimi's.
+
+    Args:
+        weight_packed: int32 `[G, N, K/8]`, of values plus 8, the first in the lowest four bits.
+        weight_scale: `[G, N, K/group]`, for groups of 32, 64 or 128.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> packed = jnp.full((1, 1, 4), 0x7A, "int32")
+        >>> interop.from_int4(packed, jnp.full((1, 1, 1), 0.5)).dequantize()[0, :3, 0].tolist()
+        [1.0, -0.5, -4.0]
+    """
+    words = np.dtype(np.int32), np.dtype(np.uint32)
+    packed = checks.typed_array("weight_packed", weight_packed, words)
+    checks.check_rank("weight_packed", packed.shape, "[G, N, K/8]")
+    scale, (count, n, width) = real_scales("weight_scale", weight_scale), packed.shape
+    for group in (32, 64, 128):
+        if 8 * width % group == 0 and scale.shape == (count, n, 8 * width // group):
+            return Quantized(unpack_int4(packed), scale, block=(1, group)).mT
+    raise ValueError(
+        f"weight_scale must be [G, N, K/group] with groups of 32, 64 or 128 for weight_packed "
+        f"{packed.shape}, whose K is {8 * width}, but has shape {scale.shape}"
+    )

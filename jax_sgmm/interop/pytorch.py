@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api import matmul
 from jax_sgmm._src.core import checks, groups, meshes
-from jax_sgmm._src.core.formats import ELEMENTS
+from jax_sgmm._src.core.formats import E2M1, FP8
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm.interop.scaling import Choice, Scales, Side, check_scales, to_quantized
 from jax_sgmm.interop.storage import BYTE, unpack_fp4
@@ -77,7 +77,7 @@ def scaled_grouped_mm(
 
 def _check_matrix(name: str, value: Any, k_axis: int, *layouts: str) -> tuple[Any, Shape]:
     """The array, and its shape in elements with K last."""
-    array = checks.typed_array(name, value, (*ELEMENTS, BYTE))
+    array = checks.typed_array(name, value, (*FP8, E2M1, BYTE))
     checks.check_rank(name, array.shape, *layouts)
     others = list(array.shape)
     k = others.pop(k_axis) * (2 if array.dtype == BYTE else 1)

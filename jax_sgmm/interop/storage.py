@@ -1,4 +1,4 @@
-"""Arrays as other frameworks store them: narrow floats as bytes, and FP4 two to a byte."""
+"""Arrays as other frameworks store them: narrow floats as bytes, and 4-bit elements packed."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_sgmm._src.core import checks
-from jax_sgmm._src.core.formats import E2M1, E8M0
+from jax_sgmm._src.core.formats import E2M1, E8M0, INT4
 
 BYTE = np.dtype(np.uint8)
 
@@ -23,10 +23,21 @@ def real_scales(name: str, value: Any) -> Any:
     return checks.scale_array(name, value, (*checks.FLOATS, E8M0))
 
 
-@jax.jit
-def unpack_fp4(packed: jax.Array) -> jax.Array:
-    """Bytes `[..., K/2]` as E2M1 `[..., K]`. The low nibble comes first, as it does in XLA."""
+def _unpack(packed: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Four bits to an element along the last axis. The lowest come first, as they do in XLA."""
     if jax.__version_info__ < (0, 11):  # whose constant folding garbles a bitcast to 4 bits
         packed = lax.optimization_barrier(packed)
-    pairs = lax.bitcast_convert_type(packed, E2M1)
+    pairs = lax.bitcast_convert_type(packed, dtype)
     return jnp.reshape(pairs, (*packed.shape[:-1], 2 * packed.shape[-1]))
+
+
+@jax.jit
+def unpack_fp4(packed: jax.Array) -> jax.Array:
+    """Bytes `[..., K/2]` as E2M1 `[..., K]`."""
+    return _unpack(packed, E2M1)
+
+
+@jax.jit
+def unpack_int4(packed: jax.Array) -> jax.Array:
+    """Words `[..., K/8]` of values plus 8 as INT4 `[..., K]`."""
+    return _unpack(packed.view(BYTE) ^ np.uint8(0x88), INT4)

@@ -1,9 +1,12 @@
 """Swizzles and checkpoint formats, against their documented byte layouts."""
 
+import inputs
 import jax
+import model_folders
 import numpy as np
 import oracle
 import pytest
+import training
 from checks import assert_equal, assert_groups_close
 from foreign import FP4_VALUES, random_bytes, swizzled, unpacked
 from oracle import BF16, E4M3, E8M0, F16, F32, F64
@@ -193,3 +196,27 @@ def test_fp4_bytes_may_be_constants_of_a_jitted_function(platform):
         lambda: interop.from_mxfp4(packed.reshape(2, 4, 2, 16), scales).dequantize()
     )
     assert_equal(value, unpacked(packed).mT)
+
+
+@pytest.mark.cpu_every(2)
+@pytest.mark.filterwarnings("ignore:INT4:jax_sgmm.SlowPathWarning")
+@pytest.mark.parametrize(
+    ("group", "k", "recipe"), [(32, 96, None), (64, 320, "blockwise"), (128, 256, None)]
+)
+def test_int4_weights_in_a_gemm_and_its_dgrad(backend, rng, group, k, recipe):
+    drawn = [model_folders.int4(rng, 40, k, group) for _ in range(3)]
+    packed, scale = (
+        np.stack([f[name] for f, _ in drawn]) for name in ("weight_packed", "weight_scale")
+    )
+    weights, sizes = interop.from_int4(packed, scale), inputs.device_sizes(30, 0, 150)
+    assert weights.data.dtype == "int4"
+    spans, value = oracle.group_rows(sizes, 190), np.stack([value for _, value in drawn]).mT
+    x, dy = (inputs.normal(rng, (190, columns), BF16) for columns in (k, 40))
+    step = training.with_gradients(
+        lambda w, sizes, x: jax_sgmm.ragged_dot(x, w, sizes, recipe=recipe)
+    )
+    actual = backend.run(step, {"x": x}, dy, weights, sizes, launches=["product"])
+    expected = training.expected_dense({"x": x, "w": value}, dy, spans, recipe=recipe, frozen=True)
+    training.assert_step_close(actual, expected, spans)
+    with pytest.raises(ValueError, match=r"weight_scale.*32, 64 or 128"):
+        interop.from_int4(packed, scale.repeat(8, axis=2))

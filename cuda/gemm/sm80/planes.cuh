@@ -171,8 +171,8 @@ class Feed {
   }
 
   __device__ void upcast(Values& values) const {
-    with_format<DType::kBF16, DType::kF16, DType::kF32, DType::kE4M3, DType::kE5M2, DType::kE2M1>(
-        operand_.dtype, [&](auto type) { upcast_as<type.value>(values); });
+    with_format<DType::kBF16, DType::kF16, DType::kF32, DType::kE4M3, DType::kE5M2, DType::kE2M1,
+                DType::kS4>(operand_.dtype, [&](auto type) { upcast_as<type.value>(values); });
     if (!operand_.scales.values) return;
     const float group_scale = scale();
 #pragma unroll

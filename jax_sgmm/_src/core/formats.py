@@ -8,6 +8,7 @@ import numpy as np
 E4M3 = np.dtype(jnp.float8_e4m3fn)
 E5M2 = np.dtype(jnp.float8_e5m2)
 E2M1 = np.dtype(jnp.float4_e2m1fn)
+INT4 = np.dtype(jnp.int4)
 E8M0 = np.dtype(jnp.float8_e8m0fnu)
 BF16 = np.dtype(jnp.bfloat16)
 F32 = np.dtype(jnp.float32)
@@ -26,7 +27,12 @@ class Element(NamedTuple):
     unpacked: np.dtype  # a dtype of one byte that holds it exactly
 
 
-ELEMENTS = {E4M3: Element(8, E4M3), E5M2: Element(8, E5M2), E2M1: Element(4, E4M3)}
+ELEMENTS = {
+    E4M3: Element(8, E4M3),
+    E5M2: Element(8, E5M2),
+    E2M1: Element(4, E4M3),
+    INT4: Element(4, E4M3),
+}
 
 
 class Format(NamedTuple):

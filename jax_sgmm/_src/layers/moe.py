@@ -14,6 +14,7 @@ from jax_sgmm._src.core import groups, meshes
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.parallel import Parallel, named_axes
 from jax_sgmm._src.core.routes import Choices
+from jax_sgmm._src.core.warning import SlowPathWarning
 from jax_sgmm._src.layers import layout as layouts
 from jax_sgmm._src.layers.layout import MeshLayout
 from jax_sgmm._src.layers.moe_shard import (
@@ -29,7 +30,7 @@ from jax_sgmm._src.layers.routed import on_tokens
 from jax_sgmm._src.layers.row_function import RowFunction
 from jax_sgmm._src.layers.stages import Stage
 from jax_sgmm._src.transforms.composite import composite
-from jax_sgmm._src.transforms.slow_path import SlowPathWarning, warn_in_training
+from jax_sgmm._src.transforms.slow_path import warn_in_training
 
 LARGEST_ID = 2**31 - 1
 

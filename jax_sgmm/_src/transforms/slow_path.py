@@ -1,4 +1,4 @@
-"""`SlowPathWarning`, and a marker that raises it for a backward pass on several devices."""
+"""A marker that raises `SlowPathWarning` for a backward pass on several devices."""
 
 import warnings
 from typing import Any
@@ -7,14 +7,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_sgmm._src.core.warning import SlowPathWarning
 from jax_sgmm._src.transforms.primitive import partitioner_decides
-
-
-class SlowPathWarning(UserWarning):
-    """A call takes over twice as long as an equivalent one, which the message names."""
-
-
-SlowPathWarning.__module__ = "jax_sgmm"  # the name that warning filters hold
 
 _marker_p = Primitive("jax_sgmm_slow_path")
 

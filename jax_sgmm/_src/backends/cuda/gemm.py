@@ -1,5 +1,6 @@
 """The M-grouped and the K-grouped GEMM as FFI calls."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,9 +12,15 @@ from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import convert, normalize, pad_group_vector, rows_of
 from jax_sgmm._src.backends.cuda.plan import Fusions, Plan, named_kernel, plan_fused, plan_gemm
 from jax_sgmm._src.core.arithmetic import round_up
-from jax_sgmm._src.core.formats import F32
+from jax_sgmm._src.core.formats import F32, INT4
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import GemmInputs, GemmSpec
+from jax_sgmm._src.core.warning import SlowPathWarning
+
+_INT4_IS_SLOW = (
+    "INT4 weights run on the portable kernel, about ten times slower than a tuned one. If memory "
+    "allows, pass weights.dequantize(jnp.bfloat16) in their place."
+)
 
 
 def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
@@ -38,6 +45,8 @@ def plan_here(a: Operand, b: Operand, m_grouped: bool, fusions: Fusions) -> Plan
 
 def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     a, b, add_to = inputs.a, inputs.b, inputs.add_to
+    if b.data.dtype == INT4 and ffi.target_capability() == ffi.HOPPER and not named_kernel():
+        warnings.warn(_INT4_IS_SLOW, SlowPathWarning, stacklevel=2)
     if add_to is None:
         capability = ffi.target_capability() or ffi.HOPPER
         plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=named_kernel())

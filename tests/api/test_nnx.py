@@ -1,0 +1,110 @@
+"""`jax_sgmm.nnx.MoE`."""
+
+import doctest
+import inspect
+
+import inputs
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from checks import assert_equal, assert_within
+from harness import to_host
+from jax.sharding import PartitionSpec as P
+from oracle import BF16, F32, F64
+from programs import run_python
+from routers import MODELS, reference_balance
+from sharded import assert_trees_close, make_mesh
+
+from jax_sgmm import ClampedSwiGLU, Parallel, interop
+
+nnx = pytest.importorskip("flax.nnx")
+
+from jax_sgmm.nnx import MoE  # noqa: E402
+
+
+def test_importing_the_library_does_not_import_flax():
+    run_python("-c", "import sys, jax_sgmm; assert 'flax' not in sys.modules", JAX_PLATFORMS="cpu")
+
+
+def test_the_example_runs(platform):
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(MoE), {}, "MoE", None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
+    assert attempted and not failed
+
+
+def weights_of(stack):
+    arrays = to_host(stack.arrays())
+    return arrays | {name: np.concatenate(arrays[name], axis=-1) for name in ("w_in", "b_in")}
+
+
+def test_a_deepseek_layer(platform, rng):
+    options, reference = MODELS["DeepSeek-V3"]
+    extras = dict.fromkeys(["use_bias", "router_bias", "score_bias"], True)
+    module = MoE(24, 16, 16, 4, recipe=None, shared_width=8, rngs=nnx.Rngs(0), **options, **extras)
+    graph, state = nnx.split(module)
+    state = jax.tree.map(lambda leaf: inputs.normal(rng, leaf.shape, scale=0.3), state)
+    nnx.update(module, state)
+    x = inputs.normal(rng, (30, 24))
+    with jax.default_matmul_precision("highest"):
+        y, load = platform.run(lambda state, x: nnx.merge(graph, state)(x), state, x)
+    logits = x.astype(F64) @ np.asarray(module.router[...]) + np.asarray(module.router_bias[...])
+    chosen = [reference(row, np.asarray(module.score_bias[...]), 4) for row in logits]
+    ids, gates = np.array([list(c) for c in chosen]), np.array([list(c.values()) for c in chosen])
+    routed, _ = oracle.layer(x, ids, gates, **weights_of(module.experts))
+    shared, _ = oracle.mlp(x, spans=[slice(0, 30)], **weights_of(module.shared))
+    assert_within(y, routed + shared, 1e-3)
+    assert_equal(load.counts, np.bincount(ids.ravel(), minlength=16))
+    assert load.balance_loss == pytest.approx(reference_balance(logits, ids, "sigmoid"), 1e-4)
+    assert "score_bias" not in nnx.state(module, nnx.Param)
+
+
+def loss(module, x, prepared=False):
+    y, load = module(x, w_quantized=module.quantize_weights() if prepared else None)
+    return (y.astype(F32) ** 2).sum() + load.balance_loss
+
+
+def test_weights_quantized_once_give_the_same_gradients(platform, rng):
+    module, x = MoE(32, 32, 4, 2, dtype=BF16, rngs=nnx.Rngs(0)), inputs.normal(rng, (2, 9, 32))
+    graph, state = nnx.split(module)
+
+    def both(state, x):
+        return [nnx.grad(loss)(nnx.merge(graph, state), x, once) for once in (True, False)]
+
+    once, each = platform.run(both, state, x)
+    jax.tree.map(assert_equal, once, each)
+    assert all(leaf.dtype == F32 and leaf.any() for leaf in jax.tree.leaves(once))
+
+
+def test_loaded_quantized_experts_are_no_parameters(platform, rng):
+    w_in, w_out = (inputs.stored_weights(rng, 4, 32, n, "mxfp4")[0] for n in (64, 32))
+    experts = interop.Experts(w_in, w_out, activation=ClampedSwiGLU())
+    router, x = inputs.normal(rng, (32, 4)), inputs.normal(rng, (5, 32), BF16)
+    module = MoE.from_experts(experts, 4, router=router)
+    assert list(nnx.jit(nnx.grad(loss))(module, x)) == ["router"]
+    gates = jax.nn.softmax(x.astype(F32) @ router)
+    expected = np.asarray(experts(x, np.tile(np.arange(4), (5, 1)), gates), F64)
+    assert_within(np.asarray(module(x)[0]), expected, 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("activation", "gated"), [("gelu", False), (jnp.tanh, False), (jax.nn.glu, True)]
+)
+def test_the_weights_suit_the_activation(cpu, activation, gated):
+    module = nnx.eval_shape(lambda: MoE(8, 4, 2, 1, activation=activation, rngs=nnx.Rngs(0)))
+    assert len(jax.tree.leaves(nnx.state(module.experts))) == 2 + gated
+
+
+@pytest.mark.cpu_every(2)
+@pytest.mark.parametrize("kind", ["explicit", "auto"])
+def test_parallel_places_the_parameters(cpu, rng, kind):
+    def build(parallel):
+        return MoE(16, 8, 4, 2, recipe=None, shared_width=8, parallel=parallel, rngs=nnx.Rngs(0))
+
+    x, step = inputs.normal(rng, (8, 3, 16)), nnx.jit(nnx.grad(loss))
+    expected = step(build(None), x)
+    with jax.set_mesh(make_mesh(kind, a=2, b=2, c=2)):
+        module = build(Parallel(tokens=("a", "b"), experts="b", width="c", fsdp="a"))
+        assert module.experts.w_out[...].sharding.spec == P("b", "c", "a")
+        assert_trees_close(step(module, jax.device_put(x, P(("a", "b")))), expected)
