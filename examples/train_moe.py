@@ -2,211 +2,150 @@
 
 python examples/train_moe.py                                  # under two minutes on a CPU
 python examples/train_moe.py --preset gpu --plot loss.png     # FP8 against unquantized
-python examples/train_moe.py --mesh 2x2 --text book.txt       # data x expert parallel
+python examples/train_moe.py --mesh 2x2 --fsdp --accumulate 2 # FSDP x expert parallel
+python examples/train_moe.py --text book.txt --checkpoint run # saves, and resumes
 """
 
 import argparse
 import collections
+import contextlib
 import functools
-import pydoc_data.topics
 import re
-from collections.abc import Callable, Iterator
+import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
+from byte_model import (
+    Config,
+    LanguageModel,
+    held_out_batches,
+    python_manual,
+    split_text,
+    windows_at,
+)
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 from tqdm import tqdm
 
-import jax_sgmm
+from jax_sgmm import Parallel, Recipe
 from jax_sgmm.backends import cuda
 from jax_sgmm.recipes import RECIPES
-
-
-class Config(NamedTuple):
-    width: int
-    expert_width: int
-    experts: int
-    top_k: int
-    layers: int
-    batch: int
-    length: int
-    steps: int
-    learning_rate: float
-
 
 PRESETS = {
     "cpu": Config(128, 128, 8, 2, layers=2, batch=16, length=64, steps=600, learning_rate=4e-3),
     "gpu": Config(256, 256, 16, 2, layers=3, batch=32, length=128, steps=300, learning_rate=2e-3),
 }
-VOCABULARY = 256
-CONVOLUTION_WIDTH = 4
-BALANCE_WEIGHT = 0.01
 EVALUATIONS = 10
-MAX_HELD_OUT_BYTES = 2**17
-TOKENS, EXPERTS = P(("data", "expert")), P("expert")
 
-# Tuning the model's few dense products would take XLA longer than the whole run.
+# Tuning the model's few dense GEMMs would take XLA longer than the whole run, and might choose
+# another order of sums for a resumed one.
 jit = functools.partial(
     jax.jit, compiler_options={"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 )
 
-ExpertLayer = Callable[..., jax.Array]
 Curve = dict[int, float]
+Text = tuple[np.ndarray, np.ndarray]
 
 
-def expert_layer(recipe: str | None, mesh: Mesh | None) -> ExpertLayer:
-    """`moe_layer`, on one device or with each device of a mesh holding some of the experts."""
-    if mesh is None:
-        return functools.partial(jax_sgmm.moe_layer, recipe=recipe)
-    return jax.shard_map(
-        functools.partial(jax_sgmm.moe_layer, recipe=recipe, axis_name="expert"),
-        mesh=mesh,
-        in_specs=(TOKENS, TOKENS, TOKENS, EXPERTS, EXPERTS),
-        out_specs=TOKENS,
-    )
+class Trainer:
+    """The compiled steps for one recipe. A state is the parameters and the optimizer's moments."""
 
+    def __init__(
+        self, config: Config, recipe: Recipe, parallel: Parallel | None, microbatches: int
+    ):
+        self.config, self.microbatches = config, microbatches
+        schedule = optax.warmup_cosine_decay_schedule(
+            0, config.learning_rate, config.steps // 10, config.steps
+        )
+        self.optimizer = optax.chain(
+            optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=0.1)
+        )
 
-class MixtureOfExperts(nnx.Module):
-    """SwiGLU experts behind a learned top-k router."""
+        def build(seed: int) -> LanguageModel:
+            rngs = nnx.Rngs(jax.random.key(seed))
+            return LanguageModel(config, rngs, recipe=recipe, parallel=parallel)
 
-    def __init__(self, config: Config, rngs: nnx.Rngs):
-        experts, width, hidden = config.experts, config.width, config.expert_width
-        init = nnx.initializers.lecun_normal(batch_axis=0)
-        self.top_k = config.top_k
-        self.router = nnx.Linear(width, experts, use_bias=False, rngs=rngs)
-        self.w_in = nnx.Param(init(rngs.params(), (experts, width, 2 * hidden)))
-        self.w_out = nnx.Param(init(rngs.params(), (experts, hidden, width)))
+        def start(seed: int) -> Any:
+            params = nnx.state(build(seed))
+            return params, self.optimizer.init(params)
 
-    def __call__(self, x: jax.Array, layer: ExpertLayer) -> tuple[jax.Array, jax.Array]:
-        """The experts' output, and a penalty that is least when all are equally busy."""
-        tokens = x.reshape(-1, x.shape[-1])
-        probabilities = jax.nn.softmax(self.router(tokens))
-        gates, expert_ids = jax.lax.top_k(probabilities, self.top_k)
-        w_in, w_out = self.w_in[...].astype(jnp.bfloat16), self.w_out[...].astype(jnp.bfloat16)
-        y = layer(tokens.astype(jnp.bfloat16), expert_ids, gates, w_in, w_out)
-        load = jax.nn.one_hot(expert_ids, len(w_in)).mean((0, 1))
-        return y.reshape(x.shape), len(w_in) * jnp.sum(load * probabilities.mean(0))
+        self.graph, placed = nnx.graphdef(nnx.eval_shape(lambda: build(0))), {}
+        if parallel is not None:
+            # The moments have the sharding metadata of their parameters.
+            specs = nnx.get_partition_spec(jax.eval_shape(start, 0))
+            placed["out_shardings"] = jax.tree.map(lambda s: NamedSharding(parallel.mesh, s), specs)
+        self.start, self.update = jit(start, **placed), jit(self._update, **placed)
+        self.summed_loss = jit(self._summed_loss)
 
+    def _update(self, state: Any, windows: jax.Array) -> Any:
+        """One step, whose microbatches share one quantization of the weights."""
+        params, moments = state
+        quantized = nnx.merge(self.graph, params).quantize_weights()
 
-class Block(nnx.Module):
-    """A causal convolution mixes positions, which leaves nearly all the learning to the experts."""
+        def objective(params: nnx.State, windows: jax.Array) -> jax.Array:
+            losses, penalty = nnx.merge(self.graph, params)(windows, quantized)
+            return (losses.mean() + penalty) / self.microbatches
 
-    def __init__(self, config: Config, rngs: nnx.Rngs):
-        shape = (CONVOLUTION_WIDTH, config.width)
-        self.taps = nnx.Param(nnx.initializers.normal(0.5)(rngs.params(), shape))
-        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.moe = MixtureOfExperts(config, rngs)
+        def accumulate(total: nnx.State, windows: jax.Array) -> tuple[nnx.State, None]:
+            return jax.tree.map(jnp.add, total, jax.grad(objective)(params, windows)), None
 
-    def __call__(self, x: jax.Array, layer: ExpertLayer) -> tuple[jax.Array, jax.Array]:
-        past = jnp.pad(x, ((0, 0), (CONVOLUTION_WIDTH - 1, 0), (0, 0)))
-        mixed = sum(tap * past[:, i : i + x.shape[1]] for i, tap in enumerate(self.taps[...]))
-        y, imbalance = self.moe(self.norm(x + mixed), layer)
-        return x + y, imbalance
-
-
-class LanguageModel(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs):
-        self.embed = nnx.Embed(VOCABULARY, config.width, rngs=rngs)
-        self.blocks = nnx.List([Block(config, rngs) for _ in range(config.layers)])
-        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.head = nnx.Linear(config.width, VOCABULARY, rngs=rngs)
-
-    def __call__(self, windows: jax.Array, layer: ExpertLayer) -> tuple[jax.Array, jax.Array]:
-        """The loss on each byte of `windows` but the first, and the routers' penalty."""
-        x, penalty = self.embed(windows[:, :-1]), 0
-        for block in self.blocks:
-            x, imbalance = block(x, layer)
-            penalty += BALANCE_WEIGHT * imbalance
-        logits = self.head(self.norm(x))
-        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]), penalty
-
-
-def python_manual() -> str:
-    """The text behind `help()`, without the repeats that would leak into the held-out part."""
-    paragraphs = "\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")
-    return "\n".join(dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs))
-
-
-def split_text(text: str, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Bytes to train on, and the last tenth held out."""
-    data = np.frombuffer(text.encode(), np.uint8)
-    if len(data) < (least := 2 * config.length):
-        raise SystemExit(f"The text has {len(data)} bytes; give --text at least {least}.")
-    held_out = min(len(data) // 10, MAX_HELD_OUT_BYTES)
-    return data[:-held_out], data[-held_out:]
-
-
-def windows_at(data: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
-    return data.take(starts[:, None] + np.arange(length + 1), mode="clip").astype(np.int32)
-
-
-def held_out_batches(data: np.ndarray, config: Config) -> Iterator[tuple[np.ndarray, int]]:
-    """Batches that cover `data` in order, each with its count of real predictions."""
-    size = config.batch * config.length
-    for start in range(0, len(data) - 1, size):
-        starts = np.arange(start, start + size, config.length)
-        yield windows_at(data, starts, config.length), min(size, len(data) - 1 - start)
-
-
-def spread_over(mesh: Mesh, state: object) -> object:
-    """Split the stacks of expert weights, and their optimizer state, and replicate the rest."""
-    specs = jax.tree.map(lambda leaf: EXPERTS if leaf.ndim == 3 else P(), state)
-    return jax.device_put(state, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-
-
-def train(
-    model: LanguageModel,
-    recipe: str | None,
-    text: tuple[np.ndarray, np.ndarray],
-    config: Config,
-    mesh: Mesh | None,
-    seed: int,
-) -> Curve:
-    """Train a copy of `model`, and return its held-out loss by step."""
-    (training, held_out), layer = text, expert_layer(recipe, mesh)
-    graph, params = nnx.split(model)
-    schedule = optax.warmup_cosine_decay_schedule(
-        0, config.learning_rate, config.steps // 10, config.steps
-    )
-    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=0.1))
-    state = params, jit(optimizer.init)(params)
-    if mesh is not None:
-        state = spread_over(mesh, state)
-
-    def objective(params: nnx.State, windows: jax.Array) -> jax.Array:
-        losses, penalty = nnx.merge(graph, params)(windows, layer)
-        return losses.mean() + penalty
-
-    @jit
-    def update(params: nnx.State, moments: optax.OptState, windows: jax.Array) -> tuple:
-        changes, moments = optimizer.update(jax.grad(objective)(params, windows), moments, params)
+        parts = windows.reshape(self.microbatches, -1, windows.shape[1])
+        gradients, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, params), parts)
+        changes, moments = self.optimizer.update(gradients, moments, params)
         return optax.apply_updates(params, changes), moments
 
-    @jit
-    def summed_loss(params: nnx.State, windows: jax.Array, count: int) -> jax.Array:
-        losses = nnx.merge(graph, params)(windows, layer)[0].ravel()
+    def _summed_loss(self, params: nnx.State, windows: jax.Array, count: int) -> jax.Array:
+        model = nnx.merge(self.graph, params)
+        losses = model(windows, model.quantize_weights())[0].ravel()
         return losses.sum(where=jnp.arange(len(losses)) < count)
 
-    rng, curve = np.random.default_rng(seed), {}
-    with tqdm(range(1, config.steps + 1), desc=recipe or "unquantized", mininterval=1) as steps:
-        for step in steps:
-            starts = rng.integers(len(training) - config.length, size=config.batch)
-            # Waiting keeps the bar honest, and simulated devices in step with one another.
-            state = jax.block_until_ready(
-                update(*state, windows_at(training, starts, config.length))
-            )
-            if step * EVALUATIONS % config.steps < EVALUATIONS:
+    def train(self, text: Text, seed: int, name: str, saves: ocp.CheckpointManager | None) -> Curve:
+        """The held-out loss by step. Each evaluation is saved, and the last save is resumed."""
+        (training, held_out), config, state, curve = text, self.config, self.start(seed), {}
+        if done := (saves and saves.latest_step()) or 0:
+            wanted = {"state": ocp.args.StandardRestore(state), "curve": ocp.args.JsonRestore()}
+            saved = saves.restore(done, args=ocp.args.Composite(**wanted))
+            state, curve = saved.state, dict(saved.curve)
+        remaining = range(done + 1, config.steps + 1)
+        with tqdm(remaining, name, config.steps, initial=done, mininterval=1) as steps:
+            for step in steps:
+                rng = np.random.default_rng([seed, step])
+                starts = rng.integers(len(training) - config.length, size=config.batch)
+                # Waiting keeps the bar honest, and simulated devices in step with one another.
+                state = jax.block_until_ready(
+                    self.update(state, windows_at(training, starts, config.length))
+                )
+                if step * EVALUATIONS % config.steps >= EVALUATIONS:
+                    continue
                 batches = held_out_batches(held_out, config)
-                total = sum(float(summed_loss(state[0], *batch)) for batch in batches)
+                total = sum(float(self.summed_loss(state[0], *batch)) for batch in batches)
                 curve[step] = total / (len(held_out) - 1)
                 steps.set_postfix_str(f"held-out loss {curve[step]:.4f}", refresh=False)
-    return curve
+                if saves:
+                    items = ocp.args.StandardSave(state), ocp.args.JsonSave(list(curve.items()))
+                    saves.save(step, args=ocp.args.Composite(state=items[0], curve=items[1]))
+        return curve
+
+
+def open_saves(folder: Path, settings: dict[str, Any]) -> ocp.CheckpointManager:
+    """The checkpoints of a run, which only a run with the same `settings` may resume."""
+    options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
+    try:
+        saves = ocp.CheckpointManager(folder.resolve(), options=options, metadata=settings)
+    except OSError as error:
+        raise SystemExit(f"Cannot use --checkpoint: {error}") from error
+    stored = saves.metadata().custom_metadata or {}
+    if changed := [name for name in settings if stored.get(name) != settings[name]]:
+        raise SystemExit(
+            f"{folder} holds a run with another {' and '.join(changed)}. Give the same options, or "
+            "another --checkpoint."
+        )
+    return saves
 
 
 def describe_backend(launches: collections.Counter) -> str:
@@ -227,14 +166,15 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
     figure.savefig(path)
 
 
-def make_mesh(shape: str, config: Config) -> Mesh:
+def make_mesh(shape: str, config: Config, microbatch: int, fsdp: bool) -> Mesh:
     if not re.fullmatch(r"[1-9]\d*x[1-9]\d*", shape):
         raise SystemExit(f"--mesh is {shape!r}; give two device counts, such as 2x4.")
     data, expert = map(int, shape.split("x"))
-    if config.experts % expert or config.batch % (data * expert):
+    if config.experts % expert or microbatch % (data * expert) or (fsdp and config.width % data):
         raise SystemExit(
             f"--mesh is {shape}; its expert axis must divide the {config.experts} experts, "
-            f"and its size the batch of {config.batch}."
+            f"its size the microbatch of {microbatch}, and with --fsdp its data axis the "
+            f"{config.width} features."
         )
     if jax.config.jax_num_cpu_devices < data * expert:
         jax.config.update("jax_num_cpu_devices", data * expert)
@@ -263,45 +203,92 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--preset", choices=PRESETS, default="cpu", help="the size of the model and the run")
     add("--recipe", choices=[*RECIPES, "none"], default="blockwise")
+    for gemm in ("--dgrad", "--wgrad"):
+        add(gemm, choices=[*RECIPES, "none"], help="that GEMM's recipe; default: --recipe")
     add("--text", type=Path, metavar="FILE", help="default: the manual that ships with Python")
     add("--encoding", default="utf-8-sig", help="of --text; default: UTF-8")
     add("--steps", type=int, help="default: the preset's")
     add("--seed", type=int, default=0)
+    add("--seeds", type=int, default=1, help="how many seeds to run, from --seed on")
+    add("--accumulate", type=int, default=1, metavar="N", help="split each batch into N parts")
+    add("--checkpoint", type=Path, metavar="FOLDER", help="save there, and resume from there")
+    add("--fsdp", action="store_true", help="also split the experts over the data axis of --mesh")
     add("--mesh", metavar="DATAxEXPERT", help="such as 2x4; without GPUs, devices are simulated")
     add("--compare", action="store_true", help="also train unquantized, from the same seed")
     add("--plot", type=Path, metavar="FILE.png", help="--compare, and draw both losses")
     arguments = parser.parse_args(argv)
     arguments.compare |= arguments.plot is not None
-    if arguments.steps is not None and arguments.steps < 1:
-        parser.error(f"--steps must be at least 1, not {arguments.steps}")
-    if arguments.compare and arguments.recipe == "none":
+    for name, least in (("steps", 1), ("seed", 0), ("seeds", 1), ("accumulate", 1)):
+        if (value := getattr(arguments, name)) is not None and value < least:
+            parser.error(f"--{name} must be at least {least}, not {value}")
+    if (batch := PRESETS[arguments.preset].batch) % arguments.accumulate:
+        parser.error(f"--accumulate must divide the batch of {batch}")
+    if arguments.fsdp and not arguments.mesh:
+        parser.error("--fsdp needs a --mesh")
+    if arguments.compare and recipe_of(arguments)[1] == Recipe(None):
         parser.error("a comparison needs a --recipe other than none")
     if arguments.plot and not arguments.plot.parent.is_dir():
         parser.error(f"the folder of --plot {arguments.plot} does not exist")
     return arguments
 
 
+def recipe_of(arguments: argparse.Namespace) -> tuple[str, Recipe]:
+    """The recipe, and a name for it."""
+    names = [name or arguments.recipe for name in (None, arguments.dgrad, arguments.wgrad)]
+    forward, dgrad, wgrad = (None if name == "none" else name for name in names)
+    label = "-".join(names) if len(set(names)) > 1 else forward or "unquantized"
+    return label, Recipe(forward, dgrad=dgrad, wgrad=wgrad)
+
+
+def compare(name: str, quantized: np.ndarray, unquantized: np.ndarray) -> str:
+    """How the final losses differ, seed by seed."""
+    gaps = quantized / unquantized - 1
+    line = f"{name} against unquantized: {gaps.mean():+.2%}"
+    if len(gaps) == 1:
+        return line
+    error, spread = (
+        gaps.std(ddof=1) / len(gaps) ** 0.5,
+        unquantized.std(ddof=1) / unquantized.mean(),
+    )
+    return (
+        f"{line} over {len(gaps)} seeds, with a standard error of {error:.2%}. The unquantized "
+        f"seeds average {unquantized.mean():.4f}, with a standard deviation of {spread:.2%}."
+    )
+
+
 def main(argv: list[str] | None = None) -> dict[str, Curve]:
-    arguments = parse_arguments(argv)
+    """Train, and return the curves of the last seed."""
+    arguments, parallel = parse_arguments(argv), None
     config = PRESETS[arguments.preset]
     config = config._replace(steps=arguments.steps or config.steps)
     source = read_text(arguments.text, arguments.encoding) if arguments.text else python_manual()
     text = split_text(source, config)
-    mesh = make_mesh(arguments.mesh, config) if arguments.mesh else None
-    model = jit(lambda key: LanguageModel(config, nnx.Rngs(key)))(jax.random.key(arguments.seed))
+    if arguments.mesh:
+        mesh = make_mesh(
+            arguments.mesh, config, config.batch // arguments.accumulate, arguments.fsdp
+        )
+        fsdp = "data" if arguments.fsdp else ()
+        parallel = Parallel(tokens=("data", "expert"), experts="expert", fsdp=fsdp, mesh=mesh)
+    settings = {"preset or --steps": list(config), "text": zlib.crc32(source.encode())}
+    settings["--accumulate"] = arguments.accumulate
     print(f"Training on {len(text[0]):,} bytes, with {len(text[1]):,} held out.", flush=True)
 
-    recipe = None if arguments.recipe == "none" else arguments.recipe
-    curves = {}
-    for choice in (recipe, None) if arguments.compare else (recipe,):
-        name, before = choice or "unquantized", collections.Counter(cuda.launch_counts())
-        curves[name] = train(model, choice, text, config, mesh, arguments.seed)
-        backend = describe_backend(collections.Counter(cuda.launch_counts()) - before)
-        loss = curves[name][config.steps]
-        print(f"{name}: held-out loss {loss:.4f} nats per byte, served by {backend}", flush=True)
+    recipes = [recipe_of(arguments), *[("unquantized", Recipe(None))] * arguments.compare]
+    curves, losses = {}, collections.defaultdict(list)
+    for name, recipe in recipes:
+        trainer = Trainer(config, recipe, parallel, arguments.accumulate)
+        for seed in range(arguments.seed, arguments.seed + arguments.seeds):
+            before, folder = collections.Counter(cuda.launch_counts()), arguments.checkpoint
+            saving = open_saves(folder / f"{name}-{seed}", settings) if folder else None
+            with saving or contextlib.nullcontext() as saves:
+                curves[name] = trainer.train(text, seed, name, saves)
+            backend = describe_backend(collections.Counter(cuda.launch_counts()) - before)
+            losses[name].append(loss := curves[name][config.steps])
+            print(
+                f"{name}: held-out loss {loss:.4f} nats per byte, served by {backend}", flush=True
+            )
     if arguments.compare:
-        quantized, unquantized = (curve[config.steps] for curve in curves.values())
-        print(f"{recipe} against unquantized: {quantized / unquantized - 1:+.2%}")
+        print(compare(recipes[0][0], *map(np.array, losses.values())))
     if arguments.plot:
         plot(curves, arguments.plot)
     return curves

@@ -4,8 +4,10 @@
 """
 
 import collections
+import importlib
 import os
 import zlib
+from pathlib import Path
 
 # Set before JAX and NumPy load: several test processes share the GPU and the cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -49,6 +51,13 @@ def pytest_collection_modifyitems(config, items):
 def rng(request):
     """A generator seeded by the test's name, so that a failure repeats."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports a program of `examples/` by name."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    return importlib.import_module
 
 
 @pytest.fixture

@@ -1,24 +1,15 @@
 """The examples and the benchmark, in short runs."""
 
-import importlib
 import json
+import shutil
 
 import jax
+import model_folders
 import numpy as np
-import oracle
 import pytest
-from checks import assert_groups_close
-from foreign import unpacked
-from oracle import BF16, F64
 from programs import ROOT, run_python
 
 PROSE = "The quick brown fox jumps over the lazy dog.\n" * 40
-
-
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    return importlib.import_module
 
 
 @pytest.fixture
@@ -44,10 +35,22 @@ def test_training_learns_as_well_in_fp8_and_plots_it(platform, training, prose, 
     assert capsys.readouterr().out.count(f"served by {backend}") == 2
 
 
-def test_training_learns_on_a_mesh(cpu, training, prose):
-    if jax.default_backend() != "cpu":
-        pytest.skip("the example simulates a mesh only where there is no GPU")
-    assert training.main(["--text", prose, "--mesh", "2x2"])["blockwise"][30] < 0.5
+def test_training_on_a_mesh_with_microbatches_resumes_bit_for_bit(
+    platform, training, prose, tmp_path
+):
+    mesh = "2x2" if jax.default_backend() == "cpu" else "1x1"
+    options = ["--text", prose, "--checkpoint", str(tmp_path), "--mesh", mesh, "--fsdp"]
+    whole = training.main([*options, "--accumulate", "2"])
+    assert whole["blockwise"][30] < 0.5
+    shutil.rmtree(tmp_path / "blockwise-0" / "30")
+    assert training.main([*options, "--accumulate", "2"]) == whole
+    with pytest.raises(SystemExit, match="another --accumulate"):
+        training.main(options)
+
+
+def test_seeds_are_compared_in_pairs(cpu, training):
+    line = training.compare("fp8", np.array([1.01, 2.06]), np.array([1.0, 2.0]))
+    assert "+2.00% over 2 seeds, with a standard error of 1.00%" in line
 
 
 def test_the_default_text_is_split_and_all_of_the_held_out_part_is_scored(cpu, training):
@@ -83,52 +86,19 @@ def test_training_explains_bad_input(cpu, training, tmp_path, content, options, 
         training.main(["--text", str(tmp_path / "text"), *options])
 
 
-def stored_value(family, tensors, name):
-    """One projection of one expert as `[N, K]`, straight from the checkpoint's tensors."""
-    weight = tensors[f"{name}.weight"]
-    if family == "fp8":
-        scale = oracle.expand(tensors[f"{name}.weight_scale_inv"], (128, 128), weight.shape)
-        return weight.astype(F64) * scale
-    scale = tensors[f"{name}.weight_scale"].astype(F64).repeat(16, axis=1)
-    return unpacked(weight) * scale * tensors[f"{name}.weight_scale_2"]
-
-
-def reference_layer(family, tensors):
-    """The keyword arguments of `oracle.mlp`."""
-    if family != "mxfp4":
-        gate, up, down = (
-            np.stack([stored_value(family, tensors, f"{e}.{name}_proj") for e in range(12)]).mT
-            for name in ("gate", "up", "down")
-        )
-        return {"w_in": np.concatenate([gate, up], axis=2), "w_out": down}
-    layer = {"activation": "clamped_swiglu"}
-    for side, name in (("in", "gate_up_proj"), ("out", "down_proj")):
-        value = (
-            unpacked(tensors[f"{name}_blocks"])
-            * 2 ** (tensors[f"{name}_scales"] - 127.0)[..., None]
-        )
-        layer[f"w_{side}"] = value.reshape(*value.shape[:2], -1).mT
-        layer[f"b_{side}"] = tensors[f"{name}_bias"]
-    for key in ("w_in", "b_in"):
-        layer[key] = np.concatenate([layer[key][..., 0::2], layer[key][..., 1::2]], axis=-1)
-    return layer
-
-
-@pytest.mark.parametrize(("family", "bound"), [("fp8", 0.08), ("mxfp4", 0.01), ("nvfp4", 0.01)])
-def test_a_checkpoint_in_two_files_is_served(platform, example, tmp_path, family, bound):
-    """The reference leaves tokens unquantized, hence the wider bound for FP8."""
-    serving, paths = example("serve_checkpoint"), [tmp_path / "first", tmp_path / "second"]
-    tensors = serving.random_layer(family, experts=12)
-    for index, path in enumerate(paths):
-        serving.write_layer(dict(list(tensors.items())[index::2]), path, layer=3)
-    x, sizes = np.random.default_rng(0).normal(size=(60, 256)).astype(BF16), [9, 0, 6] * 4
+def test_a_checkpoint_is_served_from_its_folder_or_all_its_files(
+    platform, example, rng, tmp_path, capsys
+):
+    family, serve = model_folders.FAMILIES["gpt-oss"], example("serve_checkpoint").main
+    model_folders.write_folder(tmp_path, family.config, model_folders.draw_layer(rng, family)[0])
+    files = sorted(map(str, tmp_path.glob("*.safetensors")))
     with platform.launching("product"):
-        y = np.asarray(serving.serve(family, serving.load(family, paths, 3), x, np.int32(sizes)))
-    spans = oracle.group_rows(sizes, len(x))
-    expected, _ = oracle.mlp(x, spans=spans, **reference_layer(family, tensors))
-    assert_groups_close(y, expected, spans, bound)
-    with pytest.raises(SystemExit, match=r"lack model\.layers\.3\.mlp\.experts"):
-        serving.load(family, paths[:1], 3)
+        serve([str(tmp_path), "--layer", "1"])
+    of_folder = capsys.readouterr().out
+    serve(["mxfp4", *files, "--layer", "1"])
+    assert "Loaded 12 experts" in of_folder and capsys.readouterr().out == of_folder
+    with pytest.raises(SystemExit, match="add the shard"):
+        serve(["mxfp4", files[0], "--layer", "1"])
 
 
 def test_serving_runs_without_a_checkpoint(cpu, example, capsys):

@@ -1,0 +1,178 @@
+"""Granite's mixture-of-experts decoder, read from a Hugging Face folder, with a KV cache."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from tqdm import tqdm
+
+import jax_sgmm
+from jax_sgmm import interop
+
+Cache = list[jax.Array]  # for each layer, its keys and values as [2, positions, heads, depth]
+
+
+class Config(NamedTuple):
+    """The entries of `config.json` that the forward pass needs."""
+
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    num_experts_per_tok: int
+    rms_norm_eps: float
+    rope_theta: float
+    attention_multiplier: float
+    embedding_multiplier: float
+    residual_multiplier: float
+    logits_scaling: float
+    eos_token_id: int
+
+
+class Block(NamedTuple):
+    """One layer. Matrices are `[out, in]`, as they are stored."""
+
+    attention_norm: jax.Array
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    output: jax.Array
+    experts_norm: jax.Array
+    router: jax.Array
+    experts: interop.Experts
+
+
+class Model(NamedTuple):
+    config: Config
+    embedding: jax.Array
+    blocks: list[Block]
+    norm: jax.Array
+    head: jax.Array
+
+
+_NAMES = (
+    "input_layernorm",
+    *(f"self_attn.{name}_proj" for name in "qkvo"),
+    "post_attention_layernorm",
+    "block_sparse_moe.router.layer",
+)
+
+
+def read_config(folder: Path) -> Config:
+    stored = json.loads((folder / "config.json").read_bytes())
+    rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
+    stored = rope | stored
+    if stored.get("model_type") != "granitemoe":
+        raise ValueError(f"its model_type is {stored.get('model_type')!r}, not 'granitemoe'")
+    if stored.get("attention_bias") or stored.get("rope_type", stored.get("type")) not in (
+        None,
+        "default",
+    ):
+        raise ValueError("this example has neither attention biases nor scaled rotary positions")
+    if absent := [field for field in Config._fields if field not in stored]:
+        raise ValueError(f"its config.json lacks {', '.join(absent)}")
+    return Config(*(stored[field] for field in Config._fields))
+
+
+def load(folder: Path, recipe: str | None) -> Model:
+    """The model, whose experts are quantized to `recipe` as they load."""
+    config, file_of = read_config(folder), {}
+    for path in folder.glob("[!.]*.safetensors"):
+        with safetensors.safe_open(path, "numpy") as file:
+            file_of |= dict.fromkeys(file.keys(), path)
+
+    def read(name: str) -> jax.Array:
+        if f"{name}.weight" not in file_of:
+            raise ValueError(f"its files lack {name}.weight; download all of its shards")
+        with safetensors.safe_open(file_of[f"{name}.weight"], "numpy") as file:
+            return jnp.asarray(file.get_tensor(f"{name}.weight"))
+
+    blocks = [
+        Block(
+            *(read(f"model.layers.{layer}.{name}") for name in _NAMES),
+            interop.load_experts(folder, layer, recipe=recipe),
+        )
+        for layer in tqdm(range(config.num_hidden_layers), "Loading", unit="layer")
+    ]
+    embedding = read("model.embed_tokens")
+    head = read("lm_head") if "lm_head.weight" in file_of else embedding
+    return Model(config, embedding, blocks, read("model.norm"), head)
+
+
+def empty_cache(model: Model, positions: int, dtype: np.dtype = jnp.bfloat16) -> Cache:
+    """Its dtype is that of the computation. The residual stream is float32 in any case."""
+    heads = model.config.num_key_value_heads
+    depth = len(model.blocks[0].key) // heads
+    return [jnp.zeros((2, positions, heads, depth), dtype) for _ in model.blocks]
+
+
+def forward(model: Model, tokens: np.ndarray, start: int, cache: Cache) -> jax.Array:
+    """The logits after each of `tokens`, which stand at `start`. It updates `cache`."""
+    config, dtype = model.config, cache[0].dtype
+    x = _embed(config, model.embedding, np.asarray(tokens, np.int32))
+    # All layers share one compiled program, and none is sliced out of a stack.
+    for index, block in enumerate(model.blocks):
+        x, cache[index] = _block(config, block, x, start, cache[index])
+    return _logits(config, dtype, model.norm, model.head, x)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _embed(config: Config, embedding: jax.Array, tokens: jax.Array) -> jax.Array:
+    return embedding[tokens].astype(jnp.float32) * config.embedding_multiplier
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _logits(
+    config: Config, dtype: np.dtype, norm: jax.Array, head: jax.Array, x: jax.Array
+) -> jax.Array:
+    return _linear(_normalize(config, x, norm).astype(dtype), head) / config.logits_scaling
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
+def _block(
+    config: Config, block: Block, x: jax.Array, start: jax.Array, cache: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    normed = _normalize(config, x, block.attention_norm).astype(cache.dtype)
+    attended, cache = _attend(config, block, normed, start, cache)
+    x += config.residual_multiplier * attended
+    normed = _normalize(config, x, block.experts_norm).astype(cache.dtype)
+    ids, gates = jax_sgmm.route(_linear(normed, block.router), config.num_experts_per_tok)
+    return x + config.residual_multiplier * block.experts(normed, ids, gates).astype(x.dtype), cache
+
+
+def _attend(
+    config: Config, block: Block, x: jax.Array, start: jax.Array, cache: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    positions, depth = start + jnp.arange(len(x)), cache.shape[3]
+    q, k, v = (
+        _linear(x, w).reshape(len(x), -1, depth) for w in (block.query, block.key, block.value)
+    )
+    q, k = (_rotate(config, heads, positions) for heads in (q, k))
+    cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.stack([k, v]).astype(x.dtype), start, 1)
+    seen = jnp.arange(cache.shape[1]) <= positions[:, None]
+    attended = jax.nn.dot_product_attention(
+        q.astype(x.dtype), *cache, mask=seen[None], scale=config.attention_multiplier
+    )
+    return _linear(attended.reshape(len(x), -1), block.output), cache
+
+
+def _rotate(config: Config, heads: jax.Array, positions: jax.Array) -> jax.Array:
+    """Rotary positions, which pair each element of a head's first half with one of its second."""
+    first, second = jnp.split(heads, 2, axis=2)
+    angles = positions[:, None, None] * config.rope_theta ** -np.linspace(
+        0, 1, first.shape[2], False
+    )
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
+
+
+def _normalize(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x**2, axis=1, keepdims=True) + config.rms_norm_eps) * weight
+
+
+def _linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum("tk,nk->tn", x, weight.astype(x.dtype), preferred_element_type=jnp.float32)

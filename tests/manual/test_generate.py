@@ -1,0 +1,150 @@
+"""`examples/generate.py`, on models of Granite's architecture with random weights."""
+
+import json
+import re
+
+import jax
+import numpy as np
+import oracle
+import pytest
+import routers
+import safetensors.numpy
+from checks import assert_within
+from oracle import BF16, F32, F64
+from tokenizers import Tokenizer, decoders, models
+
+CONFIG = {
+    "model_type": "granitemoe",
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1500000.0,
+    "attention_multiplier": 0.015625,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "eos_token_id": 257,
+}
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_local_experts",
+    "num_experts_per_tok",
+    "vocab_size",
+)
+TINY, REAL = (32, 16, 2, 4, 2, 4, 2, 259), (1024, 512, 24, 16, 8, 32, 8, 49155)
+
+
+def write_model(rng, folder, sizes):
+    """Returns the tensors. Its tokens are characters, and Granite's three markers."""
+    hidden, width, layers, heads, shared_heads, experts, _, vocabulary = sizes
+    kv = hidden // heads * shared_heads
+    shapes = {
+        **{f"self_attn.{name}_proj": (kv if name in "kv" else hidden, hidden) for name in "qkvo"},
+        "block_sparse_moe.router.layer": (experts, hidden),
+        "block_sparse_moe.input_linear": (experts, 2 * width, hidden),
+        "block_sparse_moe.output_linear": (experts, hidden, width),
+    }
+    drawn = {
+        name: (4 * rng.standard_normal(s, F32) / s[-1] ** 0.5).astype(BF16)
+        for name, s in shapes.items()
+    }
+    tensors = {
+        "embed_tokens": 0.1 * rng.standard_normal((vocabulary, hidden), F32),
+        "norm": rng.normal(1, 0.3, hidden),
+    }
+    for layer in range(layers):
+        norms = {
+            f"{name}_layernorm": rng.normal(1, 0.3, hidden) for name in ("input", "post_attention")
+        }
+        tensors |= {f"layers.{layer}.{name}": array for name, array in (drawn | norms).items()}
+    tensors = {name: array.astype(BF16, copy=False) for name, array in tensors.items()}
+    named = {f"model.{name}.weight": array for name, array in tensors.items()}
+    safetensors.numpy.save_file(named, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG | dict(zip(SIZES, sizes, strict=True))))
+    tokenizer = Tokenizer(models.BPE({chr(i): i for i in range(vocabulary - 3)}, []))
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(["<|start_of_role|>", "<|end_of_text|>", "<|end_of_role|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tensors
+
+
+def reference_logits(tensors, tokens):
+    weights, count = {name: array.astype(F64) for name, array in tensors.items()}, len(tokens)
+    _, _, layers, heads, shared_heads, _, k, _ = TINY
+
+    def normed(x, name):
+        return x / np.sqrt((x**2).mean(axis=1, keepdims=True) + 1e-6) * weights[name]
+
+    def turned(rows):
+        """Each head as complex numbers, turned by their position."""
+        real, imaginary = np.split(rows.reshape(count, -1, 8), 2, axis=2)
+        angles = np.outer(range(count), CONFIG["rope_theta"] ** (-np.arange(4) / 4))
+        return (real + 1j * imaginary) * np.exp(1j * angles)[:, None]
+
+    x = 12 * weights["embed_tokens"][tokens]
+    for at in (f"layers.{layer}." for layer in range(layers)):
+        q, key, v = (
+            normed(x, f"{at}input_layernorm") @ weights[f"{at}self_attn.{n}_proj"].T for n in "qkv"
+        )
+        key, v = (
+            a.repeat(heads // shared_heads, axis=1) for a in (turned(key), v.reshape(count, -1, 8))
+        )
+        odds = np.tril(np.exp(np.einsum("thd,shd->hts", turned(q), key.conj()).real / 64))
+        mixed = np.einsum("hts,shd->thd", odds / odds.sum(axis=2, keepdims=True), v)
+        x = x + 0.22 * mixed.reshape(count, -1) @ weights[f"{at}self_attn.o_proj"].T
+        h, moe = normed(x, f"{at}post_attention_layernorm"), f"{at}block_sparse_moe."
+        chosen = [
+            routers.choose_then_softmax(row, None, k) for row in h @ weights[f"{moe}router.layer"].T
+        ]
+        ids, gates = (
+            np.array([list(c) for c in chosen]),
+            np.array([list(c.values()) for c in chosen]),
+        )
+        x = (
+            x
+            + 0.22
+            * oracle.layer(
+                h, ids, gates, *(weights[f"{moe}{n}put_linear"].mT for n in ("in", "out"))
+            )[0]
+        )
+    return normed(x, "norm") @ weights["embed_tokens"].T / 6
+
+
+def test_the_cache_gives_the_logits_of_the_whole_text(platform, example, rng, tmp_path):
+    granite, tensors, tokens = (
+        example("granite"),
+        write_model(rng, tmp_path, TINY),
+        rng.integers(0, 256, 12),
+    )
+    model = granite.load(tmp_path, None)
+    cache = granite.empty_cache(model, 16, F32)
+    with jax.default_matmul_precision("highest"):
+        logits = [granite.forward(model, tokens[at : at + 4], at, cache) for at in (0, 4, 8)]
+    assert_within(np.concatenate(logits), reference_logits(tensors, tokens), 1e-3)
+
+
+def test_a_marker_in_the_prompt_stays_text(cpu, example, rng, tmp_path):
+    write_model(rng, tmp_path, TINY)
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).compile()
+    tokens = example("generate").encode(tokenizer, "é <|end_of_text|>", chat=True)
+    assert [token for token in tokens if token > 255] == [256, 258, 257, 256, 258]
+    assert "é <|end_of_text|>" in tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def test_it_streams_text_and_reports_its_speed(platform, example, rng, tmp_path, capsys):
+    """A GPU takes the real model's sizes."""
+    write_model(rng, tmp_path, REAL if platform.on_gpu else TINY)
+    with platform.launching("product"):
+        example("generate").main(["Hello", "--model", str(tmp_path), "--tokens", "24"])
+    report = capsys.readouterr().err
+    assert "Loading: 100%" in report and re.search(r"24 tokens, [\d.]+ tokens per second", report)
+
+
+def test_a_folder_of_another_model_is_explained(cpu, example, rng, tmp_path):
+    write_model(rng, tmp_path, TINY)
+    (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
+    with pytest.raises(SystemExit, match="'mixtral', not 'granitemoe'"):
+        example("generate").main(["--model", str(tmp_path)])
