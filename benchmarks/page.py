@@ -2,8 +2,11 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import results
@@ -38,26 +41,48 @@ METHOD = f"""\
 """
 
 
+# Beside the layers', these tables stand in full. The others get a line each.
+IN_FULL = ("Forward, blockwise", "Weight gradient, blockwise", "Decode, blockwise")
+
+
 def write(run: results.Json, path: Path) -> None:
     """Write the page at `path`, and its chart beside it."""
-    races = [table for table in run["tables"] if table["figure"] == SPEEDUP and table["against"]]
-    chart = path.with_suffix(".png")
-    parts = ["# Performance", _introduction(run), results.summary(run["tables"])]
+    tables, chart = run["tables"], path.with_suffix(".png")
+    races = [table for table in tables if table["figure"] == SPEEDUP and table["against"]]
+    layers = [table for table in tables if table["title"].startswith(("moe_layer", "Forms"))]
+    others = [table for table in tables if table not in layers]
+    parts = ["# Performance", _introduction(run)]
     if races:
         _draw(races, run["device"], chart)
-        parts.append(f"![Speed against the peers, for each shape]({chart.name})")
-        parts += ["## Losses", _losses(races)]
-    parts += ["## Method", METHOD.strip(), "## All figures"]
-    for table in run["tables"]:
-        parts += [f"### {table['title']}", results.markdown(table)]
+        parts.append(f"![A layer's step, and the speed against the peers]({chart.name})")
+    parts += ["## Whole layers", *map(_in_full, layers)] if layers else []
+    parts += ["## GEMMs and quantizers", results.summary(others)]
+    parts += [_ranges(table for table in others if table not in races)]
+    parts += [_in_full(table) for table in others if table["title"] in IN_FULL]
+    parts += ["## Losses", _losses(races), "## Method", METHOD.strip()]
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _in_full(table: results.Json) -> str:
+    return f"### {table['title']}\n\n{results.markdown(table)}"
+
+
+def _ranges(tables: Iterable[results.Json]) -> str:
+    lines = [["work", "figure", "each row"]]
+    for table in tables:
+        key = "figure" if table["against"] else "rate"
+        what = results.describe_figure(table) if table["against"] else table["unit"]
+        cells = (f"{row['label']} {results.number(row[key], 1, 2)}" for row in table["rows"])
+        lines.append([table["title"], what, "; ".join(cells)])
+    return results.grid(lines)
 
 
 def _introduction(run: results.Json) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     return (
         f"One run of `{run['command']}` on one {run['device']}, on {run['date']}, with {versions}."
-        "\nA speed above 1 means that jax_sgmm is faster. To write this page again:\n\n"
+        "\nA speed above 1 means that jax_sgmm is faster. The first command prints every row, and "
+        "the second writes this page:\n\n"
         "```sh\npython -m benchmarks --json run.json\n"
         "python -m benchmarks.page run.json docs/performance.md\n```"
     )
@@ -77,8 +102,11 @@ def _losses(races: list[results.Json]) -> str:
 
 
 def _draw(races: list[results.Json], device: str, path: Path) -> None:
-    figure = Figure(figsize=(9, 1.2 + 0.32 * len(races)), layout="constrained")
-    axes = figure.subplots()
+    heights = [3, 1 + 0.28 * len(races)]
+    figure = Figure(figsize=(9, sum(heights)), layout="constrained")
+    upper, lower = figure.subfigures(2, height_ratios=heights)
+    _draw_layers([t for t in races if t["title"].startswith("moe_layer")], upper.subplots(), device)
+    axes = lower.subplots()
     for position, table in enumerate(races):
         figures = [row["figure"] for row in table["rows"] if row["figure"]]
         axes.barh(position, table["mean"] or 0, color="lightsteelblue")
@@ -86,8 +114,27 @@ def _draw(races: list[results.Json], device: str, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=1)
     axes.set_yticks(range(len(races)), [table["title"] for table in races])
     axes.invert_yaxis()
-    axes.set(title=device, xlabel="speed against the peer (bar: mean, dot: one shape)")
+    axes.set(xlabel="speed against the peer (bar: mean, dot: one shape)")
     figure.savefig(path, dpi=110)
+
+
+def _draw_layers(tables: list[results.Json], axes: Axes, device: str) -> None:
+    """For each mixture, a bar for each of the library's variants and for each peer."""
+    bars = {}
+    for table in tables:
+        variant = table["title"].partition(" with ")[2] or "blockwise"
+        bars[f"{results.OURS}, {variant}"] = [row["timings"][results.OURS] for row in table["rows"]]
+    for peer in tables[0]["against"] if tables else ():
+        bars[peer] = [row["timings"][peer] for row in tables[0]["rows"]]
+    for index, (name, timings) in enumerate(bars.items()):
+        places = np.arange(len(timings)) + (index - (len(bars) - 1) / 2) / (len(bars) + 1)
+        times = [1e3 * (timing["seconds"] or 0) for timing in timings]
+        axes.bar_label(axes.bar(places, times, 1 / (len(bars) + 1), label=name), fmt="%.1f")
+    if bars:
+        axes.set_xticks(range(len(times)), [row["label"] for row in tables[0]["rows"]])
+        axes.legend(fontsize="small")
+    axes.set(title=f"moe_layer forward and backward, {device}", ylabel="ms")
+    axes.margins(y=0.1)
 
 
 if __name__ == "__main__":

@@ -14,11 +14,12 @@ from jax_sgmm import interop
 from jax_sgmm._src.core.activations import ACTIVATIONS, ActivationName, GatedName
 from jax_sgmm._src.core.recipes import RECIPES, RecipeName
 
+CLASSES = ("ClampedSwiGLU", "Experts", "Parallel", "Quantized", "Recipe")
 DOCUMENTED = {
     f"{module.__name__}.{name}": value
     for module in (jax_sgmm, interop)
     for name in module.__all__
-    if inspect.isfunction(value := getattr(module, name)) or name in ("Quantized", "ClampedSwiGLU")
+    if inspect.isfunction(value := getattr(module, name)) or name in CLASSES
 }
 
 

@@ -72,6 +72,7 @@ def test_moe_layer(backend, rng, recipe, choices, halves):
     """With gates of one magnitude, the oracle rounds what the layer does."""
     arrays, dy, ids = training.layer_inputs(rng, 200, choices, 3, 256, 128, BF16)
     arrays["gates"] = np.sign(arrays["gates"])
+    halves &= recipe.dgrad != "tensorwise"  # whose halves would each have their own scale
     given = training.split_halves(arrays) if halves else arrays
     actual = training.join_halves(backend.run(training.layer_step(recipe=recipe), given, dy, ids))
     expected = training.expected_layer(arrays, dy, ids, recipe=dataclasses.astuple(recipe))

@@ -113,7 +113,7 @@ def test_the_benchmark_saves_a_run_and_writes_its_page(cpu, tmp_path):
     run_python("-m", "benchmarks.page", saved, page)
     (table,) = json.loads(saved.read_text())["tables"]
     assert [list(row["timings"]) for row in table["rows"]] == [["jax_sgmm", "lax"]] * 2
-    assert "| deepseek-v3 down " in page.read_text()
+    assert "| Forward, BF16 " in page.read_text()
 
 
 def test_the_benchmark_does_not_time_a_wrong_result(cpu, monkeypatch):
