@@ -9,14 +9,23 @@ namespace sgmm::sm90 {
 // Stores a swapped tile. A lane's two rows of `acc` must be the result's columns `col` and `col +
 // 1`, or with `reversed` the other way round. Its columns are tokens.
 template <int kCount>
-__device__ void store_swapped(const float (&acc)[kCount], const Gemm& gemm, const Tile& tile,
-                              int col, bool reversed) {
+__device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile& tile, int col,
+                              bool reversed) {
   if (col >= gemm.out_pitch) return;
   const float2 group_scales = pair_or(gemm.b.group_scale, tile.group, col, gemm.b.rows, 1.f);
   const float2 biases = pair_or(gemm.bias, tile.group, col, gemm.b.rows, 0.f);
   const int row = tile.row + lane_index() % 4 * 2, rows = tile.row + tile.rows - row;
-  const float* token_scales =
-      gemm.a.group_scale.values ? gemm.a.group_scale.at(tile.group, row) : nullptr;
+  // In a loop of their own these loads overlap, as they cannot between the stores' branches.
+  if (const GroupVector& scales = gemm.a.group_scale; scales.values) {
+    const float* token_scales = scales.at(tile.group, row);
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const int token = i / 2 * 8 + i % 2;
+      const float scale = token < rows ? __ldg(token_scales + token * scales.row_stride) : 1.f;
+      acc[i / 2 * 4 + i % 2] *= scale;
+      acc[i / 2 * 4 + i % 2 + 2] *= scale;
+    }
+  }
   const int64_t first = (int64_t{row} * gemm.out_pitch + col) / 2;
   with_plain_format(gemm.out_dtype, [&](auto type) {
 #pragma unroll
@@ -24,13 +33,10 @@ __device__ void store_swapped(const float (&acc)[kCount], const Gemm& gemm, cons
       const int token = i / 2 * 8 + i % 2;
       const float upper = acc[i / 2 * 4 + i % 2], lower = acc[i / 2 * 4 + i % 2 + 2];
       const float2 pair = reversed ? float2{lower, upper} : float2{upper, lower};
-      const float group_scale = token_scales && token < rows
-                                    ? __ldg(token_scales + token * gemm.a.group_scale.row_stride)
-                                    : 1.f;
       if (token >= rows) continue;
       const int64_t index = first + int64_t{token} * (gemm.out_pitch / 2);
-      const float2 result{fmaf(pair.x * group_scale, group_scales.x, biases.x),
-                          fmaf(pair.y * group_scale, group_scales.y, biases.y)};
+      const float2 result{fmaf(pair.x, group_scales.x, biases.x),
+                          fmaf(pair.y, group_scales.y, biases.y)};
       finish_pair<type.value>(gemm, index, result);
     }
   });
