@@ -43,6 +43,10 @@ def _variable(value: Any, axes: tuple[Any, ...], parallel: Parallel | None) -> A
         return nnx.Param(value)
     names = tuple(entry[0] if len(entry) == 1 else entry or None for entry in axes)
     mesh: Any = parallel.mesh
+    if mesh is None and jax.sharding.get_abstract_mesh().empty:
+        raise ValueError(
+            "parallel needs a mesh here; use jax.set_mesh(mesh), or Parallel(mesh=mesh)"
+        )
     return nnx.Param(nnx.with_partitioning(lambda: value, names, mesh)())
 
 
@@ -163,6 +167,11 @@ class MoE(nnx.Module):
         self.shared = nnx.data(shared)
         self.k, self.scoring, self.groups, self.top_groups = k, scoring, groups, top_groups
         self.normalize, self.scale = normalize, scale
+        jax.eval_shape(self._route, jax.ShapeDtypeStruct((1, count), jnp.float32))
+
+    def _route(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        names = ("scoring", "groups", "top_groups", "normalize", "scale")
+        return route(logits, self.k, bias=self.score_bias, **{n: getattr(self, n) for n in names})
 
     @classmethod
     def from_experts(
@@ -186,7 +195,11 @@ class MoE(nnx.Module):
     def quantize_weights(self) -> MlpQuantizedWeights:
         """The routed experts' `w_quantized`, for the microbatches of one step."""
         arrays, recipe = self.experts.arrays(), self.experts.recipe or Recipe(None)
-        return [quantize_weights(arrays[name], recipe) for name in ("w_in", "w_out")]
+        weights = arrays["w_in"], arrays["w_out"]
+        frozen = [isinstance(w[0] if isinstance(w, tuple) else w, Quantized) for w in weights]
+        return [
+            None if f else quantize_weights(w, recipe) for w, f in zip(weights, frozen, strict=True)
+        ]
 
     def __call__(
         self, x: ArrayLike, *, w_quantized: MlpQuantizedWeights | None = None
@@ -197,16 +210,7 @@ class MoE(nnx.Module):
         logits = jnp.matmul(tokens, self.router[...], preferred_element_type=jnp.float32)
         if self.router_bias is not None:
             logits += jax.lax.broadcast_to_rank(self.router_bias[...], logits.ndim)
-        ids, gates = route(
-            logits,
-            self.k,
-            scoring=self.scoring,
-            bias=self.score_bias,
-            groups=self.groups,
-            top_groups=self.top_groups,
-            normalize=self.normalize,
-            scale=self.scale,
-        )
+        ids, gates = self._route(logits)
         tokens = tokens if self.experts.dtype is None else tokens.astype(self.experts.dtype)
         y = self.experts(tokens, ids, gates, w_quantized=w_quantized)
         if self.shared is not None:

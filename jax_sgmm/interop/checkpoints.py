@@ -158,5 +158,6 @@ def from_int4(weight_packed: ArrayLike, weight_scale: ArrayLike) -> Quantized:
             return Quantized(unpack_int4(packed), scale, block=(1, group)).mT
     raise ValueError(
         f"weight_scale must be [G, N, K/group] with groups of 32, 64 or 128 for weight_packed "
-        f"{packed.shape}, whose K is {8 * width}, but has shape {scale.shape}"
+        f"{packed.shape}, whose K is {8 * width}, but has shape {scale.shape}; only codes "
+        "of 4 bits are supported"
     )

@@ -83,6 +83,7 @@ def test_loaded_quantized_experts_are_no_parameters(platform, rng):
     router, x = inputs.normal(rng, (32, 4)), inputs.normal(rng, (5, 32), BF16)
     module = MoE.from_experts(experts, 4, router=router)
     assert list(nnx.jit(nnx.grad(loss))(module, x)) == ["router"]
+    assert module.quantize_weights() == [None, None]
     gates = jax.nn.softmax(x.astype(F32) @ router)
     expected = np.asarray(experts(x, np.tile(np.arange(4), (5, 1)), gates), F64)
     assert_within(np.asarray(module(x)[0]), expected, 1e-2)
@@ -108,3 +109,12 @@ def test_parallel_places_the_parameters(cpu, rng, kind):
         module = build(Parallel(tokens=("a", "b"), experts="b", width="c", fsdp="a"))
         assert module.experts.w_out[...].sharding.spec == P("b", "c", "a")
         assert_trees_close(step(module, jax.device_put(x, P(("a", "b")))), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"k": 9}, "k must be"), ({"parallel": Parallel(experts="a")}, "set_mesh")],
+)
+def test_bad_options_are_refused_at_once(cpu, options, words):
+    with pytest.raises(ValueError, match=words):
+        nnx.eval_shape(lambda: MoE(8, 8, 4, **({"k": 2} | options), rngs=nnx.Rngs(0)))

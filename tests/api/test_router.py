@@ -57,6 +57,17 @@ def test_scores_that_underflow_still_normalize(platform, scoring):
     assert_within(gates, np.array([[np.e, 1]]) / (np.e + 1), 1e-5)
 
 
+def test_a_masked_expert_comes_after_an_unlikely_one(cpu):
+    assert_equal(cpu.run(lambda x: route(x, 2)[0], np.array([-np.inf, -110, 0], F32)), [2, 1])
+
+
+def test_an_axis_over_which_the_tokens_agree_changes_no_mean(cpu, rng):
+    logits, ids = rng.normal(size=(8, 4)).astype(F32), rng.integers(0, 4, (8, 2), np.int32)
+    mapped = jax.shard_map(lambda *args: balance_loss(*args, axis_name=("a", "b")), out_specs=P())
+    loss, _ = run_sharded(mapped, make_mesh("explicit", a=2, b=2), P("a"), (logits, ids))
+    assert float(loss) == pytest.approx(reference_balance(logits, ids), 1e-5)
+
+
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 def test_balance_loss_leaves_out_tokens_without_experts(platform, rng, scoring):
     logits, ids = rng.normal(size=(40, EXPERTS)).astype(F32), rng.integers(-1, EXPERTS + 1, (40, 3))

@@ -221,3 +221,13 @@ def test_the_keywords_choose_what_the_folder_does_not(cpu, rng, tmp_path):
     assert_holds(experts, layer)
     args, gated = tokens(rng), dataclasses.replace(experts, activation="swiglu")
     assert_equal(*(cpu.run(f, *args) for f in (experts, lambda *a: gated(*a, activation="reglu"))))
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [({"model_type": "llama4_text"}, "input"), ({"zero_expert_num": 4}, "add x")],
+)
+def test_a_layer_that_is_no_gated_sum_warns(cpu, rng, tmp_path, config, words):
+    tensors, _ = draw_layer(rng, FAMILIES["Qwen3-VL"])
+    with pytest.warns(UserWarning, match=words):
+        load_experts(write_folder(tmp_path, QWEN | config, tensors), LAYER)

@@ -6,6 +6,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import training
 from jax.sharding import PartitionSpec as P
@@ -129,6 +130,23 @@ def test_shardings_that_disagree(rng, tokens):
         actual, _ = run_sharded(step, mesh, (specs, P(), P("b", "c")), (arrays, dy, ids))
     training.assert_step_within(
         jax.device_get(actual), training.expected_layer(arrays, dy, ids), 1e-5
+    )
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(8, 0), (0, 8)])
+def test_empty_weights(rng, hidden, width):
+    arrays, dy, ids = training.layer_inputs(rng, 16, 2, EXPERTS, 8, 8, gated=False)
+    arrays["w_in"], arrays["w_out"] = (
+        np.ones((8, hidden, width), F32),
+        np.ones((8, width, hidden), F32),
+    )
+    arrays |= {name: arrays[name][:, :hidden] for name in ("x", "b_out")}
+    args = arrays | {"b_in": arrays["b_in"][:, :width]}, dy[:, :hidden], ids
+    step = training.layer_step(recipe=None, activation="relu")
+    with warnings.catch_warnings(action="ignore", category=SlowPathWarning):
+        actual, _ = run_sharded(step, make_mesh("auto", a=2, b=4), P(), args)
+    training.assert_step_within(
+        jax.device_get(actual), training.expected_layer(*args, activation="relu"), 1e-5
     )
 
 

@@ -50,7 +50,8 @@ def route(
     experts = wide.shape[-1]
     _check_count("k", k, experts, "the number of experts")
     scores = jax.nn.softmax(wide) if scoring == "softmax" else jax.nn.sigmoid(wide)
-    ranked = scores
+    # Logits have the order of their scores, and no ties from underflow.
+    ranked = wide if bias is None and groups is None else scores
     if bias is not None:
         bias = checks.typed_array("bias", bias, checks.FLOATS_AND_DOUBLE).astype(F32)
         checks.check_shape("bias", jnp.shape(bias), (experts,), f"for logits {wide.shape}")
@@ -110,6 +111,8 @@ def balance(
             f"axis_name={axis_name!r} is not an axis of an enclosing shard_map; under jit alone "
             "the means span all devices already, so leave it out"
         )
+    sums = meshes.vary_together(sums)
+    axes = tuple(axis for axis in axes if axis not in collectives.invariant_axes(axes, sums[0]))
     counts, scores, total = lax.psum(sums, axes) if axes else sums
     load = counts.astype(F32) / jnp.maximum(counts.astype(F32).sum(), 1)
     return experts * (load * scores).sum() / jnp.maximum(total.astype(F32), 1), counts

@@ -43,7 +43,7 @@ def varying_axes(array: jax.Array) -> frozenset[str]:
     return jax.typeof(array).mat.varying
 
 
-def _invariant(axes: Axes, like: jax.Array) -> Axes:
+def invariant_axes(axes: Axes, like: jax.Array) -> Axes:
     """Those of `axes` over which types say that `like` is the same. None without `check_vma`."""
     tracked = [axis for axis in axes if axis in varying_axes(lax.axis_index(axis))]
     return tuple(axis for axis in tracked if axis not in varying_axes(like))
@@ -61,7 +61,7 @@ def _move(collective: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax
 
 def all_gather(array: jax.Array, axes: Axes, axis: int = 0, *, like: jax.Array) -> jax.Array:
     """`array` whole along `axis`. It varies over one of `axes` only if `like` does."""
-    invariant = _invariant(axes, like)
+    invariant = invariant_axes(axes, like)
     for is_invariant, run in itertools.groupby(reversed(axes), invariant.__contains__):
         names, to = tuple(run)[::-1], "invarying" if is_invariant else "varying"
         gather = functools.partial(lax.all_gather, axis_name=names, axis=axis, tiled=True, to=to)
@@ -113,7 +113,7 @@ _add_up_unchecked = _with_transpose(_all_reduce, _all_reduce)
 
 def spread(array: jax.Array, axes: Axes) -> jax.Array:
     """A replicated `array`, for uses that differ over `axes`. Its gradient is their `add_up`."""
-    axes = _invariant(axes, array)
+    axes = invariant_axes(axes, array)
     return _spread(axes, array) if axes else array
 
 
@@ -121,6 +121,6 @@ def add_up(array: jax.Array, axes: Axes) -> jax.Array:
     """The sum of `array` over `axes`, on every device."""
     if not axes:
         return array
-    if not _invariant(axes, jnp.zeros(())):
+    if not invariant_axes(axes, jnp.zeros(())):
         return _add_up_unchecked(axes, array)
     return _add_up(axes, spread(array, axes))

@@ -105,6 +105,8 @@ def _choose_layout(
     layout, named = layouts.find_layout(parallel, x, projections, busy), named_axes(parallel)
     if layout.manual:
         return layout
+    if any(0 in weights.shape[1:] for weights in sum(projections, ())):
+        return None  # on Auto axes, a `shard_map` of empty weights crashes jax 0.11
     if layout.width and (mixture.function or not layouts.width_fits(layer, layout, projections)):
         if not any(named.values()):
             return None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from jax_sgmm._src.core.activations import ClampedSwiGLU, GatedName
 
 Config = dict[str, Any]
@@ -57,7 +59,11 @@ def activation_of(config: Config) -> GatedName | ClampedSwiGLU:
     key = next((key for key in ("hidden_act", "hidden_activation") if config.get(key)), None)
     name = config[key] if key else "silu"
     for other, value in config.items():
-        if "swiglu" in other and other not in ("swiglu_limit", "swiglu_alpha") and value:
+        if (
+            "swiglu" in other
+            and other not in ("swiglu_limit", "swiglu_alpha")
+            and any(jax.tree.leaves(value))
+        ):
             raise _unknown(other, value)
     if model == "gpt_oss" or name == "swigluoai" or "swiglu_alpha" in config:
         return ClampedSwiGLU(limit or 7.0, config.get("swiglu_alpha") or 1.702)
@@ -66,6 +72,21 @@ def activation_of(config: Config) -> GatedName | ClampedSwiGLU:
     if name not in _ACTIVATIONS or (limit and _ACTIVATIONS[name] != "swiglu"):
         raise _unknown(key, name)
     return ClampedSwiGLU(limit, alpha=1.0, offset=0.0) if limit else _ACTIVATIONS[name]
+
+
+def caveat_of(config: Config) -> str | None:
+    """How the model's layer differs from a gated sum of these experts' results, if it does."""
+    if str(config.get("model_type")).startswith("llama4"):
+        return (
+            "Llama 4 applies its gate to an expert's input; call "
+            "experts(x * gates, expert_ids, jnp.ones_like(gates))"
+        )
+    if config.get("zero_expert_num"):
+        return (
+            "config.json has zero_expert_num, whose experts return their input; add x times the "
+            "gates of the ids from experts.count on"
+        )
+    return None
 
 
 def _unknown(key: str | None, value: Any) -> ValueError:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import numbers
+import warnings
 from typing import Any
 
 import jax
@@ -69,6 +70,8 @@ def load_experts(
     (w_out, b_out), inner = loaded.pop("down"), list(loaded.values())
     w_in, b_in = zip(*inner, strict=True) if inner[1:] else inner[0]
     _check_shapes(found, w_in, w_out, b_in, b_out)
+    if caveat := configs.caveat_of(config):
+        warnings.warn(caveat, stacklevel=2)
     if recipe is None and all(form.kind == "fp8" for form, _ in stored.values()):
         recipe = "blockwise"
     return Experts(w_in, w_out, b_in if jax.tree.leaves(b_in) else None, b_out, activation, recipe)

@@ -73,7 +73,11 @@ def find_layer(checkpoint: Checkpoint, layer: int, prefix: str | None) -> Layer:
     found = sorted(block for block in blocks if prefix or not re.search(r"(^|\.)mtp\.", block))
     if not found:
         absent = checkpoint.file_of is None and checkpoint.absent_shard()
-        remedy = f"add the shard {absent}" if absent else "it may be dense, so choose another layer"
+        remedy = (
+            f"add the shard {absent}"
+            if absent
+            else "it is dense or has other names, so try another"
+        )
         raise ValueError(f"layer {layer} has no routed experts in {checkpoint.folder}; {remedy}")
     if found[1:]:
         raise ValueError(
