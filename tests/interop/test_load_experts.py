@@ -121,8 +121,17 @@ def test_shards_of_other_layers_are_not_needed(cpu, rng, tmp_path):
     assert_holds(load_experts(tmp_path, LAYER), layer)
 
 
-def test_files_without_a_config(cpu, rng, tmp_path):
-    layer = written(rng, tmp_path, "gpt-oss")
+def test_an_absent_file_may_hold_the_biases(cpu, rng, tmp_path):
+    tensors, _ = draw_layer(rng, FAMILIES["gpt-oss"])
+    kept = {name: array for name, array in tensors.items() if "bias" not in name}
+    write_folder(tmp_path, FAMILIES["gpt-oss"].config, kept, shards=1)
+    with pytest.raises(FileNotFoundError, match=SECOND):
+        load_experts((tmp_path / "model.safetensors").rename(tmp_path / FIRST), LAYER)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss BF16"])
+def test_files_without_a_config(cpu, rng, tmp_path, name):
+    layer = written(rng, tmp_path, name)
     (tmp_path / "config.json").unlink()
     experts = load_experts([tmp_path / FIRST, tmp_path / SECOND], LAYER)
     assert_holds(experts, layer)
@@ -168,7 +177,7 @@ ONES = np.ones((128, 1), F32)
 @pytest.mark.parametrize(
     ("name", "changes", "config", "words"),
     [
-        ("Qwen3", {}, {"num_experts": 16}, "12 experts.*config.json has 16"),
+        ("Qwen3", {}, {"num_experts": 16.0}, "12 experts.*config.json has 16"),
         ("Qwen3", {f"{BLOCK}3.up_proj.weight": None}, {}, "lack.*3.up_proj.weight"),
         ("Qwen3", {f"{BLOCK}3.up_proj.bias": ONES[:, 0]}, {}, "lack.*0.up_proj.bias"),
         ("Qwen3", {f"{BLOCK}3.up_proj.weight": ONES}, {}, "3.up_proj.weight is F32"),

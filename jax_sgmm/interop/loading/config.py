@@ -34,7 +34,8 @@ def _nested(config: Config) -> Iterator[Config]:
 
 def stated_count(config: Config) -> int | None:
     """The number of routed experts."""
-    return next((config[key] for key in _COUNTS if isinstance(config.get(key), int)), None)
+    stated = (config.get(key) for key in _COUNTS)
+    return next((int(count) for count in stated if isinstance(count, int | float | str)), None)
 
 
 def of_experts(config: Config, count: int) -> Config:

@@ -64,7 +64,7 @@ def load_experts(
         form, used = forms.form_of(fields, configs.stated_block(config), _is_k_first(found))
         interleaved = name == "gate_up" and config.get("model_type") == "gpt_oss"
         stored[name] = form._replace(interleaved=interleaved, recipe=to_recipe), used
-    _check_count(checkpoint, found, configs.stated_count(config), count)
+    _check_complete(checkpoint, found, config, count)
     placement = _placement(sharding, count)
     loaded = {name: _load(form, fields, placement) for name, (form, fields) in stored.items()}
     (w_out, b_out), inner = loaded.pop("down"), list(loaded.values())
@@ -78,9 +78,11 @@ def load_experts(
 
 
 def _implied_config(found: Layer) -> configs.Config:
-    """For files without a config. Only gpt-oss calls its weights blocks."""
-    is_gpt_oss = any(f.first.name.endswith("_blocks") for f in found.projections["down"].values())
-    return {"model_type": "gpt_oss"} if is_gpt_oss else {}
+    """For files without a config: the two families whose activation their names give away."""
+    names = [field.first.name for field in found.projections["down"].values()]
+    if any(name.endswith(("_proj_blocks", "_proj_bias")) for name in names):
+        return {"model_type": "gpt_oss"}
+    return {"model_type": "deepseek_v4"} if any(n.endswith(".w2.scale") for n in names) else {}
 
 
 def _is_k_first(found: Layer) -> bool:
@@ -91,7 +93,10 @@ def _is_k_first(found: Layer) -> bool:
     return False
 
 
-def _check_count(checkpoint: Checkpoint, found: Layer, stated: int | None, count: int) -> None:
+def _check_complete(
+    checkpoint: Checkpoint, found: Layer, config: configs.Config, count: int
+) -> None:
+    stated = configs.stated_count(config)
     fields = [field for fields in found.projections.values() for field in fields.values()]
     expected, source = (stated, "config.json") if stated else (found.routed, "the router")
     absent = checkpoint.file_of is None and checkpoint.absent_shard()
@@ -103,7 +108,9 @@ def _check_count(checkpoint: Checkpoint, found: Layer, stated: int | None, count
                 f"{source} has {expected or count}; {remedy}"
             )
     # Without an index, nothing says whether an absent shard holds a bias, or more experts.
-    if absent and (checkpoint.is_folder or not expected):
+    biased = ["bias" in fields for fields in found.projections.values()]
+    lacks_bias = not all(biased) and (any(biased) or config.get("model_type") == "gpt_oss")
+    if absent and (checkpoint.is_folder or not expected or lacks_bias):
         raise FileNotFoundError(
             f"the shard {absent} is missing, and may hold more of these experts; add it, or load "
             f"a folder with the model's config.json and {INDEX}"
