@@ -114,6 +114,13 @@ def test_sharding_reads_each_expert_once(cpu, rng, tmp_path, monkeypatch, name, 
     assert_within(np.asarray(y), expected, 0.1 if experts.recipe else 1e-2)
 
 
+def test_a_device_or_its_sharding(cpu, rng, tmp_path):
+    written(rng, tmp_path, "stacked")
+    device = jax.devices("cpu")[3]
+    for sharding in (device, jax.device_put(0, device).sharding):
+        assert load_experts(tmp_path, LAYER, sharding=sharding).w_out.devices() == {device}
+
+
 def test_shards_of_other_layers_are_not_needed(cpu, rng, tmp_path):
     layer, index = written(rng, tmp_path), tmp_path / "model.safetensors.index.json"
     names = json.loads(index.read_text())["weight_map"] | {"lm_head.weight": "absent.safetensors"}

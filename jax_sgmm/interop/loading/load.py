@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_sgmm._src.api.types import LayerActivation
 from jax_sgmm._src.core import meshes
@@ -17,6 +17,8 @@ from jax_sgmm.interop.loading import config as configs
 from jax_sgmm.interop.loading import forms
 from jax_sgmm.interop.loading.files import INDEX, Checkpoint, Source, open_checkpoint
 from jax_sgmm.interop.loading.names import Field, Layer, find_layer
+
+Placement = Any  # a NamedSharding, a device or None
 
 
 def load_experts(
@@ -134,12 +136,12 @@ def _check_shapes(found: Layer, w_in: Any, w_out: Any, b_in: Any, b_out: Any) ->
             )
 
 
-def _placement(sharding: Any, count: int) -> Sharding | None:
+def _placement(sharding: Any, count: int) -> Placement:
     """`sharding`, for arrays of any rank whose first axis is the experts."""
-    if isinstance(sharding, jax.Device):
-        return SingleDeviceSharding(sharding)
-    if sharding is None or isinstance(sharding, SingleDeviceSharding):
+    if sharding is None or isinstance(sharding, jax.Device):
         return sharding
+    if not isinstance(sharding, NamedSharding) and getattr(sharding, "num_devices", 0) == 1:
+        return next(iter(sharding.device_set))
     if isinstance(sharding, PartitionSpec):
         if jax.sharding.get_mesh().empty:
             raise ValueError("sharding is a PartitionSpec; use jax.set_mesh, or a NamedSharding")
@@ -157,11 +159,11 @@ def _placement(sharding: Any, count: int) -> Sharding | None:
     return NamedSharding(sharding.mesh, PartitionSpec(first))
 
 
-def _load(form: forms.Form, fields: dict[str, Field], placement: Sharding | None) -> Any:
+def _load(form: forms.Form, fields: dict[str, Field], placement: Placement) -> Any:
     def place(field: Field) -> jax.Array:
         read, experts = functools.cache(field.read), range(field.shape[0])
-        if placement is None:
-            return jax.device_put(read(experts))
+        if not isinstance(placement, NamedSharding):
+            return jax.device_put(read(experts), placement)
 
         def shard(index: Any) -> Any:
             return read(experts[index[0]])
@@ -176,7 +178,7 @@ def _load(form: forms.Form, fields: dict[str, Field], placement: Sharding | None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _convert(form: forms.Form, placement: Sharding | None, arrays: dict[str, jax.Array]) -> Any:
+def _convert(form: forms.Form, placement: Placement, arrays: dict[str, jax.Array]) -> Any:
     convert: Any = functools.partial(forms.convert, form)
     if isinstance(placement, NamedSharding):
         specs = placement.spec
