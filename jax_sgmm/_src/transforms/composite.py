@@ -144,6 +144,16 @@ class _DeclinedError(Exception):
     """Ends the tracing of kernels that do not serve a call."""
 
 
+def _has_high_types(*_: Any, jaxpr: ClosedJaxpr, **__: Any) -> bool:
+    """Whether JAX 0.12 must inline it to lower its types. High operations inside lower with it."""
+    return any(getattr(array, "is_high", False) for array in (*jaxpr.in_avals, *jaxpr.out_avals))
+
+
+def _inline(*leaves: jax.Array, jaxpr: ClosedJaxpr, **_: Any) -> list[jax.Array]:
+    return jaxpr_as_fun(jaxpr)(*leaves)
+
+
+vars(_composite_p).update(is_high=_has_high_types, to_lojax=_inline)
 _composite_p.def_impl(_run_eagerly)
 _composite_p.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 ad.primitive_jvps[_composite_p] = _jvp
