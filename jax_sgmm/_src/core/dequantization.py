@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_sgmm._src.core import tiles
-from jax_sgmm._src.core.formats import BF16, F32, Block
+from jax_sgmm._src.core.formats import BF16, E4M3, F32, Block
 from jax_sgmm._src.core.operands import Layout, Operand
 
 _HEADROOM = 2.0**16  # above the largest element of any format
@@ -52,7 +52,10 @@ def dequantize(
     wide = np.promote_types(jnp.dtype(dtype), F32)
     data, scales = operand.data.astype(wide), _broadcast_scales(operand, wide, bounds)
     value = functools.reduce(operator.mul, scales, data)
-    if not scales or wide != F32:
+    is_small = operand.group_scale is None and (
+        operand.scale is None or operand.scale.dtype == E4M3
+    )
+    if is_small or wide != F32:
         return value.astype(dtype)
     # The scale may overflow before the group scale shrinks it, and quantization may round a finite
     # number up to 2^128. Both stay finite.
