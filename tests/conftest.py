@@ -31,7 +31,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu: the variant of a test that runs on the XLA path")
-    config.addinivalue_line("markers", "cpu_every(n): without --stress, run each nth CPU variant")
+    config.addinivalue_line(
+        "markers", "cpu_every(n): without --stress, run each nth CPU variant; 0, none"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         stride = item.get_closest_marker("cpu_every")
         if stride and item.get_closest_marker("cpu"):
-            if seen[item.function] % stride.args[0]:
+            if stride.args[0] == 0 or seen[item.function] % stride.args[0]:
                 item.add_marker(pytest.mark.skip(reason="runs on the CPU with --stress"))
             seen[item.function] += 1
 

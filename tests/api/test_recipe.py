@@ -53,7 +53,7 @@ def test_one_name_is_that_name(rng, name):
     assert one == other
 
 
-@pytest.mark.cpu_every(3)
+@pytest.mark.cpu_every(5)
 @pytest.mark.parametrize("recipe", MIXED, ids=label)
 @pytest.mark.parametrize("step", [training.ragged_dot_step, training.dense_step])
 def test_one_projection(platform, rng, step, recipe):
@@ -65,7 +65,7 @@ def test_one_projection(platform, rng, step, recipe):
     training.assert_step_close(actual, expected, spans, 6e-3)
 
 
-@pytest.mark.cpu_every(5)
+@pytest.mark.cpu_every(9)
 @pytest.mark.parametrize("recipe", MIXED, ids=label)
 @pytest.mark.parametrize(("choices", "halves"), [(2, True), (1, False)])
 def test_moe_layer(backend, rng, recipe, choices, halves):
@@ -89,7 +89,7 @@ def test_16_bit_gemms_take_a_tuned_kernel(gpu_backend, rng, recipe):
         gpu_backend.run(training.layer_step(recipe=recipe), arrays, dy, ids)
 
 
-@pytest.mark.cpu_every(3)
+@pytest.mark.cpu_every(6)
 @pytest.mark.parametrize("recipe", [*MIXED[1:3], Recipe(None), *MIXED[3:6]], ids=label)
 def test_quantize_weights_leaves_out_what_is_not_quantized(platform, rng, recipe):
     arrays, dy, ids = training.layer_inputs(rng, 40, 2, 3, 64, 32, BF16, bias=False)
@@ -111,7 +111,7 @@ def test_w_quantized_of_another_recipe_is_refused(rng):
         jax.eval_shape(lambda q: moe_layer(expert_ids=ids, **arrays, w_quantized=(q, None)), pair)
 
 
-@pytest.mark.cpu_every(4)
+@pytest.mark.cpu_every(7)
 @pytest.mark.parametrize("recipe", MIXED, ids=label)
 def test_on_a_mesh(cpu, rng, recipe):
     arrays, dy, ids = training.layer_inputs(rng, 48, 2, 4, 256, 256)

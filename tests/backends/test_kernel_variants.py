@@ -161,6 +161,7 @@ def test_layers(gpu_backend, rng, recipe, dtype, activation, inner, w_in):
     training.assert_step_within(training.join_halves(actual), expected, 8e-2)
 
 
+@pytest.mark.cpu_every(4)
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 @pytest.mark.parametrize(("choices", "width"), [(1, 136), (3, 1040)])
 def test_dispatch_of_fp8_tokens(platform, rng, recipe, choices, width):

@@ -34,6 +34,7 @@ def memory_in_use(device):
     return (device.memory_stats() or {}).get("bytes_in_use", 0), len(jax.live_arrays())
 
 
+@pytest.mark.cpu_every(0)
 @pytest.mark.parametrize("groups", [4, 10], ids=["training", "decoding"])
 def test_a_long_run_repeats_its_bits_in_flat_memory(backend, rng, stress, groups):
     arrays, dy, routings = make_inputs(rng, groups)
@@ -43,6 +44,7 @@ def test_a_long_run_repeats_its_bits_in_flat_memory(backend, rng, stress, groups
     assert_repeats(backend, rng, stress, mlp_step, (arrays, dy, routings), expected)
 
 
+@pytest.mark.cpu_every(0)
 def test_a_long_run_of_a_whole_layer(backend, rng, stress):
     arrays, dy, ids = training.layer_inputs(rng, 160, 2, 3, HIDDEN, 128, BF16)
     routings = [ids, *rng.integers(-2, 3, (ROUTINGS - 1, *ids.shape), np.int32)]

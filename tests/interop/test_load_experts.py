@@ -67,7 +67,7 @@ def test_each_family_holds_its_values(platform, rng, tmp_path, name):
     assert experts.recipe == family.recipe
 
 
-@pytest.mark.cpu_every(3)
+@pytest.mark.cpu_every(7)
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "DeepSeek-V4"])
 def test_each_family_is_served(platform, rng, tmp_path, name):
     layer, args = written(rng, tmp_path, name), tokens(rng)
@@ -91,7 +91,7 @@ def test_a_recipe_quantizes_plain_weights(platform, rng, tmp_path, name, recipe)
     assert experts.recipe == recipe
 
 
-@pytest.mark.cpu_every(3)
+@pytest.mark.cpu_every(5)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
     ("name", "recipe"),

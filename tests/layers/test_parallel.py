@@ -55,7 +55,7 @@ def on_one_device(arrays, dy, ids, **options):
     return training.join_halves(to_host(step(arrays, dy, ids)))
 
 
-@pytest.mark.cpu_every(7)
+@pytest.mark.cpu_every(13)
 @pytest.mark.parametrize(("layout", "way"), list(itertools.product(LAYOUTS, WAYS)))
 def test_layouts(cpu, rng, layout, way):
     """The exchange and the capacity are drawn. A factor of 0.4 needs further rounds."""
@@ -69,7 +69,7 @@ def test_layouts(cpu, rng, layout, way):
     check_routings(rng, run, arrays, dy, ids, 1e-5)
 
 
-@pytest.mark.cpu_every(7)
+@pytest.mark.cpu_every(10)
 @pytest.mark.parametrize("layout", ["experts", "sequence and width", "all four"])
 @pytest.mark.parametrize(
     "recipe", ["blockwise", "mxfp8", "rowwise", "tensorwise", "mxfp4", "nvfp4"]
@@ -86,7 +86,7 @@ def test_recipes_keep_their_scales(cpu, rng, recipe, layout):
         assert_within(actual[name], value.astype(np.float64), bound, name)
 
 
-@pytest.mark.cpu_every(5)
+@pytest.mark.cpu_every(14)
 @pytest.mark.parametrize("factor", [0.3, 2.0])
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_spec_for_the_leading_dimensions(cpu, rng, way):
     assert_step_within(run(shaped(ids)), expected, 1e-5)
 
 
-@pytest.mark.cpu_every(7)
+@pytest.mark.cpu_every(13)
 @pytest.mark.parametrize("way", ["auto", "shard_map", "typed"])
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8", "rowwise", "tensorwise", "nvfp4"])
 def test_w_quantized(cpu, rng, recipe, way):
@@ -158,7 +158,7 @@ def test_w_quantized(cpu, rng, recipe, way):
     assert_step_within(run(ids), expected_layer(arrays, dy, ids), 0.3 if "fp4" in recipe else 0.12)
 
 
-@pytest.mark.cpu_every(3)
+@pytest.mark.cpu_every(5)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("recipe", ["nvfp4", "mxfp4", "blockwise", "rowwise"])
 def test_frozen_weights(cpu, rng, recipe, kind):
@@ -177,7 +177,7 @@ def test_frozen_weights(cpu, rng, recipe, kind):
     assert_step_within(to_host(actual), expected, 1e-3)
 
 
-@pytest.mark.cpu_every(3)
+@pytest.mark.cpu_every(5)
 @pytest.mark.parametrize("way", ["auto", "shard_map", "typed"])
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_a_function_as_activation(cpu, rng, exchange, way):
@@ -247,7 +247,7 @@ def vmap_of_gradient(layer):
     return lambda arrays, ids: jax.vmap(lambda shift: gradient(arrays, ids * shift))(jnp.arange(2))
 
 
-@pytest.mark.cpu_every(4)
+@pytest.mark.cpu_every(7)
 @pytest.mark.parametrize("way", ["auto", "typed", "shard_map"])
 @pytest.mark.parametrize(
     "transform",

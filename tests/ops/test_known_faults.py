@@ -62,6 +62,7 @@ def test_empty_groups_have_zero_gradients(backend, rng):
             assert_equal(experiment(sizes)["w"][:, -1, -1], sizes)
 
 
+@pytest.mark.cpu_every(0)
 @pytest.mark.timeout(180, method="thread")
 def test_tiles_without_work_do_not_hang(backend):
     args = jax.device_put((*ones(24, 4), device_sizes(0, 8, 0, 16)))
