@@ -23,6 +23,7 @@ pytest.register_assert_rewrite("checks", "harness", "gemm_cases", "quantize_case
 from harness import activated  # noqa: E402
 
 CPU = pytest.param("cpu", marks=pytest.mark.cpu)
+SLOW_FOLDERS = ("layers", "transforms")  # without --stress, the CPU takes half as many variants
 
 
 def pytest_addoption(parser):
@@ -42,9 +43,11 @@ def pytest_collection_modifyitems(config, items):
         return
     seen = collections.Counter()
     for item in items:
-        stride = item.get_closest_marker("cpu_every")
-        if stride and item.get_closest_marker("cpu"):
-            if stride.args[0] == 0 or seen[item.function] % stride.args[0]:
+        marker = item.get_closest_marker("cpu_every")
+        stride = marker.args[0] if marker else 1
+        stride *= 2 if item.path.parent.name in SLOW_FOLDERS else 1
+        if item.get_closest_marker("cpu"):
+            if stride == 0 or seen[item.function] % stride:
                 item.add_marker(pytest.mark.skip(reason="runs on the CPU with --stress"))
             seen[item.function] += 1
 
