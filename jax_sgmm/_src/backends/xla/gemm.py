@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_sgmm._src.backends.xla import scales
 from jax_sgmm._src.core import tiles
+from jax_sgmm._src.core.collectives import varying_axes
 from jax_sgmm._src.core.dequantization import dequantize_with_headroom
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
@@ -33,7 +34,7 @@ def _tile_height(rows: int, groups: int) -> int:
 
 def _zeros(shape: tuple[int, ...], dtype: np.dtype, *operands: Any) -> jax.Array:
     """A zero accumulator, which inside `shard_map` varies as `operands` do."""
-    axes = {axis for leaf in jax.tree.leaves(operands) for axis in jax.typeof(leaf).mat.varying}
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(operands)))
     zeros = jnp.zeros(shape, dtype)
     return lax.pcast(zeros, tuple(axes), to="varying") if axes else zeros
 
