@@ -37,7 +37,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbi
 
 add_library(hopper OBJECT
   cuda/gemm/sm90/fp8.cu cuda/gemm/sm90/16bit.cu cuda/gemm/sm90/upcast.cu
-  cuda/gemm/sm90/fp8_decode.cu cuda/gemm/sm90/fp8_projection.cu cuda/gemm/sm90/prepare.cu)
+  cuda/gemm/sm90/fp8_decode.cu cuda/gemm/sm90/fp8_projection.cu cuda/gemm/sm90/dact.cu
+  cuda/gemm/sm90/prepare.cu)
 set_target_properties(hopper PROPERTIES
   CUDA_ARCHITECTURES 90a-real
   CUDA_COMPILER_LAUNCHER "sh;${PROJECT_SOURCE_DIR}/cuda/check_hopper_code.sh")
@@ -45,7 +46,9 @@ target_compile_definitions(hopper PRIVATE $<$<BOOL:${SGMM_BOUNDED_WAITS}>:SGMM_B
 
 # 8.9 is the first with FP8 casts, so its PTX is what GPUs without machine code here compile.
 set(SGMM_ARCHITECTURES "80-real;89;90-real;100-real;120-real" CACHE STRING "For all other kernels")
-add_library(portable OBJECT cuda/gemm/sm80/portable.cu
+add_library(portable OBJECT cuda/gemm/stream/stream.cu cuda/gemm/stream/convert_tokens.cu
+  cuda/gemm/sm80/portable.cu
+  cuda/gemm/sm80/mma_16bit.cu cuda/gemm/sm80/mma_fp8.cu cuda/gemm/sm80/mma_upcast.cu
   cuda/quantize/dbias.cu cuda/quantize/dispatch.cu cuda/quantize/grouped.cu
   cuda/quantize/hidden_gradient.cu cuda/quantize/packed.cu cuda/quantize/squares.cu
   cuda/routing/combine.cu cuda/routing/sort.cu)
@@ -54,6 +57,8 @@ set_target_properties(portable PROPERTIES CUDA_ARCHITECTURES "${SGMM_ARCHITECTUR
 nanobind_add_module(_kernels STABLE_ABI
   cuda/ffi/aligned_copies.cc
   cuda/ffi/call.cc
+  cuda/ffi/decode_layer_handler.cc
+  cuda/ffi/operands.cc
   cuda/ffi/hidden_gradient_handler.cc
   cuda/ffi/module.cc
   cuda/ffi/routing_handlers.cc

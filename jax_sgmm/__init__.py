@@ -11,6 +11,7 @@ from jax_sgmm._src.api.moe import moe_layer
 from jax_sgmm._src.api.quantization import quantize, quantize_grad, quantize_weights
 from jax_sgmm._src.api.ragged import ragged_dot
 from jax_sgmm._src.api.router import balance_loss, route
+from jax_sgmm._src.api.stacked import scan_layers
 from jax_sgmm._src.backends import FallbackWarning
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core.activations import ClampedSwiGLU
@@ -39,4 +40,5 @@ __all__ = [
     "ragged_dot",
     "route",
     "scaled_grouped_mm",
+    "scan_layers",
 ]

@@ -32,7 +32,8 @@ def _server(device: jax.Device, recipe: RecipeName | None) -> str:
         return as_operand(quantize(x, recipe)), as_operand(quantize(w, recipe, axis=-2))
 
     capability = cuda.capability_of(device)
-    plan = cuda.plan_gemm(*jax.eval_shape(operands), m_grouped=True, capability=capability)
+    tokens, weights = jax.eval_shape(operands)
+    plan = cuda.plan_gemm(tokens, weights, cuda.Request(True, capability))
     return "{} (tokens: {.value}; weights: {.value})".format(plan.kernel, *plan.conversions)
 
 

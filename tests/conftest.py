@@ -18,9 +18,11 @@ import numpy as np
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-pytest.register_assert_rewrite("checks", "harness", "gemm_cases", "quantize_cases", "training")
+pytest.register_assert_rewrite(
+    "checks", "harness", "gemm_cases", "quantize_cases", "serving", "training"
+)
 
-from harness import activated  # noqa: E402
+from harness import GENERATIONS, activated  # noqa: E402
 
 CPU = pytest.param("cpu", marks=pytest.mark.cpu)
 SLOW_FOLDERS = ("layers", "transforms")  # without --stress, the CPU takes half as many variants
@@ -28,6 +30,7 @@ SLOW_FOLDERS = ("layers", "transforms")  # without --stress, the CPU takes half 
 
 def pytest_addoption(parser):
     parser.addoption("--stress", action="store_true", help="run thousands of draws and a soak")
+    parser.addoption("--part", default="0/1", metavar="I/N", help="run each Nth test from the Ith")
 
 
 def pytest_configure(config):
@@ -37,10 +40,16 @@ def pytest_configure(config):
     )
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    index, parts = map(int, config.getoption("--part").split("/"))
+    items[:] = items[index::parts]
+    if not config.getoption("--stress"):
+        thin_cpu_variants(items)
+
+
+def thin_cpu_variants(items):
     """The CPU compiles each variant's loops anew, which takes seconds."""
-    if config.getoption("--stress"):
-        return
     seen = collections.Counter()
     for item in items:
         marker = item.get_closest_marker("cpu_every")
@@ -70,14 +79,14 @@ def stress(request):
     return request.config.getoption("--stress")
 
 
-@pytest.fixture(params=[CPU, "hopper", "portable"])
+@pytest.fixture(params=[CPU, *GENERATIONS])
 def backend(request):
     """Each set of GEMM kernels in turn, with its device as the default one."""
     with activated(request.param) as active:
         yield active
 
 
-@pytest.fixture(params=["hopper", "portable"])
+@pytest.fixture(params=GENERATIONS)
 def gpu_backend(request):
     """As `backend`, for work that is too large for a CPU."""
     with activated(request.param) as active:

@@ -12,34 +12,31 @@ random() {
 }
 
 # In XLA's pooled memory, a stray access would land in another buffer of the same allocation.
-# The tool often crashes if it follows XLA's child processes.
+# The tool often crashes if it follows XLA's child processes, so it runs in parts of its own.
 sanitize() {
-  XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS=--xla_gpu_enable_command_buffer= \
-    compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10 \
-    --target-processes application-only "${@:2}" \
-    "${pytest[@]}" tests/backends/test_kernel_variants.py -k "$1"
-}
-
-memcheck() { sanitize "" --tool memcheck --kernel-name kns=sgmm; }
-synccheck() { sanitize "" --tool synccheck --kernel-name kns=sgmm; }
-
-# It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take
-# any read of a Hopper GEMM's result for a read of unwritten memory. So it does not check copies to
-# the host, and the layers run on the portable GEMM, with a joined weight: for halves, XLA would
-# copy their unwritten dead rows.
-initcheck() { sanitize "not layers or (portable and joined)" --tool initcheck --check-api-memory-access no; }
-
-# By far the slowest, so it runs in parts.
-racecheck() {
-  local parts=(fp8_gemms upcast portable_gemms wraps layers
-    "not (fp8_gemms or upcast or portable_gemms or wraps or layers)")
-  local part jobs=() job status=0
-  for part in "${parts[@]}"; do
-    sanitize "$part" --tool racecheck --kernel-name kns=sgmm &
+  local parts=$1 part jobs=() job status=0
+  for ((part = 0; part < parts; part++)); do
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_enable_command_buffer=" \
+      compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10 \
+      --target-processes application-only "${@:3}" \
+      "${pytest[@]}" tests/backends/test_kernel_variants.py -k "$2" --part "$part/$parts" &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || status=1; done
   return $status
+}
+
+memcheck() { sanitize 2 "" --tool memcheck --kernel-name kns=sgmm; }
+synccheck() { sanitize 2 "" --tool synccheck --kernel-name kns=sgmm; }
+racecheck() { sanitize 7 "" --tool racecheck --kernel-name kns=sgmm; }
+
+# It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take
+# any read of a Hopper GEMM's result for a read of unwritten memory. So it does not check copies to
+# the host, and the layers run on the other GEMMs, with a joined weight: for halves, XLA would
+# copy their unwritten dead rows, as it does in the test of the FP8 dispatch.
+initcheck() {
+  sanitize 4 "not (layers or dispatch_of) or (joined and not hopper)" \
+    --tool initcheck --check-api-memory-access no
 }
 
 python -c 'import jax; jax.devices("cuda")' || exit

@@ -91,29 +91,77 @@ __device__ inline uint32_t spread_e2m1_pair(uint32_t byte) {
   return codes * (1 | 1 << 6) & 0x81c081c0u;
 }
 
+// Two products of bfloat16 or float16 values.
+template <DType kType = DType::kBF16>
+__device__ uint32_t multiply_pairs(uint32_t left, uint32_t right) {
+  uint32_t pair;
+  if constexpr (kType == DType::kF16) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(left), "r"(right));
+  } else {
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(left), "r"(right));
+#else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(left), "r"(right), "r"(0x80008000u));
+#endif
+  }
+  return pair;
+}
+
+// In one instruction, which the compiler would otherwise trade for two with simpler masks.
+__device__ inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
+  return bits;
+}
+
+// The high halves of two floats that bfloat16 holds exactly.
+__device__ inline uint32_t truncate_pair(float2 values) {
+  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
+}
+
+// Twice the bfloat16 power of two with this biased exponent.
+__device__ inline uint32_t power_pair(uint32_t exponent) { return exponent * 0x00800080u; }
+
+// The two INT4 codes in the low bits of each half, as bfloat16 or float16. A code plus 8 becomes
+// the last bits of a number whose ulp is 1.
+template <DType kType>
+__device__ uint32_t upcast_int4_halves(uint32_t halves) {
+  constexpr uint32_t kBias = kType == DType::kF16 ? 0x64086408u : 0x43084308u;
+  uint32_t pair;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(pair) : "r"(halves), "r"(0x000f000fu), "r"(kBias));
+  if constexpr (kType == DType::kF16) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kBias));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(kBias), "r"(0xbf80bf80u));
+  }
+  return pair;
+}
+
+// The two FP8 codes in the low half of `pair`, as float16.
+template <DType kType>
+__device__ uint32_t fp8_pair_to_f16(uint32_t pair) {
+  const uint32_t bytes = __byte_perm(pair, 0, 0x1404);
+  if constexpr (kType == DType::kE5M2) return bytes;
+#if __CUDA_ARCH__ >= 890
+  uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(pair)));
+  return halves;
+#else
+  const uint32_t magnitudes = bytes >> 1 & 0x3f803f80u;
+  const uint32_t nans = (magnitudes + 0x00800080u) & 0x40004000u;
+  return multiply_pairs<DType::kF16>(bytes & 0x80008000u | magnitudes | nans, 0x5c005c00u);  // 256
+#endif
+}
+
 // Exact. Bits of `pair` above the two codes are ignored.
 template <DType kType>
 __device__ float2 upcast_pair(uint32_t pair) {
   if constexpr (kType == DType::kBF16) {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
   } else if constexpr (kType == DType::kF16) {
-    return __half22float2({__ushort_as_half(pair), __ushort_as_half(pair >> 16)});
-  } else if constexpr (kType == DType::kE5M2) {
-    return upcast_pair<DType::kF16>(__byte_perm(pair, 0, 0x1404));
-  } else if constexpr (kType == DType::kE4M3) {
-#if __CUDA_ARCH__ >= 890
-    uint32_t halves;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(pair)));
-    return upcast_pair<DType::kF16>(halves);
-#else
-    const uint32_t bytes = __byte_perm(pair, 0, 0x1404);
-    const uint32_t magnitudes = bytes >> 1 & 0x3f803f80u;
-    const uint32_t nans = (magnitudes + 0x00800080u) & 0x40004000u;
-    const float2 small = upcast_pair<DType::kF16>(bytes & 0x80008000u | magnitudes | nans);
-    return {small.x * 256.f, small.y * 256.f};
-#endif
-  } else if constexpr (kType == DType::kS4) {
-    return {float(int32_t(pair << 28) >> 28), float(int32_t(pair << 24) >> 28)};
+    return __half22float2(__builtin_bit_cast(__half2_raw, pair));
+  } else if constexpr (is_fp8(kType)) {
+    return upcast_pair<DType::kF16>(fp8_pair_to_f16<kType>(pair));
   } else {
     static_assert(kType == DType::kE2M1);
     const float2 small = upcast_pair<DType::kBF16>(spread_e2m1_pair(pair & 0xff));
@@ -123,6 +171,25 @@ __device__ float2 upcast_pair(uint32_t pair) {
 
 __device__ inline float upcast_e8m0(uint32_t byte) {
   return __uint_as_float(byte == 255 ? 0x7fffffffu : max(byte << 23, 0x00400000u));
+}
+
+// One scale, bias or gate, from the low bits of a word that has no others.
+template <DType kType>
+__device__ float number_from_bits(uint32_t bits) {
+  if constexpr (kType == DType::kF32) {
+    return __uint_as_float(bits);
+  } else if constexpr (kType == DType::kE8M0) {
+    return upcast_e8m0(bits);
+  } else {
+    return upcast_pair<kType>(bits).x;
+  }
+}
+
+template <DType kType>
+__device__ float read_number(const void* array, int64_t index) {
+  using Narrow = std::conditional_t<bits_of(kType) == 16, uint16_t, uint8_t>;
+  using Bits = std::conditional_t<bits_of(kType) == 32, uint32_t, Narrow>;
+  return number_from_bits<kType>(static_cast<const Bits*>(array)[index]);
 }
 
 }  // namespace sgmm

@@ -26,12 +26,14 @@ inline int capability_of(int device) {
 }
 
 // Which GPUs a kernel is built for. sm_90a code runs on compute capability 9.0 alone.
-enum class Target { kAnyGpu, kHopper };
+enum class Target { kAnyGpu, kFp8TensorCores, kHopper };
 
 inline bool runs_on(Target target, int capability) {
   switch (target) {
     case Target::kAnyGpu:
       return capability >= 80;
+    case Target::kFp8TensorCores:
+      return capability >= 89;
     case Target::kHopper:
       return capability == 90;
   }
@@ -47,8 +49,21 @@ void load_kernels();
 template <auto kKernel, Target kTarget>
 inline const bool kRegistered = register_kernel(reinterpret_cast<const void*>(kKernel), kTarget);
 
-// Launches a kernel. A Hopper kernel is launched with PDL, and so must call `pdl_wait` itself.
-template <auto kKernel, Target kTarget = Target::kAnyGpu, class... Args>
+// Whether a kernel may start under PDL. If so, it must call `pdl_wait` itself.
+enum class Start { kAfterPrevious, kEarly };
+
+// Whether the code that this device has for a kernel was compiled with the PDL instructions.
+inline bool has_pdl(const void* kernel) {
+  cudaFuncAttributes attributes;
+  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "cudaFuncGetAttributes");
+  return attributes.ptxVersion >= 90;
+}
+
+// `shared_bytes` must be the same in each launch of a kernel on a device, since it sets a limit
+// that all host threads share.
+template <auto kKernel, Target kTarget = Target::kAnyGpu,
+          Start kStart = kTarget == Target::kHopper ? Start::kEarly : Start::kAfterPrevious,
+          class... Args>
 void launch(int64_t ctas, int threads, int shared_bytes, cudaStream_t stream, const Args&... args) {
   // Naming the flag registers the kernel when the module is imported.
   require(kRegistered<kKernel, kTarget>, "a kernel was launched before it was registered");
@@ -60,8 +75,10 @@ void launch(int64_t ctas, int threads, int shared_bytes, cudaStream_t stream, co
   }
   cudaLaunchAttribute pdl{cudaLaunchAttributeProgrammaticStreamSerialization};
   pdl.val.programmaticStreamSerializationAllowed = 1;
+  const bool early = kStart == Start::kEarly && (kTarget == Target::kHopper ||
+                                                 has_pdl(reinterpret_cast<const void*>(kKernel)));
   const cudaLaunchConfig_t config{dim3(ctas), dim3(threads), size_t(shared_bytes),
-                                  stream,     &pdl,          kTarget == Target::kHopper};
+                                  stream,     &pdl,          early};
   check_cuda(cudaLaunchKernelEx(&config, kKernel, args...), "a kernel launch");
 }
 

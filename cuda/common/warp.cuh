@@ -1,4 +1,4 @@
-// What the lanes of a warp do together.
+// What the lanes of a warp, or the warps of a CTA, do together.
 #pragma once
 
 #include "common/formats.h"
@@ -31,6 +31,22 @@ __device__ int last_where(int count, Predicate holds) {
     range = stride;
   }
   return found;
+}
+
+// The sum of `value` over the threads before this one, and over all. For a whole CTA, which must
+// synchronise before it uses `of_warps` again.
+template <int kWarps>
+__device__ int2 scan_in_cta(int value, int (&of_warps)[kWarps]) {
+  int inclusive = value;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, inclusive, distance);
+    if (lane_index() >= distance) inclusive += earlier;
+  }
+  if (lane_index() == 31) of_warps[threadIdx.x / 32] = inclusive;
+  __syncthreads();
+  const int of_warp = lane_index() < kWarps ? of_warps[lane_index()] : 0;
+  const int before = __reduce_add_sync(kWholeWarp, lane_index() < threadIdx.x / 32 ? of_warp : 0);
+  return {before + inclusive - value, __reduce_add_sync(kWholeWarp, of_warp)};
 }
 
 }  // namespace sgmm

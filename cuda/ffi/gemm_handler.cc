@@ -1,61 +1,13 @@
-#include <bit>
+#include <optional>
 
 #include "ffi/handlers.h"
+#include "ffi/operands.h"
 #include "gemm/registry.h"
 
 namespace sgmm {
 namespace {
 
 using enum DType;
-
-GroupVector read_group_vector(const Buffer* buffer, int groups, int rows) {
-  if (!buffer) return {};
-  const std::vector<int>& shape = buffer->expect({kF32}, {-1, -1}).shape;
-  buffer->expect({kF32}, {shape[0] == 1 ? 1 : groups, shape[1] == 1 ? 1 : rows});
-  return {buffer->as<float>(), shape[0] == 1 ? 0 : shape[1], shape[1] == 1 ? 0 : 1};
-}
-
-BlockScales read_scales(const Call& call, const std::string& side, const Operand& operand) {
-  const Buffer* buffer = call.find(side + "_scale");
-  if (!buffer) return {};
-  const int block_rows = call.attribute<int32_t>(side + "_block_rows");
-  const int block_k = call.attribute<int32_t>(side + "_block_depth");
-  require(bits_of(operand.dtype) <= 8, "only FP8 and FP4 operands have block scales");
-  for (const int extent : {block_rows, block_k / 16}) {
-    require(extent > 0 && extent <= (1 << 16) && std::has_single_bit(unsigned(extent)) &&
-                block_k % 16 == 0,
-            "a block's sides must be powers of two, and at least 16 along K");
-  }
-  BlockScales scales = block_scales_of(operand, buffer->dtype, block_rows, block_k);
-  scales.values =
-      buffer->expect({kF32, kE8M0, kE4M3}, {operand.batch, scales.rows, scales.cols}).data;
-  return scales;
-}
-
-Operand read_operand(const Call& call, const std::string& side, Halves halves) {
-  const Buffer& data =
-      call.get(side).expect({kF32, kBF16, kF16, kE4M3, kE5M2, kE2M1, kS4}, {-1, -1, -1});
-  Operand operand{data.data,
-                  data.dtype,
-                  layout_named(call.attribute<std::string_view>(side + "_layout")),
-                  data.shape[0],
-                  data.shape[1],
-                  data.shape[2]};
-  require(data.shape[2] % std::max(8, 128 / bits_of(data.dtype)) == 0,
-          "an operand's last axis must be a multiple of 8 elements and of 16 bytes");
-  if (operand.layout == Layout::kMnMajor) {
-    require(bits_of(data.dtype) >= 16, "only plain operands can have their contracted axis first");
-    std::swap(operand.rows, operand.k);
-  }
-  if (halves == Halves::kOfBAlongN || halves == Halves::kOfBAlongK) {
-    int& halved = halves == Halves::kOfBAlongN ? operand.rows : operand.k;
-    require(halved % 128 == 0 && halved <= kLongestAxis / 2,
-            "each half of 'b' must be a multiple of 128 long");
-    halved *= 2;
-  }
-  operand.scales = read_scales(call, side, operand);
-  return operand;
-}
 
 Bounds check_m_grouped(const Call& call, const Operand& a, const Operand& b) {
   const Bounds bounds = call.bounds(a.rows);
@@ -97,6 +49,27 @@ Hidden read_hidden(const Call& call, const Gemm& gemm) {
   return hidden;
 }
 
+// Reads what takes the result as its `dh`, if anything does.
+std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
+  if (!call.find("x")) return {};
+  const HiddenGradient job = read_hidden_gradient(call);
+  require(job.bounds.rows == gemm.a.rows && job.cols == gemm.b.rows &&
+              job.activation.family != Activation::Family::kNone,
+          "'x' must be a preactivation whose hidden rows have the shape of the result");
+  require(!gemm.bias.values && !gemm.a.group_scale.values && !gemm.b.group_scale.values &&
+              !gemm.accumulate && !gemm.define_dead && !job.dbias && !job.define_tiles,
+          "with 'x', nothing else applies to the result, and dead rows stay undefined");
+  require(!job.sinks[0].rowwise.data == !job.sinks[1].rowwise.data || !job.activation.gated,
+          "with 'x', both halves of the gradient must be rowwise, or neither");
+  for (const HiddenGradient::Sink& sink : job.sinks) {
+    const bool blockwise =
+        !sink.plain && sink.rowwise.block % kTile == 0 && sink.columnwise.block % kTile == 0;
+    require(is_fp8(gemm.a.dtype) ? blockwise : !sink.rowwise.data && !sink.columnwise.data,
+            "with 'x', every result must have the format of 'a'");
+  }
+  return job;
+}
+
 // Reads the result, and the second array of whatever lies in two.
 void read_out(const Call& call, Gemm& gemm) {
   const bool out_in_halves = gemm.halves == Halves::kOfOut;
@@ -106,7 +79,7 @@ void read_out(const Call& call, Gemm& gemm) {
           "only weights and their gradient can lie in halves");
   gemm.out_pitch = out_in_halves ? gemm.b.rows / 2 : ceil_div(gemm.b.rows, 8) * 8;
   gemm.out_dtype = kBF16;  // what a preactivation that is not stored is rounded to
-  if (gemm.hidden.present() && !call.find("out")) return;
+  if (gemm.dact || (gemm.hidden.present() && !call.find("out"))) return;
   const Buffer& out =
       call.get("out").expect({kF32, kBF16, kF16}, {gemm.out_rows(), gemm.out_pitch});
   gemm.out = out.data;
@@ -122,14 +95,16 @@ std::string_view named_kernel(const Call& call) {
   return call.attribute<bool>("portable") ? "portable" : "";
 }
 
-}  // namespace
-
-Layout layout_named(std::string_view name) {
-  if (name == "K_LAST") return Layout::kKMajor;
-  if (name == "K_FIRST") return Layout::kMnMajor;
-  if (name == "TILED") return Layout::kTiled;
-  Call::refuse("layout", name, "is not known");
+// A call may ask for the kernels of an earlier GPU, which this one can run too.
+int assumed_capability(const Call& call) {
+  const int actual = capability_of(current_device());
+  if (!call.has_attribute("capability")) return actual;
+  const int assumed = call.attribute<int32_t>("capability");
+  require(assumed < 90 && assumed <= actual, "this GPU cannot run the kernels of 'capability'");
+  return assumed;
 }
+
+}  // namespace
 
 Halves halves_named(std::string_view name) {
   if (name.empty()) return Halves::kNone;
@@ -142,8 +117,8 @@ Halves halves_named(std::string_view name) {
 std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   const Halves halves =
       halves_named(call.has_attribute("halves") ? call.attribute<std::string_view>("halves") : "");
-  Gemm gemm{call.choice<Grouping>("ragged", {"rows", "contraction"}),
-            read_operand(call, "a", Halves::kNone), read_operand(call, "b", halves)};
+  Gemm gemm{call.choice<Grouping>("ragged", {"rows", "contraction"}), read_operand(call, "a"),
+            read_operand(call, "b", halves)};
   gemm.halves = halves;
   if (halves == Halves::kOfBAlongN || halves == Halves::kOfBAlongK) {
     const Buffer& first = call.get("b");
@@ -165,10 +140,13 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   gemm.scratch = scratch.as<int>();
   gemm.fast_accum = call.attribute<bool>("fast_accum");
   gemm.full_precision = call.attribute<bool>("full_precision");
+  gemm.plane_pairs = plane_pairs_of(a, b, gemm.full_precision);
   gemm.define_dead = call.attribute<bool>("define_dead");
   const Buffer* add_to = call.find("add_to");
   gemm.accumulate = add_to;
-  gemm.hidden = read_hidden(call, gemm);
+  const std::optional<HiddenGradient> dact = read_dact(call, gemm);
+  if (dact) gemm.dact = &*dact;
+  if (!dact) gemm.hidden = read_hidden(call, gemm);
   read_out(call, gemm);
   if (add_to) {
     add_to->expect({gemm.out_dtype}, {gemm.out_rows(), gemm.out_pitch});
@@ -181,9 +159,11 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
                  "copying 'add_to'");
     }
   }
-  const Kernel* kernel = select_kernel(gemm, capability_of(current_device()), named_kernel(call));
-  require(kernel, "the kernel that was named cannot serve this GEMM on this GPU");
-  require(scratch.shape[0] >= kernel->scratch_words(gemm), "'scratch' is too small");
+  const Kernel* kernel =
+      select_kernel(gemm, assumed_capability(call), named_kernel(call), scratch.shape[0]);
+  require(kernel,
+          "no kernel, or not the one that was named, can serve this GEMM with this 'scratch' on "
+          "this GPU");
   call.require_all_read();
   kernel->launch(gemm, stream);
   return kernel->name;

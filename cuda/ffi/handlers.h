@@ -4,6 +4,7 @@
 #include "common/activation.h"
 #include "ffi/call.h"
 #include "gemm/problem.h"
+#include "quantize/quantize.h"
 
 namespace sgmm {
 
@@ -13,12 +14,13 @@ std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream);
 std::string_view run_sort(const Call& call, cudaStream_t stream);
 std::string_view run_combine(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);
+std::string_view run_decode_layer(const Call& call, cudaStream_t stream);
 
 // The activation that a call's attributes describe.
 Activation read_activation(const Call& call);
 
-// The layout that calls name "K_LAST", "K_FIRST" or "TILED".
-Layout layout_named(std::string_view name);
+// All of a call's `HiddenGradient` but its `dh`.
+HiddenGradient read_hidden_gradient(const Call& call);
 
 // The `Halves` that calls name "", "b_along_n", "b_along_k" or "out".
 Halves halves_named(std::string_view name);

@@ -1,7 +1,6 @@
 // The handler of the backward pass between a routed layer's projections.
 #include "common/errors.h"
 #include "ffi/handlers.h"
-#include "quantize/quantize.h"
 
 namespace sgmm {
 namespace {
@@ -48,7 +47,7 @@ Sink second_half_of(Sink sink, const HiddenGradient& job) {
 
 }  // namespace
 
-std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream) {
+HiddenGradient read_hidden_gradient(const Call& call) {
   using enum HiddenGradient::Value;
   const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, -1});
   const Buffer* up = call.find("up");
@@ -61,7 +60,6 @@ std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream) {
   job.cols = joined ? x.shape[1] / 2 : x.shape[1];
   if (up) job.up = up->expect({x.dtype}, {rows, job.cols}).data;
   if (joined) job.up = x.as<uint8_t>() + bytes_of(x.dtype, job.cols);
-  job.dh = call.get("dh").expect({ungated_dtype(x.dtype)}, {rows, job.cols}).data;
   if (const Buffer* gates = call.find("gates")) {
     job.gates = gates->expect({kF32}, {rows}).as<float>();
     job.gate_sums =
@@ -81,6 +79,12 @@ std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream) {
     job.tile_sums =
         call.get("tile_sums").expect({kF32}, {job.bounds.tiles(), job.bias_cols()}).as<float>();
   }
+  return job;
+}
+
+std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream) {
+  HiddenGradient job = read_hidden_gradient(call);
+  job.dh = call.get("dh").expect({ungated_dtype(job.dtype)}, {job.bounds.rows, job.cols}).data;
   call.require_all_read();
   launch_hidden_gradient(job, stream);
   return "hidden_gradient";

@@ -12,7 +12,9 @@
 
 #include "common/launch.h"
 #include "ffi/handlers.h"
+#include "ffi/operands.h"
 #include "gemm/registry.h"
+#include "gemm/stream/stream.h"
 #include "routing/routing.h"
 
 namespace sgmm {
@@ -89,6 +91,7 @@ nb::dict handlers() {
   named["jax_sgmm_hidden_gradient_v1"] = stages(entry_point<run_hidden_gradient>);
   named["jax_sgmm_sort_v1"] = stages(entry_point<run_sort>);
   named["jax_sgmm_combine_v1"] = stages(entry_point<run_combine>);
+  named["jax_sgmm_decode_layer_v1"] = stages(entry_point<run_decode_layer>);
   return named;
 }
 
@@ -103,14 +106,16 @@ int driver_version() {
   return version;
 }
 
-// An operand without its data: dtype, layout, [batch, rows, k], and its scales' dtype and block.
+// An operand without its data: dtype, layout, [planes, batch, rows, k], and its scales' dtype and
+// block.
 using ScaleType = std::tuple<std::string_view, int, int>;
 using OperandType =
-    std::tuple<std::string_view, std::string_view, std::array<int, 3>, std::optional<ScaleType>>;
+    std::tuple<std::string_view, std::string_view, std::array<int, 4>, std::optional<ScaleType>>;
 
 Operand operand_of(const OperandType& type) {
   const auto& [dtype, layout, shape, scales] = type;
-  Operand operand{nullptr, dtype_named(dtype), layout_named(layout), shape[0], shape[1], shape[2]};
+  Operand operand{nullptr, dtype_named(dtype), layout_named(layout), shape[1], shape[2], shape[3]};
+  operand.planes = shape[0];
   if (scales) {
     const auto& [scale_dtype, block_rows, block_k] = *scales;
     operand.scales = block_scales_of(operand, dtype_named(scale_dtype), block_rows, block_k);
@@ -119,28 +124,34 @@ Operand operand_of(const OperandType& type) {
 }
 
 // What a GEMM fuses: whether `a` is gathered; its `Halves`; the dtype of the result
-// and whether it accumulates; and for an activation, whether that is gated.
-using Fusions = std::tuple<bool, std::string_view, std::string_view, bool, std::optional<bool>>;
+// and whether it accumulates; and for an activation, whether that is gated, and whether it is its
+// derivative that applies.
+using Fusions =
+    std::tuple<bool, std::string_view, std::string_view, bool, std::optional<bool>, bool>;
 
-void apply(const Fusions& fusions, Gemm& gemm) {
-  const auto& [gathered, halves, out_dtype, accumulate, gated] = fusions;
+void apply(const Fusions& fusions, Gemm& gemm, HiddenGradient& dact) {
+  const auto& [gathered, halves, out_dtype, accumulate, gated, differentiates] = fusions;
   gemm.a.gather.source_rows = gathered;
   gemm.halves = halves_named(halves);
   gemm.out_dtype = dtype_named(out_dtype);
   gemm.accumulate = accumulate;
-  if (gated) gemm.hidden.activation = {Activation::Family::kRelu, *gated};
+  if (!gated) return;
+  dact = {.dtype = gemm.out_dtype};
+  (differentiates ? dact.activation : gemm.hidden.activation) = {Activation::Family::kRelu, *gated};
+  if (differentiates) gemm.dact = &dact;
 }
 
-// What the handler would choose: a kernel's name, whether it is tuned, and its words of scratch.
-std::optional<std::tuple<std::string_view, bool, int64_t>> select_gemm(
+// What the handler would choose: a kernel's name and its words of scratch.
+std::optional<std::tuple<std::string_view, int64_t>> select_gemm(
     int capability, std::string_view name, bool m_grouped, const OperandType& a,
     const OperandType& b, const std::optional<Fusions>& fusions) {
   Gemm gemm{m_grouped ? Grouping::kM : Grouping::kK, operand_of(a), operand_of(b)};
   gemm.bounds.groups = gemm.b.batch;
-  if (fusions) apply(*fusions, gemm);
+  HiddenGradient dact;
+  if (fusions) apply(*fusions, gemm, dact);
   const Kernel* kernel = select_kernel(gemm, capability, name);
   if (!kernel) return {};
-  return {{kernel->name, kernel->tuned, kernel->scratch_words(gemm)}};
+  return {{kernel->name, kernel->scratch_words(gemm)}};
 }
 
 std::vector<std::string_view> gemm_names() {
@@ -158,7 +169,10 @@ NB_MODULE(_kernels, module) {
   module.def("select_gemm", select_gemm, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg("fusions") = nb::none());
   module.def("sort_scratch_words", sort_scratch_words);
+  module.def("streamed_scratch_words", streamed_scratch_words);
   module.def("gemm_names", gemm_names);
+  module.attr("decode_rows") = kDecodeRows;
+  module.attr("most_streamed_choices") = kMostStreamedChoices;
   module.attr("runtime_version") = CUDART_VERSION;
 }
 

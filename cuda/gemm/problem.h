@@ -6,6 +6,8 @@
 
 namespace sgmm {
 
+struct HiddenGradient;
+
 // Which axis the groups split: M in the forward pass and dgrad, K in wgrad.
 enum class Grouping : int32_t { kM, kK };
 
@@ -41,7 +43,27 @@ struct Operand {
   BlockScales scales;
   GroupVector group_scale;  // the scales that are constant along K
   Gather gather;            // only for the `a` of an M-grouped GEMM
+  int planes = 1;           // `data` holds this many whole operands in bfloat16, which add up
 };
+
+// The products of planes that a GEMM adds up. Each plane is the rounded remainder of those before,
+// so that planes i and j make about 2^(-8 (i + j)) of the sum. The smallest product comes first.
+struct PlanePairs {
+  int count = 1;
+  uint8_t a[6], b[6];
+};
+
+inline PlanePairs plane_pairs_of(const Operand& a, const Operand& b, bool full_precision) {
+  PlanePairs pairs{0};
+  for (int order = full_precision ? 2 : 1; order >= 0; --order) {
+    for (int i = 0; i <= order; ++i) {
+      if (i >= a.planes || order - i >= b.planes) continue;
+      pairs.a[pairs.count] = i;
+      pairs.b[pairs.count++] = order - i;
+    }
+  }
+  return pairs;
+}
 
 // Gate and up weights that lie in two arrays act as one `b`, and their gradient as one result.
 enum class Halves : int32_t { kNone, kOfBAlongN, kOfBAlongK, kOfOut };
@@ -76,7 +98,7 @@ struct Gemm {
   Operand a, b;
   Bounds bounds;
   GroupVector bias;
-  void* out;  // may be null if there is a `hidden`
+  void* out;  // may be null if there is a `hidden`, and is if there is a `dact`
   DType out_dtype;
   int out_pitch;
   bool fast_accum, full_precision, define_dead;
@@ -85,6 +107,8 @@ struct Gemm {
   Halves halves;
   void* second_half;  // of `b` or of `out`
   Hidden hidden;
+  PlanePairs plane_pairs;
+  const HiddenGradient* dact;  // on the host: what takes the result as its `dh`
 
   // The columns that tiles are numbered over. A gated activation pairs each with one of the up
   // half.

@@ -13,17 +13,21 @@ namespace sgmm {
 struct Kernel {
   std::string_view name;
   Target target;
-  bool tuned;  // false if converting the operands for another kernel is the faster way
   bool (*accepts)(const Gemm&);
   int64_t (*scratch_words)(const Gemm&);
   void (*launch)(const Gemm&, cudaStream_t);
 };
 
+// Up to this many rows a group, on average, a call is little more than a stream of weights.
+constexpr int kDecodeRows = 32;
+
 // In order of preference.
 std::span<const Kernel> registered_gemms();
 
 // The first kernel that runs on a GPU of `capability` and accepts `gemm`, or null. A `name` leaves
-// only that kernel to choose.
-const Kernel* select_kernel(const Gemm& gemm, int capability, std::string_view name = {});
+// only that kernel to choose. A call that was planned for another GPU may have too little scratch
+// for some.
+const Kernel* select_kernel(const Gemm& gemm, int capability, std::string_view name = {},
+                            int64_t scratch_words = INT64_MAX);
 
 }  // namespace sgmm

@@ -15,7 +15,7 @@ struct alignas(16) Tile {
   int out_row;
   int k_start;  // in a K-grouped GEMM, the group's first row
   int k;
-  int unused;
+  int passes;  // over K, one for each pair of planes
 };
 
 // Numbers the clusters' tiles group by group. A warp holds 32 groups at a time, one to a lane, and
@@ -83,7 +83,8 @@ class TileOrder {
             in_band / height * kCols,
             m_grouped() ? row : group * gemm_.a.rows + row,
             m_grouped() ? 0 : span.start,
-            k};
+            k,
+            gemm_.plane_pairs.count};
   }
 
   const Gemm& gemm_;

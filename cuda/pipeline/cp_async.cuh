@@ -29,6 +29,31 @@ __device__ inline void cp_async_row(uint32_t shared, const void* first_row, unsi
       : "memory");
 }
 
+// Copies 16 bytes past L1, or zeros unless `present`. L2 also fetches what follows them. It takes
+// no eviction hint, with which ptxas 13.2 can emit an illegal instruction.
+__device__ inline void cp_async_16(void* shared, const void* global, bool present) {
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; "
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent;}" ::"r"(shared_address(shared)),
+      "l"(global), "r"(int(present))
+      : "memory");
+}
+
+// Of a multiple of 16 bytes. Before Hopper it does nothing.
+__device__ inline void prefetch_to_l2(const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most `kPending` of this thread's committed groups have yet to land.
+template <int kPending>
+__device__ void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 }  // namespace sgmm

@@ -1,7 +1,7 @@
 // Warp specialization: electing a lane, moving registers between warpgroups, and stmatrix.
 #pragma once
 
-#include "pipeline/cp_async.cuh"
+#include "pipeline/ldmatrix.cuh"
 
 namespace sgmm::sm90 {
 
@@ -19,15 +19,6 @@ __device__ void setmaxnreg_dec() {
 template <int kCount>
 __device__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-
-__device__ inline uint4 ldmatrix(const void* shared) {
-  uint4 pairs;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
-               : "r"(shared_address(shared))
-               : "memory");
-  return pairs;
 }
 
 __device__ inline void stmatrix(void* shared, uint4 pairs) {

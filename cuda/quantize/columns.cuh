@@ -28,12 +28,12 @@ __device__ void with_block(const LocalOutput& output, Use use) {
   use(std::integral_constant<int, 32>());
 }
 
-// Quantizes the tile columnwise, as tile `index` of `output`. For the whole CTA: a thread takes 16
-// rows by 4 columns.
+// Quantizes the tile columnwise, as tile `index` of `output`. Each of `kQuantizeThreads` values
+// of `thread` takes 16 rows by 4 columns.
 template <DType kType>
 __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& output, int index,
-                              const Window& window) {
-  const unsigned piece = threadIdx.x % kPiecesPerRow, col = threadIdx.x / kPiecesPerRow * 4;
+                              const Window& window, unsigned thread = threadIdx.x) {
+  const unsigned piece = thread % kPiecesPerRow, col = thread / kPiecesPerRow * 4;
   const uint64_t first_column = int64_t{index} * output.pitch + window.col + col;
   Two<kType> pairs[2][kPiece], largest[2];
 #pragma unroll

@@ -6,17 +6,17 @@
 // shared memory.
 #include <algorithm>
 
-#include "common/activations.cuh"
 #include "common/launch.h"
 #include "quantize/columns.cuh"
 #include "quantize/dbias.cuh"
+#include "quantize/hidden_values.cuh"
 #include "quantize/schedule.cuh"
 
 namespace sgmm {
 namespace {
 
 using enum HiddenGradient::Value;
-constexpr int kValues = 3;
+constexpr int kValues = HiddenGradient::kValues;
 
 // Three float32 tiles would not fit on every GPU, so those take a pass each.
 template <DType kType>
@@ -53,29 +53,6 @@ struct Identity {
   __device__ Point operator()(float x) const { return {x, 1.f}; }
 };
 
-// Computes the three values of eight columns, and returns their share of the gate's gradient.
-template <DType kType, DType kGradientType>
-__device__ float differentiate(const Activation& activation, const Eight<kType>& x,
-                               const Eight<kType>& up, const Eight<kGradientType>& dh, float gate,
-                               float hidden_gate, float (&values)[kValues][8]) {
-  float dot = 0.f;
-  const auto apply = [&](auto function) {
-#pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const Point first = function(x[j]);
-      const Point second = activation.gated ? clip_up(function, up[j]) : Point{1.f, 0.f};
-      const float hidden = first.value * second.value, gated = dh[j] * gate;
-      dot = fmaf(hidden, dh[j], dot);
-      values[kOfGateHalf][j] = first.slope * second.value * gated;
-      values[kOfUpHalf][j] = first.value * second.slope * gated;
-      values[kHidden][j] = hidden * hidden_gate;
-    }
-  };
-  activation.family == Activation::Family::kNone ? apply(Identity{})
-                                                 : with_function(activation, apply);
-  return dot;
-}
-
 // Writes all that is not columnwise in pass 0, and leaves this pass's values in shared memory.
 template <DType kType, DType kGradientType, bool kSumming>
 __device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, const Window& window,
@@ -102,9 +79,13 @@ __device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, con
       const int own_row = first + i * kFillRows;
       const int64_t row = window.row + own_row;
       const bool writing = pass == 0 && own_row < rows;
-      float values[kValues][8];
-      float dot = differentiate(job.activation, x[i], up[i], dh[i], gates[i],
-                                job.gate_hidden ? gates[i] : 1.f, values);
+      float values[kValues][8], dot;
+      const auto apply = [&](auto function) {
+        dot = differentiate(function, job.activation.gated, x[i], up[i], dh[i], gates[i],
+                            job.gate_hidden ? gates[i] : 1.f, values);
+      };
+      job.activation.family == Activation::Family::kNone ? apply(Identity{})
+                                                         : with_function(job.activation, apply);
 #pragma unroll
       for (int lanes = 1; lanes < kTile / 8; lanes *= 2)
         dot += __shfl_xor_sync(kWholeWarp, dot, lanes);

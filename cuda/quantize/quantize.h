@@ -86,6 +86,7 @@ constexpr DType ungated_dtype(DType dtype) { return dtype == DType::kF16 ? DType
 // With h = activation(x, up): the gradient with respect to x and up of gates * h, given `dh`.
 struct HiddenGradient {
   enum Value { kOfGateHalf, kOfUpHalf, kHidden };
+  static constexpr int kValues = 3;
 
   // The forms in which one value is wanted.
   struct Sink {
@@ -100,12 +101,12 @@ struct HiddenGradient {
   Activation activation;
   Bounds bounds;
   int cols;            // of h; a multiple of 16
-  const void* dh;      // in the `ungated_dtype`
+  const void* dh;      // in the `ungated_dtype`; null in the epilogue of the GEMM that gives it
   const float* gates;  // one for each row; null stands for ones, with no `gate_sums`
   bool define_tiles;   // whether unused tiles between the groups become zeros
   bool gate_hidden;    // whether the hidden value is gates * h, or h
   float* gate_sums;    // [rows, strips]: the dot product of h and dh over each 128 columns
-  Sink sinks[3];
+  Sink sinks[kValues];
   float *dbias, *tile_sums;
 
   __host__ __device__ int bias_cols() const { return activation.gated ? 2 * cols : cols; }

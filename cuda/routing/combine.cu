@@ -1,16 +1,19 @@
-// Adds up each token's rows. A warp takes 512 columns of one token, and reads no dead row.
+// Adds up each token's rows. A warp takes some columns of one token, and reads no dead row.
 #include "common/launch.h"
 #include "common/vectors.cuh"
+#include "pipeline/pdl.cuh"
 #include "routing/routing.h"
 
 namespace sgmm {
 namespace {
 
-constexpr int kWarps = 4, kEights = 2, kWarpCols = 32 * 8 * kEights;
+constexpr int kWarps = 4;
 
-template <DType kType>
+// A lane takes `kEights` times eight columns.
+template <DType kType, int kEights>
 __global__ void __launch_bounds__(32 * kWarps) combine(const Combination job) {
-  constexpr int kBatch = 4 / Eight<kType>::kChunks;  // rows in flight
+  constexpr int kBatch = 8 / kEights / Eight<kType>::kChunks;  // rows in flight
+  constexpr int kWarpCols = 256 * kEights;
   const unsigned pieces = ceil_div(job.cols, kWarpCols);
   const unsigned index = blockIdx.x * kWarps + threadIdx.x / 32, token = index / pieces;
   if (token >= job.tokens) return;
@@ -19,8 +22,13 @@ __global__ void __launch_bounds__(32 * kWarps) combine(const Combination job) {
   for (int first = 0; first < job.per_token; first += 32) {
     const int choice = token * job.per_token + first + lane_index();
     const bool exists = first + lane_index() < job.per_token;
-    const unsigned own_row = exists ? __ldg(job.row_of_choice + choice) : -1;
-    const float own_gate = exists && job.gates ? __ldg(job.gates + choice) : 1.f;
+    unsigned own_row = exists ? __ldg(job.row_of_choice + choice) : -1;
+    float own_gate = 1.f;
+    with_plain_format(job.gates_dtype, [&](auto type) {
+      if (exists && job.gates) own_gate = read_number<type.value>(job.gates, choice);
+    });
+    if (job.experts) own_row = own_row < job.experts ? choice : -1;
+    pdl_wait();
     for (unsigned live = __ballot_sync(kWholeWarp, own_row < job.row_count); live;) {
       Eight<kType> values[kBatch][kEights] = {};
       float gates[kBatch] = {};
@@ -54,14 +62,21 @@ __global__ void __launch_bounds__(32 * kWarps) combine(const Combination job) {
   });
 }
 
-}  // namespace
-
-void launch_combine(const Combination& job, cudaStream_t stream) {
-  const int64_t warps = int64_t{job.tokens} * ceil_div(job.cols, kWarpCols);
+template <int kEights, Start kStart>
+void launch_as(const Combination& job, cudaStream_t stream) {
+  const int64_t warps = int64_t{job.tokens} * ceil_div(job.cols, 256 * kEights);
   require(warps < (int64_t{1} << 31), "the combination has too many tokens");
   with_plain_format(job.dtype, [&](auto type) {
-    launch<combine<type.value>>(ceil_div(warps, kWarps), 32 * kWarps, 0, stream, job);
+    launch<combine<type.value, kEights>, Target::kAnyGpu, kStart>(ceil_div(warps, kWarps),
+                                                                  32 * kWarps, 0, stream, job);
   });
+}
+
+}  // namespace
+
+// The few tokens that come with ids wait less with more of their rows in flight.
+void launch_combine(const Combination& job, cudaStream_t stream) {
+  (job.experts ? launch_as<1, Start::kEarly> : launch_as<2, Start::kAfterPrevious>)(job, stream);
 }
 
 }  // namespace sgmm

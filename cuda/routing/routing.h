@@ -21,10 +21,14 @@ struct Combination {
   DType dtype;
   int row_count, cols;       // `cols` is a multiple of 8
   const int* row_of_choice;  // a choice outside the rows adds nothing
-  const float* gates;        // null stands for ones
+  const void* gates;         // null stands for ones
+  DType gates_dtype;
   int tokens, per_token;
   void* out;
   DType out_dtype;
+  // If not 0, `row_of_choice` holds ids, and a choice of one of this many experts has the row of
+  // its own index. The previous kernel may then have written only `rows`.
+  int experts;
 };
 
 int64_t sort_scratch_words(int count, int experts);

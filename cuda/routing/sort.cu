@@ -59,24 +59,9 @@ __global__ void __launch_bounds__(kThreads) count_chunks(const Sort sort, const 
   sort.scratch[int64_t{blockIdx.x} * kBuckets + threadIdx.x] = counts[threadIdx.x];
 }
 
-// The sum of `value` over the threads before this one, and over all. For the whole CTA.
-__device__ int2 scan(int value) {
-  __shared__ int of_warps[kWarps];
-  int inclusive = value;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, inclusive, distance);
-    if (lane_index() >= distance) inclusive += earlier;
-  }
-  if (lane_index() == 31) of_warps[threadIdx.x / 32] = inclusive;
-  __syncthreads();
-  const int of_warp = lane_index() < kWarps ? of_warps[lane_index()] : 0;
-  const int before = __reduce_add_sync(kWholeWarp, lane_index() < threadIdx.x / 32 ? of_warp : 0);
-  return {before + inclusive - value, __reduce_add_sync(kWholeWarp, of_warp)};
-}
-
 __global__ void __launch_bounds__(kThreads) place_choices(const Sort sort, const Grid grid) {
   // First each warp's count in each bucket, and then the next row that it gives out there.
-  __shared__ int next_row[kWarps][kBuckets];
+  __shared__ int next_row[kWarps][kBuckets], of_warps[kWarps];
   int (&own_rows)[kBuckets] = next_row[threadIdx.x / 32];
   const int bucket = threadIdx.x, expert = grid.window() * kWindow + bucket - 1;
   for (auto& of_warp : next_row) of_warp[bucket] = 0;
@@ -98,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) place_choices(const Sort sort, const
   if (grid.chunks == 1) {
     for (const auto& of_warp : next_row) size += of_warp[bucket];
   }
-  const auto [start, live_rows] = scan(size);
+  const auto [start, live_rows] = scan_in_cta(size, of_warps);
   if (grid.chunk() == 0 && bucket > 0 && expert < sort.experts) {
     sort.bounds[expert] = {start, start + size};
   }

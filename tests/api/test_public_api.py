@@ -23,16 +23,17 @@ SIGNATURES = {
     "dtype=None, block=None, differentiable=False",
     "quantize_grad": "dy, recipe='blockwise', group_sizes=None, *, axis=-1, activation=None, "
     "x=None, dtype=None, dbias=True",
-    "quantize_weights": "w, recipe='blockwise'",
+    "quantize_weights": "w, recipe='blockwise', *, transposed=False",
     "scaled_grouped_mm": "a, b, group_sizes=None, *, bias=None, group_offset=None, "
     "out_dtype=bfloat16, fast_accum=False",
     "ragged_dot": "lhs, rhs, group_sizes, precision=None, preferred_element_type=None, "
-    "group_offset=None, out_sharding=None, *, recipe='blockwise'",
+    "group_offset=None, out_sharding=None, *, recipe='blockwise', transposed=False",
     "grouped_dense": "x, w, group_sizes, *, bias=None, activation=None, recipe='blockwise', "
-    "group_offset=None, w_quantized=None",
-    "moe_mlp": f"x, w_in, w_out, group_sizes, {LAYER_BIASES}, group_offset=None, w_quantized=None",
+    "group_offset=None, w_quantized=None, transposed=False",
+    "moe_mlp": f"x, w_in, w_out, group_sizes, {LAYER_BIASES}, group_offset=None, "
+    "w_quantized=None, transposed=False",
     "moe_layer": f"x, expert_ids, gates, w_in, w_out, {LAYER_BIASES}, axis_name=None, "
-    "w_quantized=None",
+    "w_quantized=None, transposed=False",
 }
 INTEROP_SIGNATURES = {
     "scaled_grouped_mm": "mat_a, mat_b, scale_a, scale_recipe_a, scale_b, scale_recipe_b, "

@@ -10,8 +10,9 @@ import numpy as np
 import oracle
 import pytest
 import quantize_cases
+import serving
 import training
-from checks import assert_equal, assert_within, check_each
+from checks import assert_equal, assert_groups_close, assert_within, check_each
 from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E4M3, E5M2, F16, F32
@@ -19,6 +20,7 @@ from quantize_cases import Case
 
 from jax_sgmm import quantize, scaled_grouped_mm
 from jax_sgmm._src import ops
+from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core.dequantization import dequantize
 from jax_sgmm._src.core.recipes import RECIPES
 from jax_sgmm._src.core.specs import DispatchInputs, GemmSpec, QuantizeSpec
@@ -43,7 +45,7 @@ def case(form, a, b, outputs=OUTPUTS, sizes=SIZES):
 @pytest.mark.parametrize(
     ("left", "right"), list(itertools.product((E4M3, E5M2), repeat=2)), ids=str
 )
-def test_fp8_gemms(gpu, rng, left, right):
+def test_fp8_gemms(gpu_backend, rng, left, right):
     blocks, rowwise = ((Side(name, left), Side(name, right)) for name in ("blockwise", "rowwise"))
     cases = [
         case("m_grouped", *blocks),
@@ -51,42 +53,76 @@ def test_fp8_gemms(gpu, rng, left, right):
         case("k_grouped", *blocks),
         case("m_grouped", *rowwise, [Output(BF16), Output(BF16, fast_accum=True)]),
     ]
-    run_and_check(gpu, rng, cases, ["hopper_fp8", "hopper_fp8_decode"])
+    run_and_check(gpu_backend, rng, cases, ["hopper_fp8", "hopper_fp8_decode"])
 
 
-def test_column_scales_along_a_whole_axis(gpu, rng):
+def test_column_scales_along_a_whole_axis(gpu_backend, rng):
     cases = [case("m_grouped", Side("blockwise"), Side("blockwise", block=(1, 128)))]
-    run_and_check(gpu, rng, cases, ["hopper_fp8"])
+    run_and_check(gpu_backend, rng, cases, ["hopper_fp8"])
 
 
 @pytest.mark.parametrize("rows", [480, 4800], ids=["decoding", "training"])
 @pytest.mark.parametrize(
     ("a", "b"), [(Side("blockwise"),) * 2, (Side(None, BF16), Side("mxfp4"))], ids=repr
 )
-def test_a_queue_of_tiles_that_wraps(gpu, rng, a, b, rows):
+def test_a_queue_of_tiles_that_wraps(gpu_backend, rng, a, b, rows):
     sizes = device_sizes(*[3] * 139, 40)
     problem = Problem("m_grouped", a, b, len(sizes), rows, 32, 776)
-    run_and_check(gpu, rng, [(problem, [Output(BF16, bias=True)], sizes)])
+    run_and_check(gpu_backend, rng, [(problem, [Output(BF16, bias=True)], sizes)])
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-def test_16_bit_gemms(gpu, rng, dtype):
+def test_16_bit_gemms(gpu_backend, rng, dtype):
     plain = Side(None, dtype)
     cases = [case(form, plain, plain) for form in ("m_grouped", "k_grouped")]
     cases.append(case("n_grouped", plain, plain, [Output(F32)]))
+    cases.append(case("m_grouped", plain, plain, sizes=DECODING))
+    cases.append(case("n_grouped", plain, plain, [Output(F32)], DECODING))
     cases.append(case("k_grouped", Side("mxfp8"), Side("mxfp8"), OUTPUTS[:1]))
-    run_and_check(gpu, rng, cases, ["hopper_16bit"])
+    run_and_check(gpu_backend, rng, cases, ["hopper_16bit"])
 
 
 @pytest.mark.parametrize(
-    "weights", [Side("mxfp8", E4M3), Side("mxfp8", E5M2), Side("mxfp4"), Side("nvfp4")], ids=repr
+    "weights",
+    [
+        *(Side(name, element) for name in ("mxfp8", "blockwise") for element in (E4M3, E5M2)),
+        *map(Side, oracle.FP4_RECIPES),
+    ],
+    ids=repr,
 )
-def test_upcast_gemms(gpu, rng, weights):
+def test_upcast_gemms(gpu_backend, rng, weights):
     cases = [
         case("m_grouped", Side(None, BF16), weights, sizes=sizes) for sizes in (SIZES, DECODING)
     ]
-    decode = ["hopper_fp4_decode"] if weights.recipe != "mxfp8" else []
-    run_and_check(gpu, rng, cases, ["hopper_upcast", *decode])
+    cases.append(case("m_grouped", Side(None, F16), weights, OUTPUTS[:1], DECODING))
+    decode = ["hopper_fp4_decode"] if weights.recipe in oracle.FP4_RECIPES else []
+    run_and_check(gpu_backend, rng, cases, ["hopper_upcast", "mma_decode", *decode])
+
+
+@pytest.mark.parametrize("scale_dtype", [BF16, F16, F32], ids=str)
+def test_upcast_of_int4(gpu, rng, scale_dtype):
+    """A row's 37 scales start at every alignment."""
+    x = inputs.varied(rng, (ROWS, 37 * 32), BF16)
+    for sizes, kernel in ((SIZES, "mma_upcast"), (DECODING, "mma_decode")):
+        w, value = inputs.stored(
+            rng, (len(sizes), WIDE, 37 * 32), oracle.INT4, (1, 32), scale_dtype
+        )
+        product = functools.partial(scaled_grouped_mm, out_dtype=F32)
+        actual = gpu.run(product, x, w.mT, sizes, launches=[kernel])
+        spans = oracle.group_rows(sizes, ROWS)
+        assert_groups_close(actual, oracle.dense(x, value.mT, spans)[0], spans)
+
+
+def test_gemms_of_planes(gpu_backend, rng):
+    wide, half, narrow = (Side(None, dtype) for dtype in (F32, F16, BF16))
+    cases = [
+        *(case(form, wide, wide, OUTPUTS[2:]) for form in ("m_grouped", "k_grouped")),
+        case("k_grouped", narrow, half, OUTPUTS[:1]),
+        case("m_grouped", Side("nvfp4"), wide, OUTPUTS[:1]),
+        case("m_grouped", half, Side("blockwise"), OUTPUTS[:1]),
+    ]
+    with gpu_backend.launching(never=["portable"]):
+        run_and_check(gpu_backend, rng, cases, ["hopper_16bit", "mma_upcast"])
 
 
 def test_portable_gemms(gpu, rng):
@@ -96,7 +132,30 @@ def test_portable_gemms(gpu, rng):
         case("m_grouped", half, Side("mxfp8", E5M2), OUTPUTS[:1]),
         case("k_grouped", wide, Side("blockwise"), OUTPUTS[:1]),
     ]
-    run_and_check(gpu, rng, cases, ["portable"])
+    with cuda.using_kernel("portable"):
+        run_and_check(gpu, rng, cases, ["portable"])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        serving.Layer("blockwise", "blockwise", BF16, "swiglu"),
+        serving.Layer("mxfp8", "mxfp8", F16, "geglu", halves=True),
+        serving.Layer("mxfp4", None, BF16, "clamped_swiglu", bias=True),
+        serving.Layer("int4", "blockwise", BF16, "srelu", bias=True),
+        serving.Layer(None, None, F16, "reglu", halves=True),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize(
+    ("tokens", "experts", "hidden"),
+    [(10, 5, 1184), (37, 14, 1184), (37, 13, 4128)],
+    ids=["within_a_warp", "resident", "converted_first"],
+)
+def test_decode_calls(gpu, rng, layer, tokens, experts, hidden):
+    given, values = layer.make_inputs(rng, tokens, 3, experts, hidden, 160)
+    ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3, 3, 4, 99], np.int32), (tokens, 3))
+    layer.check(gpu.run(layer.call, given, ids, launches=["decode_layer"]), values, ids)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
@@ -161,6 +220,26 @@ def test_layers(gpu_backend, rng, recipe, dtype, activation, inner, w_in):
     training.assert_step_within(training.join_halves(actual), expected, 8e-2)
 
 
+@pytest.mark.parametrize(
+    ("recipe", "inner", "transposed"),
+    [("blockwise", 384, False), ("blockwise", 640, False), (None, 384, False), (None, 384, True)],
+)
+@pytest.mark.parametrize("gpu_backend", ["hopper"], indirect=True)
+def test_layers_with_fused_dact(gpu_backend, rng, recipe, inner, transposed):
+    """There are more tiles than clusters, and some lie past the columns."""
+    arrays, dy, ids = training.layer_inputs(rng, 420, 3, 38, 144, inner, BF16, bias=False)
+    ids[ids == 1], ids[:200, 0], ids[200:260, 0] = 2, 3, 4
+
+    def as_stored(arrays):
+        return {name: x.mT if transposed and x.ndim == 3 else x for name, x in arrays.items()}
+
+    step = training.layer_step(recipe=recipe, transposed=transposed)
+    kernel = "hopper_fp8_dact" if recipe else "hopper_16bit_dact"
+    actual = as_stored(gpu_backend.run(step, as_stored(arrays), dy, ids, launches=[kernel]))
+    expected = training.expected_layer(arrays, dy, ids, recipe=recipe)
+    training.assert_step_within(actual, expected, 8e-2 if recipe else 1e-2)
+
+
 @pytest.mark.cpu_every(4)
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp8"])
 @pytest.mark.parametrize(("choices", "width"), [(1, 136), (3, 1040)])
@@ -189,7 +268,7 @@ def test_dispatch_of_fp8_tokens(platform, rng, recipe, choices, width):
 
 @pytest.mark.parametrize("recipe", ["blockwise", "mxfp4"])
 @pytest.mark.parametrize("sizes", [SIZES, DECODING], ids=["training", "decoding"])
-def test_gemms_that_accumulate(gpu, rng, recipe, sizes):
+def test_gemms_that_accumulate(gpu_backend, rng, recipe, sizes):
     x, w = (
         inputs.normal(rng, (ROWS, WIDE), BF16),
         inputs.normal(rng, (len(sizes), WIDE, WIDE), BF16),
@@ -201,5 +280,5 @@ def test_gemms_that_accumulate(gpu, rng, recipe, sizes):
         return [scaled_grouped_mm(a, b, sizes, add_to=total) for total in totals]
 
     product, _ = oracle.dense(x, w, oracle.group_rows(sizes, ROWS), recipe=recipe)
-    for actual, total in zip(gpu.run(run, x, w, sizes, totals), totals, strict=True):
+    for actual, total in zip(gpu_backend.run(run, x, w, sizes, totals), totals, strict=True):
         assert_within(actual, product + total.astype(F32), 3e-3)

@@ -1,4 +1,4 @@
-"""The choice of kernel, the handlers' own checks, the fallback and `python -m jax_sgmm`."""
+"""The handlers' own checks, the fallback and `python -m jax_sgmm`."""
 
 import contextlib
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import ShapeDtypeStruct
-from oracle import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32
+from oracle import BF16, F32
 from programs import run_python
 
 import jax_sgmm
@@ -15,67 +15,8 @@ from jax_sgmm import __main__ as self_check
 from jax_sgmm._src import backends
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.backends.cuda import ffi
-from jax_sgmm._src.backends.cuda.conversions import Conversion
-from jax_sgmm._src.core.formats import ELEMENTS, Format
-from jax_sgmm._src.core.operands import Layout, Operand
 
 needs_extension = pytest.mark.skipif(ffi.kernels is None, reason="needs the CUDA extension")
-
-
-def stack(dtype, scale_dtype=None, block=None, layout=Layout.K_MAJOR):
-    scale = block and ShapeDtypeStruct(
-        (1, -(-256 // block[0]), 128 // (block[1] or 128)), scale_dtype
-    )
-    fmt = Format(dtype, block, scale_dtype) if dtype in ELEMENTS else None
-    return Operand(ShapeDtypeStruct((1, 256, 128), dtype), scale, None, fmt, layout)
-
-
-TOKENS, WEIGHTS = stack(E4M3, F32, (1, 128)), stack(E4M3, F32, (128, 128))
-MXFP8, MXFP4, NVFP4 = (
-    stack(E4M3, E8M0, (1, 32)),
-    stack(E2M1, E8M0, (1, 32)),
-    stack(E2M1, E4M3, (1, 16)),
-)
-ON_HOPPER = [
-    (TOKENS, WEIGHTS, "hopper_fp8"),
-    (TOKENS, stack(E5M2, BF16, (1, 128)), "hopper_fp8"),
-    (stack(E5M2, F32, (1, None)), stack(E4M3), "hopper_fp8"),
-    (stack(E4M3), WEIGHTS, "hopper_fp8"),
-    (stack(BF16), stack(BF16), "hopper_16bit"),
-    (stack(F16), stack(F16), "hopper_16bit"),
-    (stack(BF16), stack(E4M3, F32, (1, None)), "hopper_16bit"),
-    (MXFP8, stack(BF16), "hopper_16bit"),
-    (MXFP8, MXFP8, "hopper_upcast"),
-    (stack(BF16), MXFP4, "hopper_upcast"),
-    (NVFP4, NVFP4, "hopper_upcast"),
-    (stack(F32), stack(F32), "portable"),
-    (stack(BF16), stack(F16), "portable"),
-    (stack(BF16), WEIGHTS, "portable"),
-    (TOKENS, MXFP4, "portable"),
-]
-
-
-def plan(capability, a, b, kernel=None):
-    return cuda.plan_gemm(a, b, m_grouped=True, capability=capability, kernel=kernel)
-
-
-def kernel_for(capability, a, b):
-    return plan(capability, a, b).kernel
-
-
-@needs_extension
-def test_operands_are_converted_only_for_a_kernel_that_needs_it():
-    assert plan(90, MXFP8, MXFP4).conversions == (Conversion.UPCAST, Conversion.KEEP)
-    assert plan(100, MXFP8, MXFP4).conversions == (Conversion.KEEP, Conversion.KEEP)
-
-
-@needs_extension
-def test_a_kernel_can_be_named():
-    assert plan(90, MXFP8, MXFP8, "hopper_16bit").conversions == (Conversion.UPCAST,) * 2
-    assert plan(90, TOKENS, WEIGHTS, "portable").kernel == "portable"
-    for capability, name in ((80, "hopper_fp8"), (90, "hopper_16bit"), (90, "fastest")):
-        with pytest.raises(ValueError, match=f"kernel '{name}' cannot multiply"):
-            plan(capability, TOKENS, WEIGHTS, name)
 
 
 @needs_extension
@@ -90,31 +31,6 @@ def test_lowering_needs_no_gpu(monkeypatch, capability):
     text = product.trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
     assert "jax_sgmm_product_v1" in text
     assert ("300x128xbf16" in text) == (capability in ("9.0", None))
-
-
-@needs_extension
-def test_hopper_code_is_chosen_on_9_0_only():
-    for a, b, on_hopper in ON_HOPPER:
-        for capability in (80, 86, 87, 89, 90, 91, 100, 103, 110, 120, 121, 130):
-            expected = on_hopper if capability == 90 else "portable"
-            assert kernel_for(capability, a, b) == expected
-    with pytest.raises(ValueError, match=r"8\.0 or later"):
-        kernel_for(75, TOKENS, WEIGHTS)
-
-
-@needs_extension
-def test_few_rows_take_a_decode_kernel():
-    def tokens(operand):
-        return jax.tree.map(lambda x: x.update(shape=(1, 32, x.shape[2])), operand)
-
-    assert kernel_for(90, tokens(TOKENS), WEIGHTS) == "hopper_fp8_decode"
-    assert kernel_for(90, tokens(stack(BF16)), NVFP4) == "hopper_fp4_decode"
-
-
-@needs_extension
-def test_other_dtypes_are_refused_by_name():
-    with pytest.raises(ValueError, match="float8_e4m3fnuz"):
-        kernel_for(90, stack(np.dtype(jnp.float8_e4m3fnuz)), stack(BF16))
 
 
 class Gpu:

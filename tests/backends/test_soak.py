@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+import serving
 import training
 from harness import activated, assert_same_bits, to_host
 from inputs import device_sizes
@@ -52,6 +53,19 @@ def test_a_long_run_of_a_whole_layer(backend, rng, stress):
     assert_repeats(backend, rng, stress, training.layer_step(), (arrays, dy, routings), expected)
 
 
+@pytest.mark.parametrize(("stored", "recipe"), [("blockwise", "blockwise"), ("mxfp4", None)])
+def test_a_long_run_of_served_layers(gpu, rng, stress, stored, recipe):
+    """Each kernel starts while the one before it runs, so a missing wait would show here."""
+    layer = serving.Layer(stored, recipe, BF16, "swiglu")
+    given, values = layer.make_inputs(rng, 24, 4, 32, 1024, 512)
+    routings = list(rng.integers(-8, 32, (ROUTINGS, 24, 4), np.int32))
+    expected = {"y": layer.expected(values, routings[0])}
+    data = given, given["x"], routings
+    assert_repeats(
+        gpu, rng, stress, lambda given, _, ids: {"y": layer.call(given, ids)}, data, expected
+    )
+
+
 def assert_repeats(backend, rng, stress, function, data, expected):
     """`expected` is what the first routing gives."""
     arrays, device_dy, routings = jax.device_put(data)
@@ -64,7 +78,7 @@ def assert_repeats(backend, rng, stress, function, data, expected):
 
     step = jax.jit(checked_step, compiler_options=GRAPHS)
     wrong = jax.device_put(np.int32(0))
-    with backend.launching("quantize", "product"):
+    with backend.launching("product"):
         placeholder = arrays | {"y": device_dy}
         first = [step(wrong, placeholder, arrays, device_dy, sizes)[1] for sizes in routings]
         training.assert_step_within(to_host(first[0]), expected, 0.1)

@@ -14,10 +14,18 @@ HOPPER_KERNELS = (
     "hopper_fp8",
     "hopper_fp8_decode",
     "hopper_fp8_projection",
+    "hopper_fp8_dact",
     "hopper_16bit",
+    "hopper_16bit_dact",
     "hopper_upcast",
     "hopper_fp4_decode",
 )
+GEMM_KERNELS = (
+    *HOPPER_KERNELS,
+    *("mma_decode", "mma_fp8", "mma_upcast", "mma_16bit", "portable", "decode_layer"),
+)
+# The sets of GEMM kernels, by the first compute capability that has each.
+GENERATIONS = {"hopper": 90, "ampere": 80, "ada": 89}
 NAN_BYTE = 0xFF  # NaN in every float format that has one
 HUGE_BYTE = 0x7B  # a large finite number in every format
 
@@ -36,7 +44,7 @@ def assert_same_bits(first, second):
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    name: str  # "cpu", "hopper", "portable", or "gpu" for the device's own choice
+    name: str  # "cpu", one of GENERATIONS, or "gpu" for the device's own choice
     device: jax.Device
     optimized: bool = False  # without LLVM's optimizer, a CPU compiles in half the time
 
@@ -93,7 +101,7 @@ class Backend:
     def launching(self, *kernels, never=()):
         """On a GPU, require that the block launches and awaits `kernels`, and none of `never`.
 
-        "product" stands for any GEMM kernel. On the portable backend, so do Hopper's names.
+        "product" stands for any GEMM kernel. Except on "hopper", so do Hopper's names.
         """
         if not self.on_gpu:
             yield
@@ -102,14 +110,15 @@ class Backend:
         yield
         launched = set(collections.Counter(cuda.launch_counts()) - before)
         assert launched.isdisjoint(never)
-        if self.name == "portable":
+        if self.name in ("ampere", "ada"):
             assert launched.isdisjoint(HOPPER_KERNELS)
+        assert self.name != "ampere" or "mma_fp8" not in launched
         for kernel in kernels:
             assert launched & self._servers(kernel), f"{kernel} was not among {launched}"
 
     def _servers(self, kernel):
         if kernel == "product" or (kernel in HOPPER_KERNELS and self.name != "hopper"):
-            return {*HOPPER_KERNELS, "portable"}
+            return set(GEMM_KERNELS)
         return {kernel}
 
 
@@ -117,11 +126,9 @@ def _gpu_for(name):
     if jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU")
     device = jax.devices()[0]
-    capability = device.compute_capability
-    if name == "hopper" and capability != "9.0":
-        pytest.skip(f"needs compute capability 9.0, not {capability}")
-    if float(capability) < 8:
-        pytest.skip(f"needs compute capability 8.0 or later, not {capability}")
+    capability, needed = cuda.capability_of(device), GENERATIONS.get(name, 80)
+    if capability < needed or (name == "hopper" and capability > needed):
+        pytest.skip(f"needs compute capability {needed / 10}, not {capability / 10}")
     return device
 
 
@@ -129,6 +136,7 @@ def _gpu_for(name):
 def activated(name):
     """Make a backend the default, or skip the test if this machine lacks it."""
     device = jax.devices("cpu")[0] if name == "cpu" else _gpu_for(name)
-    kernels = cuda.using_kernel("portable") if name == "portable" else contextlib.nullcontext()
+    is_forced = name in ("ampere", "ada")
+    kernels = cuda.using_capability(GENERATIONS[name]) if is_forced else contextlib.nullcontext()
     with jax.default_device(device), kernels:
         yield Backend(name, device)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import oracle
-from oracle import E4M3, E8M0, F32, F64
+from oracle import BF16, E4M3, E8M0, F32, F64
 
 from jax_sgmm import Quantized
 
@@ -83,7 +83,10 @@ def stored(rng, shape, element, block, scale_dtype=F32, group_shape=None):
 
 
 def stored_weights(rng, groups, k, n, recipe):
-    """A `[G, K, N]` right operand in a recipe's storage format, and its value."""
+    """A `[G, K, N]` right operand in a recipe's storage format or in "int4", and its value."""
+    if recipe == "int4":
+        weights, value = stored(rng, (groups, n, k), oracle.INT4, (1, 32), BF16)
+        return weights.mT, value.mT
     form = oracle.value_format(recipe, stack=True)
     group_shape = (groups,) if recipe in ("tensorwise", "nvfp4") else None
     scale_dtype = oracle.SCALE_DTYPE.get(recipe)

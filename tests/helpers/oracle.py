@@ -12,8 +12,9 @@ BF16 = np.dtype(ml_dtypes.bfloat16)
 F16, F32, F64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 E2M1, E8M0 = np.dtype(ml_dtypes.float4_e2m1fn), np.dtype(ml_dtypes.float8_e8m0fnu)
+INT4 = np.dtype(ml_dtypes.int4)
 
-LARGEST = {E4M3: np.float32(448), E5M2: np.float32(57344), E2M1: np.float32(6)}
+LARGEST = {E4M3: np.float32(448), E5M2: np.float32(57344), E2M1: np.float32(6), INT4: np.float32(7)}
 FLOAT_MAX = np.finfo(np.float32).max
 ONE = np.float32(1)
 

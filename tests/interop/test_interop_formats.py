@@ -199,7 +199,6 @@ def test_fp4_bytes_may_be_constants_of_a_jitted_function(platform):
 
 
 @pytest.mark.cpu_every(2)
-@pytest.mark.filterwarnings("ignore:INT4:jax_sgmm.SlowPathWarning")
 @pytest.mark.parametrize(
     ("group", "k", "recipe"), [(32, 96, None), (64, 320, "blockwise"), (128, 256, None)]
 )

@@ -20,8 +20,6 @@ from jax_sgmm import ClampedSwiGLU, Parallel, Quantized, Recipe
 from jax_sgmm.interop import load_experts
 from jax_sgmm.interop.loading.files import Tensor
 
-pytestmark = pytest.mark.filterwarnings("ignore:INT4:jax_sgmm.SlowPathWarning")
-
 BLOCK = f"model.layers.{LAYER}.mlp.experts."
 FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
 

@@ -13,6 +13,7 @@ from training import REQUANTIZED_BOUND, expected_layer, join_halves, layer_step,
 from jax_sgmm import moe_layer
 
 TOKENS, CHOICES, EXPERTS, HIDDEN = 200, 3, 3, 256
+DACT_KERNELS = {"blockwise": "hopper_fp8_dact", None: "hopper_16bit_dact"}
 
 
 def make_inputs(rng, inner=128, dtype=BF16, **options):
@@ -35,8 +36,8 @@ def test_small_integers_match_bit_for_bit(backend, rng, recipe, inner, halves):
     arrays["w_in"] = inputs.paired_signs(rng, EXPERTS, HIDDEN, 2 * inner).astype(BF16)
     arrays["w_out"] = inputs.paired_signs(rng, EXPERTS, HIDDEN, inner).mT.astype(BF16, order="C")
     step, given = layer_step(recipe=recipe, activation="reglu"), split_halves(arrays)
-    kernel = "hopper_fp8_projection" if recipe else "hopper_16bit"
-    actual = backend.run(step, given if halves else arrays, dy, ids, launches=[kernel])
+    kernels = ["hopper_fp8_projection" if recipe else "hopper_16bit", DACT_KERNELS[recipe]]
+    actual = backend.run(step, given if halves else arrays, dy, ids, launches=kernels)
     exact = expected_layer(arrays, dy, ids, activation="reglu")
     expected = {name: exact[name].astype(actual["y"].dtype).astype(F64) for name in actual}
     training.assert_step_within(join_halves(actual), expected | {"gates": exact["gates"]}, 0)
@@ -52,6 +53,20 @@ def test_every_activation(platform, rng, recipe, activation):
     options = {"recipe": recipe, "activation": activation}
     actual = platform.run(layer_step(**options), arrays, dy, ids, launches=["hidden_gradient"])
     assert_layer_close(actual, expected_layer(arrays, dy, ids, **options), recipe)
+
+
+@pytest.mark.parametrize("activation", [*filter(oracle.is_gated, oracle.ACTIVATIONS)])
+@pytest.mark.parametrize(("recipe", "inner"), [("blockwise", 256), ("blockwise", 640), (None, 384)])
+@pytest.mark.parametrize("gpu_backend", ["hopper"], indirect=True)
+def test_dact_in_the_epilogue_changes_no_bit(gpu_backend, rng, activation, recipe, inner):
+    """Only a separate pass gives the gradient of `b_in`."""
+    arrays, dy, ids = make_inputs(rng, inner)
+    arrays["gates"] = inputs.normal(rng, ids.shape, F32)
+    step = layer_step(recipe=recipe, activation=activation)
+    apart = gpu_backend.run(step, arrays, dy, ids, launches=["hidden_gradient"])
+    step = layer_step(recipe=recipe, activation=activation, b_in=arrays.pop("b_in"))
+    fused = gpu_backend.run(step, arrays, dy, ids, launches=[DACT_KERNELS[recipe]])
+    assert_same_bits(fused, {name: apart[name] for name in fused})
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)

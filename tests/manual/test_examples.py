@@ -116,6 +116,37 @@ def test_the_benchmark_saves_a_run_and_writes_its_page(cpu, tmp_path):
     assert "| Forward, BF16 " in page.read_text()
 
 
+def test_the_benchmark_checks_served_layers_and_stored_weights(cpu, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import clock, measure, problems, workloads
+
+    monkeypatch.setattr(clock, "ROUNDS", 1)
+    padded = problems.ServedLayers(workloads.GPT_OSS.on(16)._replace(padded=True).shrunk(64))
+    entries = [measure.Entry(padded, name) for name in ("BF16", "BF16 unrolled", "INT4 scanned")]
+    entries.append(measure.Entry(problems.MlpForward(workloads.DECODE_MLP.shrunk(64)), "bf16"))
+    assert [timing.failure for _, timing in measure.measure(entries)] == [None] * 4
+
+
+def test_the_page_merges_runs_and_shows_a_failed_row(cpu, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import measure, page, results, sections
+
+    def run(*names, seconds):
+        tables = [table for name in names for table in getattr(sections.Sections(64), name)()]
+        entries = [e for t in tables for row in t.rows for e in (row.ours, *row.others.values())]
+        assert all(entry.contender for entry in entries)
+        timings = dict.fromkeys(entries, measure.Timing(seconds))
+        timings[entries[0]] = measure.Timing(failure="no kernel")
+        filled = [results.fill(table, timings) for table in tables]
+        return {"command": "", "date": "", "device": "", "versions": {}, "tables": filled}
+
+    first = run("sweep", "serve", "inputs", "mma", "stacked", seconds=0.111)
+    page.write([first, run("serve", seconds=0.222)], tmp_path / "performance.md")
+    served, others = (tmp_path / "performance.md").read_text().split("## GEMMs")
+    assert "222000" in served and "failed" in served and "111000" not in served
+    assert "111000" in others and (tmp_path / "performance_sweep.png").exists()
+
+
 def test_the_benchmark_does_not_time_a_wrong_result(cpu, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks import contenders, measure, problems, workloads

@@ -80,7 +80,7 @@ def test_deep_tiles_among_shallow_ones(gpu_backend, rng, variant):
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[:1])
 
 
-@pytest.mark.parametrize("variant", ["blockwise", "bfloat16_mxfp4", "bfloat16_nvfp4"])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_decoding(gpu_backend, rng, variant):
     """At most 32 rows a group on average: every edge, a hot expert, and several tiles a block."""
     edges = device_sizes(1, 7, 8, 9, 0, 15, 16, 17, 24, 25, 31, 32, 33, 63, 64, 65, 200, *[0] * 4)
@@ -114,7 +114,7 @@ def test_scales_across_chunks_of_k(gpu_backend, rng, variant):
     assert_variant(gpu_backend, rng, variant, problems, OUTPUTS[1:])
 
 
-@pytest.mark.parametrize("recipe", oracle.RECIPES)
+@pytest.mark.parametrize("recipe", [*oracle.RECIPES, "int4"])
 @pytest.mark.parametrize("rows", ["few", "many"])
 @pytest.mark.cpu_every(2)
 def test_bfloat16_tokens_against_stored_weights(backend, rng, recipe, rows):
@@ -128,8 +128,12 @@ def test_bfloat16_tokens_against_stored_weights(backend, rng, recipe, rows):
         dtypes = (F32, BF16) if backend.on_gpu else (F32,)
         return [scaled_grouped_mm(x, w, sizes, bias=bias, out_dtype=dtype) for dtype in dtypes]
 
-    for_few = {"mxfp8": "hopper_upcast"} | dict.fromkeys(oracle.FP4_RECIPES, "hopper_fp4_decode")
-    kernel = for_few.get(recipe, "product") if rows == "few" else "product"
+    for_few = dict.fromkeys(oracle.FP4_RECIPES, "hopper_fp4_decode")
+    kernel = (
+        for_few.get(recipe, "mma_decode" if recipe == "int4" else "hopper_upcast")
+        if rows == "few"
+        else "product"
+    )
     expected, _ = oracle.dense(x, value, spans, bias=bias)
     for actual in backend.run(products, x, w, bias, sizes, launches=[kernel]):
         assert_groups_close(actual, expected, spans)

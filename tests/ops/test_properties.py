@@ -9,6 +9,7 @@ import numpy as np
 import oracle
 import pytest
 import quantize_cases
+import serving
 import training
 from checks import assert_equal
 from gemm_cases import Output, Problem, Side
@@ -94,11 +95,19 @@ def test_products(backend, rng, program, draws):
 
 
 def test_decoding_products(backend, rng, program, draws):
-    formats = [(Side("blockwise"),) * 2, *((Side(None, BF16), Side(r)) for r in oracle.FP4_RECIPES)]
+    a, b = Side(pick(rng, ("blockwise", "rowwise", "mxfp8"))), Side(pick(rng, RECIPES))
+    plain = Side(None, pick(rng, (BF16, F16)))
+    formats = [
+        (Side("blockwise"),) * 2,
+        (plain, b),
+        (plain, plain),
+        (a, a),
+        (plain, draw_side(rng)),
+    ]
     length, k, n = draw_length(rng), 5 * draw_length(rng, 8), draw_length(rng, 16)
     groups = length // 32 + int(rng.integers(1, 4))
     assert_draws(
-        backend, rng, draws, Problem("m_grouped", *formats[program % 3], groups, length, k, n)
+        backend, rng, draws, Problem("m_grouped", *formats[program % 5], groups, length, k, n)
     )
 
 
@@ -165,6 +174,22 @@ def test_layers(backend, rng, program, draws):
             error = np.linalg.norm(actual.pop("gates") - expected["gates"])
             assert error <= (0.2 if recipe else 2e-2) * typical
             training.assert_step_within(actual, expected, 6e-2 if recipe else 1e-2)
+
+
+def test_served_layers(platform, rng, program, draws):
+    stored = pick(rng, (None, "int4", *RECIPES))
+    recipe = stored and pick(rng, (None, "blockwise", "mxfp8"))
+    activation, dtype = pick(rng, ("swiglu", "geglu", "silu")), pick(rng, (BF16, F16))
+    tokens, choices = int(rng.integers(1, 40)), int(rng.integers(1, 6))
+    experts = tokens * choices // 9 + int(rng.integers(1, 9))
+    widths = 32 * int(rng.integers(1, 24)), 32 * int(rng.integers(1, 12))
+    layer = serving.Layer(stored, recipe, dtype, activation, *rng.random(2) < 0.5)
+    given, values = layer.make_inputs(rng, tokens, choices, experts, *widths)
+    run = platform.compile(layer.call, given, draw_ids(rng, (tokens, choices), experts))
+    with platform.launching("decode_layer"):
+        for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
+            print(layer, (tokens, choices, experts, *widths), (ids == 0).sum())
+            layer.check(run(given, ids), values, ids)
 
 
 def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):

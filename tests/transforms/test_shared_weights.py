@@ -61,8 +61,10 @@ def test_the_gradient_is_the_sum_over_members_that_share_no_scale(backend, rng, 
             assert_within(actual[member], dx[member].astype(F64), bound, "x")
     for key in dw:
         assert_within(each[1][key], dw[key].astype(F64), bound, key)
-        for expert, expected in enumerate(dw[key].astype(F64).sum(axis=0)):
-            assert_within(summed[1][key][expert], expected, bound, key)
+        for expert, members in enumerate(dw[key].astype(F64).swapaxes(0, 1)):
+            # Each member was rounded, and that error does not shrink when they cancel.
+            error = np.linalg.norm(summed[1][key][expert].astype(F64) - members.sum(axis=0))
+            assert error <= bound * np.linalg.norm(members), key
 
 
 def test_a_batch_of_batches(platform, rng):

@@ -5,24 +5,17 @@
 #pragma once
 
 #include "common/casts.cuh"
-#include "common/groups.cuh"
-#include "gemm/problem.h"
+#include "gemm/block_scales.cuh"
+#include "gemm/sm80/tiles.cuh"
 #include "pipeline/cp_async.cuh"
 
 namespace sgmm::sm80 {
 
-constexpr int kThreads = 256, kTileRows = 128, kStageK = 32, kMostPlanes = 3;
+constexpr int kStageK = 32, kMostPlanes = 3;
 
 // [row][k] or, for an MN-major operand, [k][row]. The padding spreads the banks.
 constexpr int kKMajorPitch = kStageK + 8, kMnMajorPitch = kTileRows + 8;
 using Plane = uint16_t[kTileRows * kKMajorPitch];
-
-// The part of an operand that one tile multiplies.
-struct Panel {
-  int matrix;
-  Span rows;
-  Span ks;  // in `matrix`; for a tiled operand, from the start of that tile on
-};
 
 // In a step, each thread moves a run of this many neighbouring elements of each operand.
 constexpr int kRun = kTileRows * kStageK / kThreads;
@@ -45,7 +38,7 @@ class Feed {
     first_element_ = mn_major() ? (matrix * operand.k + k) * operand.rows + row
                                 : (matrix * operand.rows + row) * operand.k;
     const BlockScales& scales = operand.scales;
-    first_scale_ = (matrix * scales.rows + (row >> log2(scales.block_rows))) * scales.cols;
+    first_scale_ = (matrix * scales.rows + (row >> log2_of(scales.block_rows))) * scales.cols;
   }
 
   // Starts the copies. What lies outside the panel arrives as zeros.
@@ -61,7 +54,7 @@ class Feed {
     const BlockScales& scales = operand_.scales;
     if (!scales.values) return;
     fetch_scale(first_scale_ + uint64_t{tile * scales.cols} * unsigned(scales.rows) +
-                    (position >> log2(scales.block_k)),
+                    (position >> log2_of(scales.block_k)),
                 inside);
   }
 
@@ -96,7 +89,6 @@ class Feed {
  private:
   using Values = float2[kRun / 2];
 
-  __device__ static int log2(int power_of_two) { return 31 - __clz(power_of_two | 1); }
   __device__ bool mn_major() const { return operand_.layout == Layout::kMnMajor; }
   __device__ int own_row() const {
     return mn_major() ? threadIdx.x % (kTileRows / kRun) * kRun : threadIdx.x / (kStageK / kRun);
@@ -171,8 +163,8 @@ class Feed {
   }
 
   __device__ void upcast(Values& values) const {
-    with_format<DType::kBF16, DType::kF16, DType::kF32, DType::kE4M3, DType::kE5M2, DType::kE2M1,
-                DType::kS4>(operand_.dtype, [&](auto type) { upcast_as<type.value>(values); });
+    with_format<DType::kBF16, DType::kF16, DType::kF32, DType::kE4M3, DType::kE5M2, DType::kE2M1>(
+        operand_.dtype, [&](auto type) { upcast_as<type.value>(values); });
     if (!operand_.scales.values) return;
     const float group_scale = scale();
 #pragma unroll

@@ -11,20 +11,19 @@ class GemmCta {
   using OperandStages = typename Mainloop::OperandStages;
 
  public:
-  static constexpr int kWarpgroups = Shape::kWarpgroups, kClusterSize = Shape::kClusterSize;
+  static constexpr int kWarpgroups = Shape::kWarpgroups + Epilogue::kWarpgroups;
+  static constexpr int kClusterSize = Shape::kClusterSize;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
   static constexpr bool kDecode = false, kStepScales = OperandStages::Scales::kPresent;
   static constexpr bool kRelaying = requires { &OperandStages::relay; };
   static constexpr int kProducerRegisters = kRelaying ? 56 : kWarpgroups == 2 ? 40 : 32;
 
   static void launch(const Gemm& gemm, cudaStream_t stream) {
-    Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0),
-                  Epilogue::map_out(gemm, gemm.out), gemm};
-    if (gemm.halves != Halves::kNone) {
-      params.second_half = gemm.halves == Halves::kOfOut ? Epilogue::map_out(gemm, gemm.second_half)
-                                                         : OperandStages::map_b(gemm, 1);
+    Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0), {}, gemm};
+    if (gemm.halves == Halves::kOfBAlongN || gemm.halves == Halves::kOfBAlongK) {
+      params.second_half = OperandStages::map_b(gemm, 1);
     }
-    launch_persistent<GemmCta>(params, stream);
+    launch_persistent<GemmCta>(Epilogue::complete(params), stream);
   }
 
   __device__ void init() {
@@ -37,12 +36,12 @@ class GemmCta {
     queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, at); });
   }
 
-  __device__ void load_scales(const Params& params, auto& queue) {
+  __device__ void load_scales(const auto& params, auto& queue) {
     typename OperandStages::Position stage_at;
     PipelineState<1> epilogue_at;
     queue.for_each([&](const Tile& tile) {
       stages_.load_scales(operands_, params, tile, stage_at);
-      epilogue_.load_scales_and_bias(params.gemm, tile, epilogue_at);
+      epilogue_.prepare(params, tile, epilogue_at);
     });
   }
 
@@ -53,7 +52,10 @@ class GemmCta {
     queue.for_each([&](const Tile& tile) { stages_.relay(operands_, tile, at); });
   }
 
-  __device__ void consume(const Params& params, auto& queue, int warp) {
+  __device__ void consume(const auto& params, auto& queue, int warp) {
+    if constexpr (Epilogue::kWarpgroups > 0) {
+      if (warp >= Shape::kWarps) return epilogue_.run(params, results_, queue);
+    }
     typename OperandStages::Position stage_at;
     PipelineState<1> epilogue_at;
     typename Epilogue::Unsent unsent{};

@@ -35,9 +35,9 @@ constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
 template <class Cta>
 using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, Cta::kDecode>;
 
-// What the frame asks of a kernel.
-template <class Cta>
-concept PersistentCta = requires(Cta cta, const Params& params, QueueOf<Cta> queue, int warp) {
+// What the frame asks of a kernel. Its `Arguments` are `Params`, or extend them.
+template <class Cta, class Arguments>
+concept PersistentCta = requires(Cta cta, const Arguments& params, QueueOf<Cta> queue, int warp) {
   requires Cta::kWarpgroups > 0 && Cta::kProducerRegisters % 8 == 0;
   { Cta::kStepScales } -> std::convertible_to<bool>;
   cta.init();
@@ -54,7 +54,7 @@ struct Shared {
 };
 
 template <class Cta>
-__device__ void produce(Shared<Cta>& shared, const Params& params, int warp) {
+__device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
   const Gemm& gemm = params.gemm;
   if (warp == 0) {
     shared.cta.load_operands(params, shared.queue);
@@ -86,9 +86,9 @@ __device__ void prefetch_first_weights(const Params& params) {
 
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
-template <class Cta>
+template <class Cta, class Arguments>
 __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClusterSize, 1, 1)
-    persistent(const __grid_constant__ Params params) {
+    persistent(const __grid_constant__ Arguments params) {
   // The warpgroups share out the registers that the CTA starts with, in eights.
   constexpr int kPool = 65536 / kThreads<Cta> / 8 * 8 * (Cta::kWarpgroups + 1);
   constexpr int kProducerRegisters = Cta::kProducerRegisters;
@@ -119,8 +119,9 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   if (Cta::kClusterSize > 1) sync_cluster();
 }
 
-template <PersistentCta Cta>
-void launch_persistent(Params params, cudaStream_t stream) {
+template <class Cta, class Arguments = Params>
+  requires PersistentCta<Cta, Arguments>
+void launch_persistent(Arguments params, cudaStream_t stream) {
   constexpr int kCtas = Cta::kClusterSize;
   static_assert(sizeof(Shared<Cta>) <= 227 * 1024);
   const Gemm& gemm = params.gemm;
@@ -133,8 +134,8 @@ void launch_persistent(Params params, cudaStream_t stream) {
   if (params.claiming || Cta::kStepScales) {
     params.scales = prepare_gemm(gemm, Cta::kStepScales, stream);
   }
-  launch<persistent<Cta>, Target::kHopper>(clusters * kCtas, kThreads<Cta>, sizeof(Shared<Cta>),
-                                           stream, params);
+  launch<persistent<Cta, Arguments>, Target::kHopper>(clusters * kCtas, kThreads<Cta>,
+                                                      sizeof(Shared<Cta>), stream, params);
 }
 
 }  // namespace sgmm::sm90

@@ -71,7 +71,8 @@ class TileQueue {
     tile.col = tile.col < gemm.tiled_cols() ? tile.col + first_col : gemm.b.rows;
     full.arrive_expect_tx_in_cta(sizeof(Tile), rank);
     st_async_to_cta(&tiles_[stage].group, {tile.group, tile.row, tile.rows, tile.col}, full, rank);
-    st_async_to_cta(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k}, full, rank);
+    st_async_to_cta(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k, tile.passes}, full,
+                    rank);
   }
 
   Tile tiles_[kStages];

@@ -74,13 +74,19 @@ class Stages {
   __device__ void load(Buffers* buffers, const Params& params, const Tile tile, Position& at) {
     const int bytes = ceil_div(tile.rows, kSlabRows) * kBoxBytes + sizeof(Buffers::b);
 #pragma unroll 1
-    for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
-      Barrier& full = pipeline_.full[at.stage];
-      pipeline_.wait_empty(at);
-      if (!elect_one()) continue;
-      full.arrive_expect_tx(bytes);
-      load_b(buffers[at.stage], params, tile, k, full);
-      load_a(buffers[at.stage], params, tile, k, full);
+    for (int pass = 0; pass < passes_of(tile); ++pass) {
+      const PlanePairs& pairs = params.gemm.plane_pairs;
+      const int a_plane = kTakesPlanes ? pairs.a[pass] : 0,
+                b_plane = kTakesPlanes ? pairs.b[pass] : 0;
+#pragma unroll 1
+      for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
+        Barrier& full = pipeline_.full[at.stage];
+        pipeline_.wait_empty(at);
+        if (!elect_one()) continue;
+        full.arrive_expect_tx(bytes);
+        load_b(buffers[at.stage], params, tile, k, full, b_plane);
+        load_a(buffers[at.stage], params, tile, k, full, a_plane);
+      }
     }
   }
 
@@ -96,7 +102,9 @@ class Stages {
     }
   }
 
-  __device__ static int steps_of(const Tile& tile) { return uniform(ceil_div(tile.k, kStageK)); }
+  __device__ static int steps_of(const Tile& tile) {
+    return uniform(ceil_div(tile.k, kStageK) * passes_of(tile));
+  }
 
   __device__ const Scales& scales(int stage) const { return scales_[stage]; }
   __device__ void wait(Position at) { pipeline_.wait_full(at); }
@@ -116,11 +124,16 @@ class Stages {
   }
 
  protected:
+  static constexpr bool kTakesPlanes = kStageK == kBoxWidthBytes / 2;
+
+  __device__ static int passes_of(const Tile& tile) { return kTakesPlanes ? tile.passes : 1; }
+
   // The CTAs of a cluster take turns to multicast the slabs of `a`. For one thread.
   __device__ static void load_a(Buffers& smem, const Params& params, const Tile& tile, int k,
-                                Barrier& full) {
+                                Barrier& full, int plane) {
     const int slabs = ceil_div(tile.rows, kSlabRows), rank = blockIdx.x % Shape::kClusterSize;
-    const Path<Instruction::kAMnMajor> a(params.gemm, tile, tile.row + rank * kSlabRows, 0);
+    const Path<Instruction::kAMnMajor> a(params.gemm, params.gemm.a, tile,
+                                         tile.row + rank * kSlabRows, 0, plane);
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterSize) {
       if (rank + slab >= slabs) break;
@@ -130,13 +143,14 @@ class Stages {
 
   // For one thread.
   __device__ static void load_b(Buffers& smem, const Params& params, const Tile& tile, int k,
-                                Barrier& full) {
+                                Barrier& full, int plane = 0) {
     const Gemm& gemm = params.gemm;
     const int skipped_cols =
         gemm.halves == Halves::kOfBAlongN && tile.col >= gemm.b.rows / 2 ? gemm.b.rows / 2 : 0;
     const int skipped_k = gemm.halves == Halves::kOfBAlongK && k >= gemm.b.k / 2 ? gemm.b.k / 2 : 0;
     const CUtensorMap& map = skipped_cols + skipped_k ? params.second_half : params.b;
-    const Path<Instruction::kBMnMajor> b(gemm, tile, tile.col - skipped_cols, tile.group);
+    const Path<Instruction::kBMnMajor> b(gemm, gemm.b, tile, tile.col - skipped_cols, tile.group,
+                                         plane);
 #pragma unroll
     for (int box = 0; box < (Instruction::kBMnMajor ? Shape::kCols / kSlabRows : 1); ++box) {
       tma_load(smem.b[box], map, b.at(k - skipped_k, box), full);
@@ -150,7 +164,8 @@ class Stages {
     if (gemm.grouping == Grouping::kM || operand.layout != Layout::kMnMajor) {
       return map_operand(operand, kBoxWidthBytes, box_rows);
     }
-    return make_tensor_map(operand.data, operand.dtype, {operand.rows, kStageK, operand.k},
+    return make_tensor_map(operand.data, operand.dtype,
+                           {operand.rows, kStageK, int64_t{operand.planes} * operand.k},
                            {operand.rows, operand.rows}, kBoxWidthBytes, kStageK);
   }
 
@@ -158,13 +173,16 @@ class Stages {
   template <bool kMnMajor>
   class Path {
    public:
-    __device__ Path(const Gemm& gemm, const Tile& tile, int row, int matrix)
+    __device__ Path(const Gemm& gemm, const Operand& operand, const Tile& tile, int row, int matrix,
+                    int plane)
         : k_grouped_(gemm.grouping == Grouping::kK),
           row_(row),
           outermost_(!k_grouped_ ? matrix
                      : kMnMajor  ? tile.k_start
                                  : first_tile(tile.group, tile.k_start)),
-          last_whole_(tile.k - kStageK) {}
+          last_whole_(tile.k - kStageK) {
+      outermost_ += plane * (k_grouped_ && kMnMajor ? operand.k : operand.batch);
+    }
 
     __device__ int3 at(int k, int slab) const {
       const int row = row_ + slab * kSlabRows;

@@ -10,6 +10,7 @@ template <class Shape>
 class StoreEpilogue {
  public:
   using Accumulator = typename Shape::Accumulator;
+  static constexpr int kWarpgroups = 0;  // of its own, besides the consumers
   static constexpr int kWarpRows = 16, kBoxCols = kBoxWidthBytes / 2;
 
   // Each warp stages its own rows, so no warp waits for another, and TMA drains them during the
@@ -19,17 +20,25 @@ class StoreEpilogue {
     Staged staged[Shape::kWarps][Shape::kSlabsEach];
   };
 
-  static CUtensorMap map_out(const Gemm& gemm, void* out) {
-    if (!out || gemm.out_dtype == DType::kF32) return {};
-    const int64_t pitch = gemm.out_pitch;
-    return make_tensor_map(out, gemm.out_dtype, {pitch, gemm.out_rows(), 1}, {pitch, pitch},
-                           kBoxWidthBytes, kWarpRows);
+  // Adds the tensor maps of the result.
+  static Params complete(Params params) {
+    const Gemm& gemm = params.gemm;
+    if (!gemm.out || gemm.out_dtype == DType::kF32) return params;
+    const auto map = [&](void* out) {
+      const int64_t pitch = gemm.out_pitch;
+      return make_tensor_map(out, gemm.out_dtype, {pitch, gemm.out_rows(), 1}, {pitch, pitch},
+                             kBoxWidthBytes, kWarpRows);
+    };
+    params.out = map(gemm.out);
+    if (gemm.halves == Halves::kOfOut) params.second_half = map(gemm.second_half);
+    return params;
   }
 
   __device__ void init() { pipeline_.init(32, Shape::kWarps); }
 
-  // For one warp.
-  __device__ void load_scales_and_bias(const Gemm& gemm, const Tile& tile, PipelineState<1>& at) {
+  // Loads a tile's group scales and bias. For one warp.
+  __device__ void prepare(const Params& params, const Tile& tile, PipelineState<1>& at) {
+    const Gemm& gemm = params.gemm;
     if (!has_scales_or_bias(gemm)) return;
     const int cols = min(gemm.b.rows - tile.col, Shape::kCols);
     pipeline_.wait_empty(at);

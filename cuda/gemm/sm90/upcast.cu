@@ -1,7 +1,8 @@
-// The GEMM of bfloat16 tokens and MX or NVFP4 weights, for which Hopper has no tensor cores.
+// The GEMM of bfloat16 tokens and FP8 or FP4 weights, for which Hopper has no tensor cores.
 //
 // It swaps A and B, since only a wgmma's A can come from registers, where upcasting is cheap. That
 // also lets a group with few tokens take a narrow wgmma.
+#include "gemm/block_scales.cuh"
 #include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/persistent.cuh"
 #include "gemm/sm90/swapped_epilogue.cuh"
@@ -29,6 +30,8 @@ class UpcastCta {
   static constexpr int kChunks = 3, kChunkWords = 8, kChunkPitch = 4 * (kChunkWords + 1);
   static constexpr int kChunkStages = (4 * kChunkWords - 3) / kScalesPerStage;
   static constexpr int kChunkK = kChunkStages * kStageK;
+  // Float32 scales of 128 x 128 blocks travel with their stage instead, split in two.
+  static constexpr bool kWideScales = kScale == DType::kF32;
 
  public:
   static constexpr int kWarpgroups = kWarps / 4, kClusterSize = 1;
@@ -46,7 +49,7 @@ class UpcastCta {
   }
 
   __device__ void init() {
-    stage_pipeline_.init(1, kWarps);
+    stage_pipeline_.init(kWideScales ? 1 + 32 : 1, kWarps);
     scale_pipeline_.init(32, kWarps);
     for (Barrier& reordered : reordered_) reordered.init(32);
   }
@@ -72,8 +75,37 @@ class UpcastCta {
     });
   }
 
+  __device__ void load_scales(const Params& params, auto& queue)
+    requires kWideScales
+  {
+    const BlockScales& scales = params.gemm.b.scales;
+    PipelineState<kStages> at;
+    queue.for_each([&](const Tile& tile) {
+      const int block = min(tile.col / kStageK + lane_index() % 2, scales.rows - 1);
+      const float* line = static_cast<const float*>(scales.values) +
+                          (int64_t{tile.group} * scales.rows + block) * scales.cols;
+      const auto scale = [&](int step) {
+        return split_scale(step < scales.cols ? line[step] : 1.f);
+      };
+      SplitScale current = scale(0);
+#pragma unroll 1
+      for (int step = 1, steps = ceil_div(tile.k, kStageK); step <= steps; ++step, at.advance()) {
+        const SplitScale next = scale(step);
+        stage_pipeline_.wait_empty(at);
+        if (lane_index() < 2) {
+          wide_scales_[at.stage][lane_index()] = {current.exact,
+                                                  change_of_unit(current.rest, next.rest)};
+        }
+        stage_pipeline_.full[at.stage].arrive();
+        current = next;
+      }
+    });
+  }
+
   // Bytes past a row's end arrive as zeros: they meet zero elements, and must not be NaN.
-  __device__ void load_scales(const Params& params, auto& queue) {
+  __device__ void load_scales(const Params& params, auto& queue)
+    requires(!kWideScales)
+  {
     const Gemm& gemm = params.gemm;
     const BlockScales& scales = gemm.b.scales;
     constexpr int kRowsAtOnce = 32 / kChunkWords;
@@ -137,6 +169,11 @@ class UpcastCta {
     uint8_t weights[kCols * Row::kBytes];
   };
 
+  struct WideScale {
+    uint32_t exact;
+    float unit_change;  // after this stage
+  };
+
   struct Positions {
     PipelineState<kStages> operands;
     PipelineState<kChunks> chunk;
@@ -157,9 +194,38 @@ class UpcastCta {
     const int rows[] = {first_weight_row(warp) + reversed(),
                         first_weight_row(warp) + 1 - reversed()};
     const Row weights[] = {Row(rows[0]), Row(rows[1])};
+    fence_operands(acc);
+    if constexpr (kWideScales) {
+      multiply_blocks<Op>(acc, gemm, weights, warp, at.operands);
+    } else {
+      multiply_chunks<Op>(acc, gemm, tile, weights, rows, at);
+    }
+    fence_operands(acc);
+    store_swapped(acc, gemm, tile, tile.col + first_weight_row(warp), reversed());
+  }
+
+  template <class Op>
+  __device__ void multiply_blocks(typename Op::CRegisters& acc, const Gemm& gemm,
+                                  const Row (&weights)[2], int warp, PipelineState<kStages>& at) {
+#pragma unroll 1
+    for (int k = gemm.a.k; k > 0; k -= kStageK, at.advance()) {
+      stage_pipeline_.wait_full(at);
+      const WideScale scale = wide_scales_[at.stage][warp / (kWarps / 2)];
+      const auto* exact = reinterpret_cast<const uint8_t*>(&scale.exact);
+      multiply_stage<Op>(acc, stages_[at.stage], weights, {exact, exact});
+      stage_pipeline_.release(at.stage);
+      if (__all_sync(kWholeWarp, scale.unit_change == 1.f)) continue;
+#pragma unroll
+      for (int i = 0; i < sizeof(acc) / 4; ++i) acc[i] *= scale.unit_change;
+      fence_operands(acc);
+    }
+  }
+
+  template <class Op>
+  __device__ void multiply_chunks(typename Op::CRegisters& acc, const Gemm& gemm, const Tile& tile,
+                                  const Row (&weights)[2], const int (&rows)[2], Positions& at) {
     const int misalignments[] = {int(first_scale(gemm, tile, rows[0]) & 3),
                                  int(first_scale(gemm, tile, rows[1]) & 3)};
-    fence_operands(acc);
     for (int left = gemm.a.k; left > 0; left -= kChunkK, at.chunk.advance()) {
       const uint8_t* scales[] = {
           &scales_[at.chunk.stage][kChunkPitch * rows[0] + misalignments[0]],
@@ -176,8 +242,6 @@ class UpcastCta {
       }
       scale_pipeline_.release(at.chunk.stage);
     }
-    fence_operands(acc);
-    store_swapped(acc, gemm, tile, tile.col + first_weight_row(warp), reversed());
   }
 
   // Upcasts `kBatch` steps of weights. Warps may take different branches here, so no wgmma may be
@@ -235,6 +299,7 @@ class UpcastCta {
   Pipeline<kStages> stage_pipeline_;
   Barrier reordered_[kStages];
   Pipeline<kChunks> scale_pipeline_;
+  WideScale wide_scales_[kStages][2];
 };
 
 }  // namespace
@@ -248,6 +313,11 @@ void launch_hopper_fp4_decode(const Gemm& gemm, cudaStream_t stream) {
 }
 
 void launch_hopper_upcast(const Gemm& gemm, cudaStream_t stream) {
+  if (gemm.b.scales.dtype == DType::kF32) {
+    return with_fp8_format(gemm.b.dtype, [&](auto element) {
+      UpcastCta<element.value, DType::kF32>::launch(gemm, stream);
+    });
+  }
   if (gemm.b.scales.dtype == DType::kE4M3) {
     return with_format<DType::kE2M1>(gemm.b.dtype, [&](auto element) {
       UpcastCta<element.value, DType::kE4M3>::launch(gemm, stream);

@@ -6,26 +6,6 @@
 
 namespace sgmm::sm90 {
 
-__device__ inline uint32_t multiply_pairs(uint32_t left, uint32_t right) {
-  uint32_t pair;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(left), "r"(right));
-  return pair;
-}
-
-// In one instruction, which the compiler would otherwise trade for two with simpler masks.
-__device__ inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
-  uint32_t bits;
-  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
-  return bits;
-}
-
-// The high halves of two floats that bfloat16 holds exactly.
-__device__ inline uint32_t truncate_pair(float2 values) {
-  return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
-}
-
-__device__ inline uint32_t power_pair(uint32_t exponent) { return exponent * 0x00800080u; }
-
 // A scale byte, in both halves of a bfloat16 pair.
 template <DType kScale>
 __device__ uint32_t upcast_scale(uint32_t byte) {
@@ -57,7 +37,7 @@ template <DType kElement, DType kScale, bool kReordered>
 class WeightRow {
  public:
   static constexpr int kStageK = 128, kBytes = bytes_of(kElement, kStageK);
-  static constexpr int kBlock = kScale == DType::kE8M0 ? 32 : 16;
+  static constexpr int kBlock = kScale == DType::kF32 ? 128 : kScale == DType::kE8M0 ? 32 : 16;
 
   __device__ explicit WeightRow(int row)
       : offset_((row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) ^
@@ -73,13 +53,18 @@ class WeightRow {
   static constexpr bool kMayFold = kElement == DType::kE2M1 && kScale == DType::kE8M0;
   static constexpr uint32_t kLargestFolding = 128;
 
-  // What this lane supplies against token elements 32 * step and on: a pair for each eight.
+  // What this lane supplies against token elements 32 * step and on: a pair for each eight. Of a
+  // float32 scale, `scales` is the exact part.
   template <bool kFolding>
   __device__ void upcast(const uint8_t* box, const uint8_t* scales, int step,
                          uint32_t (&pairs)[4]) const {
     read(box, step, pairs);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
+      if constexpr (kScale == DType::kF32) {
+        pairs[i] = multiply_pairs(pairs[i], *reinterpret_cast<const uint32_t*>(scales));
+        continue;
+      }
       const uint32_t byte = scale_of(scales, step, i);
       if (kElement == DType::kE2M1 && !kFolding)
         pairs[i] = multiply_pairs(pairs[i], power_pair(253));

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_sgmm._src.api.types import LayerActivation
 from jax_sgmm._src.core.activations import Activation, find_activation, output_width
+from jax_sgmm._src.core.operands import swap_axes_if
 from jax_sgmm._src.layers.row_function import RowFunction
 from jax_sgmm._src.layers.stages import Stage
 
@@ -25,10 +26,11 @@ class CheckedActivation(NamedTuple):
 
     def width(self, name: str, stage: Stage, rows: int, dtype: np.dtype) -> int:
         """The width of its result for `rows` rows of the product with the weight called `name`."""
-        count, k, columns = stage[0].weight.shape
+        (count, k, columns), transposed = stage[0].shape, stage[0].transposed
         columns *= len(stage)
         if (function := self.function) is None:
-            return output_width(self.fused, name, (count, k, columns))
+            shape = swap_axes_if(transposed, (count, k, columns))
+            return output_width(self.fused, name, shape, -2 if transposed else -1)
         result = jax.eval_shape(lambda x: function(x), jax.ShapeDtypeStruct((rows, columns), dtype))
         is_matrix = isinstance(result, jax.ShapeDtypeStruct) and result.ndim == 2
         if not (

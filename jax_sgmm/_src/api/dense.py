@@ -35,6 +35,7 @@ def grouped_dense(
     recipe: RecipeLike = "blockwise",
     group_offset: Integers | None = None,
     w_quantized: QuantizedWeights | None = None,
+    transposed: bool = False,
 ) -> jax.Array:
     """`activation(x[m] @ w[g] + bias[g])` for each row m of each group g, in the dtype of `x`.
 
@@ -47,6 +48,7 @@ def grouped_dense(
         recipe: How to quantize the operands of the three GEMMs: a name, a `Recipe` or None.
         group_offset: The group that `w[0]` serves, if `group_sizes` covers more than `w`.
         w_quantized: `quantize_weights(w, recipe)`, to save quantizing `w` again.
+        transposed: `w` is `[G, N, K]`, as is its gradient. It acts as `w.mT`, with no copy.
 
     Example:
         >>> import jax.numpy as jnp
@@ -57,9 +59,8 @@ def grouped_dense(
     """
     formats, tokens = check_tokens(x, recipe)
     checked, names = check_activation(activation), Names("w", "bias", "w_quantized")
-    stage = check_stage(
-        names, (w, bias, w_quantized), tokens.shape[1], checked.takes_halves, formats
-    )
+    given, transposed = (w, bias, w_quantized), checks.as_flag("transposed", transposed)
+    stage = check_stage(names, given, transposed, tokens.shape[1], checked.takes_halves, formats)
     checked.width("w", stage, len(tokens), tokens.dtype)
     sizes = groups.check_sizes(group_sizes, len(tokens))
     offset = groups.check_offset(group_offset, sizes, "w", expert_count((stage,)))
@@ -79,6 +80,7 @@ def moe_mlp(
     recipe: RecipeLike = "blockwise",
     group_offset: Integers | None = None,
     w_quantized: MlpQuantizedWeights | None = None,
+    transposed: bool = False,
 ) -> jax.Array:
     """Two `grouped_dense` layers, with the activation fused between them.
 
@@ -97,6 +99,8 @@ def moe_mlp(
         recipe: How to quantize the operands of the six GEMMs: a name, a `Recipe` or None.
         group_offset: The group that the first expert serves, if `group_sizes` covers more.
         w_quantized: The results of `quantize_weights` for `w_in` and for `w_out`, as a tuple.
+        transposed: Each weight has its last two axes swapped, as PyTorch stores it, and so has its
+            gradient. It acts as its `.mT`, with no copy.
 
     Example:
         >>> import jax.numpy as jnp
@@ -106,8 +110,9 @@ def moe_mlp(
         [32.0, 32.0, 32.0]
     """
     formats, tokens = check_tokens(x, recipe)
+    given = (w_in, w_out), (b_in, b_out), w_quantized
     layer, function, stages = check_mlp(
-        tokens, len(tokens), (w_in, w_out), (b_in, b_out), w_quantized, activation, formats
+        tokens, len(tokens), *given, transposed, activation, formats
     )
     sizes = groups.check_sizes(group_sizes, len(tokens))
     offset = groups.check_offset(group_offset, sizes, "w_in", expert_count(stages))
@@ -128,6 +133,7 @@ def check_mlp(
     weights: tuple[Weights, Weight],
     biases: tuple[Biases | None, Bias | None],
     prepared: Any,
+    transposed: bool,
     activation: LayerActivation | None,
     formats: TrainingFormats | None,
     fsdp: int = 1,
@@ -141,7 +147,7 @@ def check_mlp(
             f"parallel's fsdp splits H over {fsdp} devices, which do not divide the {x.shape[-1]} "
             "columns of x; use other axes, and keep x whole along H"
         )
-    checked = check_activation(activation)
+    checked, transposed = check_activation(activation), checks.as_flag("transposed", transposed)
     prepared = (None, None) if prepared is None else checks.unwrap(prepared)
     if not isinstance(prepared, tuple | list) or len(prepared) != 2:
         raise TypeError(
@@ -151,10 +157,12 @@ def check_mlp(
     inner, outer = zip(weights, biases, prepared, strict=True)
     names = Names("w_in", "b_in", "w_quantized[0]"), Names("w_out", "b_out", "w_quantized[1]")
     origin = f" (H over the {fsdp} devices of parallel's fsdp)" * (fsdp > 1)
-    first = check_stage(names[0], inner, x.shape[-1] // fsdp, checked.takes_halves, formats, origin)
+    first = check_stage(
+        names[0], inner, transposed, x.shape[-1] // fsdp, checked.takes_halves, formats, origin
+    )
     width = checked.width("w_in", first, rows, x.dtype)
     origin = _origin_of_width(first, checked)
-    second = check_stage(names[1], outer, width, False, formats, origin, fsdp)
+    second = check_stage(names[1], outer, transposed, width, False, formats, origin, fsdp)
     shape = second[0].weight.shape
     checks.check_shape(
         "w_out", shape, (expert_count((first,)), *shape[1:]), "to have the experts of w_in"
@@ -164,7 +172,7 @@ def check_mlp(
 
 def _origin_of_width(first: Stage, activation: CheckedActivation) -> str:
     """How the hidden rows come by their width, for an error message."""
-    columns = first[0].weight.shape[2]
+    columns = first[0].shape[2]
     if activation.function is not None:
         return " (the width that activation gives)"
     if not activation.takes_halves:

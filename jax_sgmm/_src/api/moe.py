@@ -38,6 +38,7 @@ def moe_layer(
     axis_name: Hashable | None = None,
     w_quantized: MlpQuantizedWeights | None = None,
     parallel: Parallel | None = None,
+    transposed: bool = False,
 ) -> jax.Array:
     """Send each token through its k experts, and add their outputs weighted by `gates`.
 
@@ -79,7 +80,7 @@ def moe_layer(
     rows = ids.size * manual_devices(parallel, "experts") * manual_devices(parallel, "width")
     checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[-1]), "[T * k, H]")
     layer, function, stages = check_mlp(
-        tokens, rows, *given, activation, formats, manual_devices(parallel, "fsdp")
+        tokens, rows, *given, transposed, activation, formats, manual_devices(parallel, "fsdp")
     )
     if parallel is not None:
         check_layout(parallel, layer, function, tokens, stages)

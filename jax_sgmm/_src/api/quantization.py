@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api.types import WeightPair
+from jax_sgmm._src.api.weights import weight_axes
 from jax_sgmm._src.container import Quantized, check_block
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.activations import (
@@ -204,19 +205,26 @@ def quantize_grad(
 
 
 @overload
-def quantize_weights(w: ArrayLike | Box, recipe: RecipeName | Recipe = ...) -> WeightPair: ...
+def quantize_weights(
+    w: ArrayLike | Box, recipe: RecipeName | Recipe = ..., *, transposed: bool = ...
+) -> WeightPair: ...
 
 
 @overload
 def quantize_weights(
-    w: Sequence[ArrayLike | Box], recipe: RecipeName | Recipe = ...
+    w: Sequence[ArrayLike | Box], recipe: RecipeName | Recipe = ..., *, transposed: bool = ...
 ) -> tuple[WeightPair, ...]: ...
 
 
 def quantize_weights(
-    w: ArrayLike | Box | Sequence[ArrayLike | Box], recipe: RecipeName | Recipe = "blockwise"
+    w: ArrayLike | Box | Sequence[ArrayLike | Box],
+    recipe: RecipeName | Recipe = "blockwise",
+    *,
+    transposed: bool = False,
 ) -> WeightPair | tuple[WeightPair, ...]:
     """Quantize weights `[G, K, N]` once, to pass to the layers as `w_quantized`.
+
+    With `transposed`, `w` is `[G, N, K]`, and the result is that for `w.mT`.
 
     Returns:
         `(forward, backward)`: the right operands of `x @ w` and of `dy @ w.mT`, with no gradient.
@@ -230,19 +238,20 @@ def quantize_weights(
         >>> forward.shape, backward.shape
         ((2, 4, 8), (2, 8, 4))
     """
-    given = checks.unwrap(w)
+    given, transposed = checks.unwrap(w), checks.as_flag("transposed", transposed)
     if checks.is_halves(given):
-        return tuple(quantize_weights(half, recipe) for half in given)
+        return tuple(quantize_weights(half, recipe, transposed=transposed) for half in given)
     if not isinstance(recipe, Recipe):
         find_recipe(recipe)
     formats, stack = optional_formats(recipe), checks.typed_array("w", given, checks.FLOATS)
-    checks.check_rank("w", stack.shape, "[G, K, N]")
+    checks.check_rank("w", stack.shape, weight_axes(transposed))
     of_forward, of_dgrad = formats.of_weights if formats else (None, None)
-    directions = (False,) * bool(of_forward) + (True,) * bool(of_dgrad)
+    directions = (transposed,) * bool(of_forward) + (not transposed,) * bool(of_dgrad)
     if not directions:
         return None, None
-    spec = QuantizeSpec(rowwise=of_dgrad, columnwise=of_forward)
+    spec = QuantizeSpec.of_weights(of_forward, of_dgrad, transposed)
     copies, _ = run_quantize(lax.stop_gradient(stack), None, None, spec, directions, False)
+    copies = [copy.mT if transposed else copy for copy in copies]
     return copies[0] if of_forward else None, copies[-1].mT if of_dgrad else None
 
 

@@ -7,7 +7,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sgmm._src.api.matmul import check_operand
+from jax_sgmm._src.api.weights import check_weight
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.groups import Integers
@@ -27,6 +27,7 @@ def ragged_dot(
     out_sharding: NamedSharding | PartitionSpec | None = None,
     *,
     recipe: RecipeLike = "blockwise",
+    transposed: bool = False,
 ) -> jax.Array:
     """`lhs[m] @ rhs[g]` for each row m of each group g, quantizing in every derivative too.
 
@@ -40,6 +41,7 @@ def ragged_dot(
         group_offset: The group that `rhs[0]` serves, if `group_sizes` covers more than `rhs`.
         out_sharding: The result's sharding on Explicit mesh axes.
         recipe: How to quantize the operands: a name, a `Recipe` or None.
+        transposed: `rhs` is `[G, N, K]`, as is its gradient. It acts as `rhs.mT`, with no copy.
 
     Example:
         >>> import jax.numpy as jnp
@@ -48,13 +50,11 @@ def ragged_dot(
         >>> ragged_dot(x, w, [1, 1])[:, 0].tolist()  # the last row is in no group
         [4.0, 4.0, 0.0]
     """
-    formats = optional_formats(recipe)
+    formats, transposed = optional_formats(recipe), checks.as_flag("transposed", transposed)
     dtypes = float_dtypes(formats)
     x = checks.typed_array("lhs", lhs, dtypes)
     checks.check_rank("lhs", x.shape, "[M, K]")
-    w = check_operand("rhs", rhs, "[G, K, N]", dtypes=dtypes)
-    expected = (w.shape[0], x.shape[1], w.shape[2])
-    checks.check_shape("rhs", w.shape, expected, f"for lhs of shape {x.shape}")
+    w = check_weight("rhs", rhs, transposed, dtypes, x.shape[1], f"for lhs of shape {x.shape}")
     sizes = groups.check_sizes(group_sizes, len(x))
     offset = groups.check_offset(group_offset, sizes, "rhs", w.shape[0])
     frozen = isinstance(w, Quantized)
@@ -62,7 +62,8 @@ def ragged_dot(
         preferred_element_type = x.dtype if frozen else checks.promote(x.dtype, w.dtype)
     dtype = checks.as_dtype("preferred_element_type", preferred_element_type, dtypes)
     spec = GemmSpec(dtype, full_precision=_keeps_all_bits(precision) or formats is not None)
-    result = run_ragged_dot(Gemm(Mode.FORWARD, spec, formats, frozen), x, w, sizes, offset)
+    gemm = Gemm(Mode.FORWARD, spec, formats, frozen)
+    result = run_ragged_dot(gemm, transposed, x, w, sizes, offset)
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 

@@ -9,6 +9,7 @@ from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized, check_leaves, parts_of, structure_of
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.formats import Format
+from jax_sgmm._src.core.operands import swap_axes_if
 from jax_sgmm._src.core.recipes import TrainingFormats, float_dtypes
 from jax_sgmm._src.layers.stages import Branch, Stage
 
@@ -27,9 +28,26 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
+def weight_axes(transposed: bool) -> str:
+    """The axes of a stack of weights, as an error message names them."""
+    return "[G, N, K]" if transposed else "[G, K, N]"
+
+
+def check_weight(
+    name: str, weight: Any, transposed: bool, dtypes: tuple[np.dtype, ...], width: int, why: str
+) -> Any:
+    """A plain or `Quantized` stack whose K is `width`, where `why` says what calls for that."""
+    weight = check_operand(name, weight, weight_axes(transposed), dtypes=dtypes)
+    count, _, columns = swap_axes_if(transposed, weight.shape)
+    why += " with transposed=True" * transposed
+    checks.check_shape(name, weight.shape, swap_axes_if(transposed, (count, width, columns)), why)
+    return weight
+
+
 def check_stage(
     names: Names,
     given: Given,
+    transposed: bool,
     width: int,
     takes_halves: bool,
     formats: TrainingFormats | None,
@@ -43,7 +61,7 @@ def check_stage(
     """
     weight, bias, prepared = map(checks.unwrap, given)
     if not checks.is_halves(weight):
-        return (_check_branch(names, given, width, formats, origin, shards_of_n),)
+        return (_check_branch(names, given, transposed, width, formats, origin, shards_of_n),)
     if len(weight) != 2 or not takes_halves:
         raise ValueError(
             f"{names.weight} is a tuple of {len(weight)}, but a tuple must be (gate, up) and needs "
@@ -57,7 +75,9 @@ def check_stage(
             )
     halves: Any = zip(weight, bias or (None, None), prepared or (None, None), strict=True)
     gate, up = (
-        _check_branch(Names(*(f"{name}[{i}]" for name in names)), half, width, formats, origin)
+        _check_branch(
+            Names(*(f"{name}[{i}]" for name in names)), half, transposed, width, formats, origin
+        )
         for i, half in enumerate(halves)
     )
     checks.check_shape(f"{names.weight}[1]", up.weight.shape, gate.weight.shape, "like the gate")
@@ -67,16 +87,16 @@ def check_stage(
 def _check_branch(
     names: Names,
     given: Given,
+    transposed: bool,
     width: int,
     formats: TrainingFormats | None,
     origin: str,
     shards_of_n: int = 1,
 ) -> Branch:
     (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
-    weight = check_operand(names.weight, weight, "[G, K, N]", dtypes=dtypes)
-    count, _, columns = weight.shape
     why = f"to multiply rows of {width}{origin}"
-    checks.check_shape(names.weight, weight.shape, (count, width, columns), why)
+    weight = check_weight(names.weight, weight, transposed, dtypes, width, why)
+    count, _, columns = swap_axes_if(transposed, weight.shape)
     if isinstance(bias, tuple) and any(np.ndim(half) == 2 for half in bias):
         raise ValueError(
             f"{names.bias} is a tuple, but {names.weight} is not; pass both as (gate, up) or both "
@@ -88,14 +108,14 @@ def _check_branch(
         why += ", since parallel's fsdp splits no bias" * (shards_of_n > 1)
         checks.check_shape(names.bias, np.shape(bias), (count, columns * shards_of_n), why)
     if prepared is not None:
-        prepared = _check_prepared(names, weight, prepared, formats)
-    return Branch(weight, bias, prepared)
+        prepared = _check_prepared(names, weight, transposed, prepared, formats)
+    return Branch(weight, bias, prepared, transposed)
 
 
 def _check_prepared(
-    names: Names, weight: Any, prepared: Any, formats: TrainingFormats | None
+    names: Names, weight: Any, transposed: bool, prepared: Any, formats: TrainingFormats | None
 ) -> tuple[Quantized | None, Quantized | None] | None:
-    source = f"quantize_weights({names.weight}, recipe)"
+    source = f"quantize_weights({names.weight}, recipe{', transposed=True' * transposed})"
     of_forward, of_dgrad = formats.of_weights if formats else (None, None)
     prepared = tuple(map(checks.unwrap, prepared)) if _is_pair(prepared) else prepared
     if not (of_forward or of_dgrad) and _is_pair(prepared) and not jax.tree.leaves(prepared):
@@ -105,7 +125,7 @@ def _check_prepared(
         raise ValueError(f"{names.prepared} was given, but {reason}; leave it out")
     if not _is_pair(prepared) or not all(isinstance(one, Quantized | None) for one in prepared):
         raise TypeError(f"{names.prepared} must be the pair from {source}, but was {prepared!r}")
-    (count, k, n), (forward, backward) = weight.shape, prepared
+    (count, k, n), (forward, backward) = swap_axes_if(transposed, weight.shape), prepared
     if not (
         (forward is None or structure_of(forward).transposed)
         and _has_format(forward, of_forward, (count, n, k))

@@ -96,13 +96,16 @@ def find_activation(activation: object) -> Activation | None:
     return ACTIVATIONS[activation]
 
 
-def output_width(activation: Activation | None, name: str, shape: tuple[int, ...]) -> int:
-    """The last dimension of `activation` applied to the array called `name`."""
+def output_width(
+    activation: Activation | None, name: str, shape: tuple[int, ...], axis: Literal[-1, -2] = -1
+) -> int:
+    """The length of `axis` after `activation` is applied along it to the array called `name`."""
     if activation is None or not activation.gated:
-        return shape[-1]
-    if shape[-1] % 2:
+        return shape[axis]
+    if shape[axis] % 2:
+        which = "last" if axis == -1 else "second last"
         raise ValueError(
-            f"a gated activation halves the last axis of {name}, which must be even, but {name} "
-            f"has shape {shape}"
+            f"a gated activation halves the {which} axis of {name}, which must be even, but "
+            f"{name} has shape {shape}"
         )
-    return shape[-1] // 2
+    return shape[axis] // 2

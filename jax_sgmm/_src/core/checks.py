@@ -35,6 +35,14 @@ def unwrap(value: Any) -> Any:
     return value.__jax_array__() if is_box else value
 
 
+def as_flag(name: str, value: object) -> bool:
+    """`value`, which must be a Python or NumPy bool."""
+    if not isinstance(value, bool | np.bool_):
+        remedy = "; under jit, make it a static argument" * isinstance(value, jax.core.Tracer)
+        raise TypeError(f"{name} must be True or False, but was {value!r}{remedy}")
+    return bool(value)
+
+
 def check_static(name: str, shape: tuple[Any, ...]) -> None:
     """Refuse the symbolic dimensions of `jax.export`."""
     if any(map(export.is_symbolic_dim, shape)):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import numpy as np
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.formats import BF16, ELEMENTS, F32, Block, Format
 from jax_sgmm._src.core.meshes import Axes
+
+Item = TypeVar("Item")
 
 
 class Layout(enum.Enum):
@@ -56,6 +59,22 @@ class Parts(NamedTuple):
     data: jax.Array
     scale: jax.Array | None
     group_scale: jax.Array | None
+
+
+def weight_layout(transposed: bool) -> Layout:
+    """The layout of plain weights `[G, K, N]`, or if `transposed`, `[G, N, K]`."""
+    return Layout.K_MAJOR if transposed else Layout.MN_MAJOR
+
+
+def swap_if(transposed: bool, first: Item, second: Item) -> tuple[Item, Item]:
+    """A pair for K and N in the order of a weight's axes, or the other way round."""
+    return (second, first) if transposed else (first, second)
+
+
+def swap_axes_if(transposed: bool, stack: Sequence[Item]) -> tuple[Item, Item, Item]:
+    """`swap_if` for the last two of G, K and N."""
+    groups, first, second = stack
+    return groups, *swap_if(transposed, first, second)
 
 
 def exact_dtype(operand: Operand) -> np.dtype:

@@ -9,7 +9,7 @@ import numpy as np
 from jax_sgmm._src.core.activations import Activation, Half
 from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.meshes import Axes
-from jax_sgmm._src.core.operands import Operand, Parts
+from jax_sgmm._src.core.operands import Operand, Parts, swap_if
 from jax_sgmm._src.core.recipes import TrainingFormats
 from jax_sgmm._src.core.routes import Routes
 
@@ -32,6 +32,7 @@ class GemmSpec(NamedTuple):
     fast_accum: bool = False
     full_precision: bool = True  # False lets float32 operands keep 16 bits of their 24
     define_dead: bool = True  # False may leave dead rows of the result unwritten
+    internal: bool = False  # the library made its operands, so no other call would be faster
 
 
 class Shards(NamedTuple):
@@ -71,6 +72,14 @@ class QuantizeSpec(NamedTuple):
     plain: bool = False
     dbias: bool = False
     define_dead: bool = True  # False may leave dead rows and unused tiles unwritten
+
+    @classmethod
+    def of_weights(
+        cls, forward: Format | None, dgrad: Format | None, transposed: bool
+    ) -> "QuantizeSpec":
+        """The spec for a weight's two copies, whose blocks lie along K and along N."""
+        columnwise, rowwise = swap_if(transposed, forward, dgrad)
+        return cls(rowwise, columnwise)
 
     @property
     def is_empty(self) -> bool:
@@ -125,6 +134,24 @@ class ProjectionResult(NamedTuple):
 
     products: tuple[jax.Array, ...]  # one for each weight, or for joined ones one in all
     hidden: QuantizeResult
+
+
+class DecodeInputs(NamedTuple):
+    """The arrays of a whole layer on few tokens."""
+
+    x: jax.Array
+    weights: tuple[Operand, ...]  # the up projection's, one or (gate, up), and then the down one's
+    biases: tuple[jax.Array | None, ...]
+    bounds: jax.Array | None  # for sorted rows, or else for tokens:
+    ids: jax.Array | None
+    gates: jax.Array | None
+
+
+class DecodeSpec(NamedTuple):
+    """The static options of a whole layer on few tokens."""
+
+    activation: Activation | None
+    token_format: Format | None
 
 
 class HiddenInputs(NamedTuple):

@@ -27,6 +27,8 @@ from jax_sgmm._src.core.formats import ungated_dtype
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.routes import Routes
 from jax_sgmm._src.core.specs import (
+    DecodeInputs,
+    DecodeSpec,
     DispatchInputs,
     GemmSpec,
     HiddenInputs,
@@ -270,28 +272,27 @@ def _backward_down(
 ) -> tuple[Any, jax.Array | None, Projection]:
     """The gradients of the preactivation, of the gates and of the down projection."""
     wanted, (bounds, routes, *_), gates = demand.wanted, groups, saved.gates
-    rows, dh = _sorted_gradient(layer, demand, saved, groups, dy), None
-    if demand.of_hidden:
-        dtype = demand.dtype if gates is None else ungated_dtype(demand.dtype)
-        options = GemmSpec(dtype, define_dead=False)
-        frozen, source = (wanted.down[0].frozen,), _source(layer, dy, groups)
-        dh = projection.dgrad(
-            layer, (rows,), saved.dgrad_weights[1], frozen, bounds, options, source=source
-        )
+    rows = _sorted_gradient(layer, demand, saved, groups, dy)
     gradients: tuple[QuantizeResult, ...] = ()
     hidden, dgates = Rows(), None
     if saved.preactivation:
         hidden_forms = forms(layer, bounds, columnwise=_wants("master", wanted.down))
-        gradients, activated, dgates = ops.hidden_gradient(
-            HiddenInputs(saved.preactivation, dh, runs.each(bounds), routes, gates),
-            HiddenSpec(
-                layer.activation,
-                specs,
-                hidden_forms,
-                _gates_hidden(demand),
-                wanted.gates is not None,
-            ),
+        inputs = HiddenInputs(saved.preactivation, None, runs.each(bounds), routes, gates)
+        spec = HiddenSpec(
+            layer.activation, specs, hidden_forms, _gates_hidden(demand), wanted.gates is not None
         )
+        if demand.of_hidden:
+            assert rows.rowwise is not None
+            dtype = demand.dtype if gates is None else ungated_dtype(demand.dtype)
+            weights, source = saved.dgrad_weights[1], _source(layer, dy, groups)
+            gradients, activated, dgates = ops.dgrad_through_hidden(
+                ProjectionInputs(rows.rowwise, weights, bounds, (None,), source),
+                projection.dgrad_spec(layer, wanted.down, GemmSpec(dtype, define_dead=False)),
+                inputs,
+                spec,
+            )
+        else:
+            gradients, activated, dgates = ops.hidden_gradient(inputs, spec)
         hidden = as_rows(activated, hidden_forms, bounds)
     if dgates is not None:
         if saved.b_out is not None:
@@ -323,14 +324,10 @@ def _backward_up(
         x = _sorted(saved.tokens, groups, forms(layer, bounds, columnwise=True)).columnwise
     up = projection.parameter_gradients(layer, x, gradients, bounds, wanted.up, saved.models[0])
     if wanted.x is not None:
-        options, frozen = (
-            GemmSpec(demand.dtype, define_dead=routes is None),
-            tuple(w.frozen for w in wanted.up),
-        )
+        options = GemmSpec(demand.dtype, define_dead=routes is None)
+        spec = projection.dgrad_spec(layer, wanted.up, options)
         like = wanted.x if routes is None else None
-        dx = projection.dgrad(
-            layer, gradients, saved.dgrad_weights[0], frozen, bounds, options, like=like
-        )
+        dx = projection.dgrad(gradients, saved.dgrad_weights[0], bounds, spec, like)
         if routes is not None:
             dx = ops.combine(dx, routes, None, demand.dtype)
             dx = meshes.shard_like(exchange.collect(layer.exchange, dx, groups.slots), wanted.x)
@@ -339,7 +336,30 @@ def _backward_up(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _experts(layer: Layer, arrays: Arrays, groups: Groups) -> jax.Array:
-    return _forward(layer, arrays, groups, None)[0]
+    """The result of a call that is not differentiated."""
+
+    def in_stages(arrays: Arrays, groups: Groups) -> jax.Array:
+        return _forward(layer, arrays, groups, None)[0]
+
+    inputs = _decode_inputs(layer, arrays, groups)
+    if inputs is None:
+        return in_stages(arrays, groups)
+    forward = layer.formats and layer.formats.forward
+    spec = DecodeSpec(layer.activation, forward.a if forward else None)
+    return ops.decode_layer(inputs, spec, in_stages, arrays, groups)
+
+
+def _decode_inputs(layer: Layer, arrays: Arrays, groups: Groups) -> DecodeInputs | None:
+    """What one call of the decode kernels would take, if the layer is whole and on one device."""
+    (x, gates, up, down), ids = arrays, groups.ids
+    if not (up and down) or layer.deferred or layer.window or any(layer.exchange) or groups.slots:
+        return None
+    weights = tuple(projection.quantized_weights(layer, w, False)[0] for w in up + down)
+    biases = tuple(w.bias for w in up + down)
+    if ids is None:
+        return DecodeInputs(x, weights, biases, runs.merged(groups.bounds), None, None)
+    members = runs.count(groups.bounds)
+    return DecodeInputs(x, weights, biases, None, ids // members if members > 1 else ids, gates)
 
 
 def _experts_forward(layer: Layer, arrays: Any, groups: Any) -> tuple[jax.Array, Any]:

@@ -12,7 +12,7 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.core import collectives, meshes, operands
 from jax_sgmm._src.core.formats import E8M0, F32, Format
 from jax_sgmm._src.core.meshes import Axes
-from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeSpec
 from jax_sgmm._src.layers.layout import WeightAxes
 from jax_sgmm._src.layers.projection import Layer, Weights
@@ -44,8 +44,8 @@ def gather_weights(layer: Layer, weights: Weights, axes: WeightAxes, x: jax.Arra
     elif dgrad:
         dgrad = _gather_operand(dgrad, axes.gathered, gather)
     dgrad = checkpoint_name(dgrad, f"{layer.name}_weights")
-    master = weights.master
-    master = None if master is None else gather(meshes.vary_together(master), axes.gathered)
+    master, split = weights.master, swap_if(weights.transposed, *axes.gathered)
+    master = None if master is None else gather(meshes.vary_together(master), split)
     return dataclasses.replace(weights, master=master, forward=forward, dgrad=dgrad)
 
 
@@ -97,22 +97,23 @@ def _quantize_shard(
 ) -> tuple[Operand | None, Operand | None]:
     """The two operands with the scales of the whole weight, unless the shard cuts a block."""
     assert weights.master is not None
-    (_, k, n), split = weights.master.shape, axes.gathered
+    (_, k, n), split = weights.shape, axes.gathered
     if operands.cuts_blocks(forward, (n, k), split[::-1]) or operands.cuts_blocks(
         dgrad, (k, n), split
     ):
         return None, None
     inputs = QuantizeInputs(lax.stop_gradient(weights.master))
+    transposed = weights.transposed
 
     def operand(spec: QuantizeSpec, fmt: Format, layout: Layout) -> Operand:
-        result = ops.quantize_across(inputs, spec, axes.split)
+        result = ops.quantize_across(inputs, spec, swap_if(transposed, *axes.split))
         parts = result.rowwise or result.columnwise
         assert parts is not None
         return operands.from_stack(parts, fmt, layout)
 
     return (
-        operand(QuantizeSpec(columnwise=forward), forward, Layout.K_MAJOR),
-        operand(QuantizeSpec(dgrad), dgrad, Layout.MN_MAJOR),
+        operand(QuantizeSpec.of_weights(forward, None, transposed), forward, Layout.K_MAJOR),
+        operand(QuantizeSpec.of_weights(None, dgrad, transposed), dgrad, Layout.MN_MAJOR),
     )
 
 

@@ -75,7 +75,8 @@ def named_layout(parallel: Parallel, arrays: object) -> MeshLayout:
 def _typed_axes(weights: Weights) -> tuple[Axes, ...]:
     """The Explicit axes that split G, K and N."""
     if weights.master is not None:
-        return tuple(map(meshes.axes_of, meshes.spec_of(weights.master)))
+        stored = tuple(map(meshes.axes_of, meshes.spec_of(weights.master)))
+        return operands.swap_axes_if(weights.transposed, stored)
     assert weights.forward is not None
     g, n, k = map(meshes.axes_of, meshes.spec_of(weights.forward.data))
     return g, k, n

@@ -125,7 +125,7 @@ def _differentiate(spec: GemmSpec, primals: Any, tangents: Any) -> tuple[jax.Arr
     a, b, addends, bounds = primals
     a_dot, b_dot, bias_dot, add_to_dot = map(_plain_tangent, (*tangents[:2], *tangents[2]))
     result, terms = _multiply_quantized(spec, *primals), []
-    a, b = exact_value(a), exact_value(b)
+    a, b, spec = exact_value(a), exact_value(b), spec._replace(internal=True)
     if a_dot is not None:
         terms.append(_multiply(spec, a_dot, b, Addends(), bounds))
     if b_dot is not None:

@@ -69,8 +69,10 @@ def run_moe(
 
 def _run(mixture: Mixture, parallel: Parallel, tokens: Tokens, stages: Stages) -> jax.Array:
     x, gates = meshes.untagged((tokens.x, tokens.gates))
-    args: Any = Tokens(x, groups.clip_to_int32(tokens.ids, -1, LARGEST_ID), gates)
-    args = args, projections_of(stages)
+    # Clipping int32 would only cost a launch.
+    is_int32 = tokens.ids.dtype == jnp.int32
+    ids = tokens.ids if is_int32 else groups.clip_to_int32(tokens.ids, -1, LARGEST_ID)
+    args = Tokens(x, ids, gates), projections_of(stages)
     run = functools.partial(_on_mesh, mixture, parallel)
     if mixture.function is not None or not meshes.is_partitioned(args):
         return run(*args)

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sgmm._src.core import collectives, meshes
 from jax_sgmm._src.core.meshes import Axes
-from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.specs import Shards
 from jax_sgmm._src.layers.fsdp import gather_weights, with_common_scales
 from jax_sgmm._src.layers.layout import MeshLayout, WeightAxes, joins_halves
@@ -82,9 +82,12 @@ def _specs_of_weights(layout: MeshLayout, weights: Weights, axes: WeightAxes) ->
             specs["group_scale"] = _spec(layout.experts * (count > 1), rows * (per_row > 1))
         return dataclasses.replace(operand, **specs)
 
-    master, bias = trainable(weights.master, *axes.split), trainable(weights.bias, axes.width[1])
-    return Weights(
-        master, bias, quantized(weights.forward), quantized(weights.dgrad), weights.frozen
+    return dataclasses.replace(
+        weights,
+        master=trainable(weights.master, *swap_if(weights.transposed, *axes.split)),
+        bias=trainable(weights.bias, axes.width[1]),
+        forward=quantized(weights.forward),
+        dgrad=quantized(weights.dgrad),
     )
 
 
@@ -112,8 +115,13 @@ def _pair_halves(layout: MeshLayout, weights: Weights) -> Weights:
         assert data is not None
         return Operand(data, scale, reorder(operand.group_scale, 1), operand.format, operand.layout)
 
-    operands = reorder_operand(weights.forward), reorder_operand(weights.dgrad)
-    return Weights(reorder(weights.master, 2), reorder(weights.bias, 1), *operands, weights.frozen)
+    return dataclasses.replace(
+        weights,
+        master=reorder(weights.master, 1 if weights.transposed else 2),
+        bias=reorder(weights.bias, 1),
+        forward=reorder_operand(weights.forward),
+        dgrad=reorder_operand(weights.dgrad),
+    )
 
 
 def for_shard(

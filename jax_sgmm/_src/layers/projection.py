@@ -12,7 +12,7 @@ from jax_sgmm._src.container import Quantized, as_operand
 from jax_sgmm._src.core import meshes, operands, runs
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.gradient_guards import constant
-from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.recipes import TrainingFormats
 from jax_sgmm._src.core.specs import (
     GemmInputs,
@@ -63,18 +63,19 @@ class Layer(NamedTuple):
 class Weights:
     """The operands of one weight, and the arrays that its gradients go to."""
 
-    master: jax.Array | None
+    master: jax.Array | None  # [G, K, N], or if `transposed`, [G, N, K]
     bias: jax.Array | None
     forward: Operand | None = None
     dgrad: Operand | None = None
     frozen: bool = dataclasses.field(default=False, metadata={"static": True})
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         """G, K and N."""
         if self.forward is None:
             assert self.master is not None
-            return self.master.shape
+            return operands.swap_axes_if(self.transposed, self.master.shape)
         count, n, k = self.forward.data.shape
         return count, k, n
 
@@ -101,15 +102,20 @@ def projections_of(stages: tuple[Stage, ...]) -> Any:
 
 
 def _weights_of(branch: Branch) -> Weights:
-    weight, bias, prepared = branch
+    weight, bias, prepared, transposed = (
+        branch.weight,
+        branch.bias,
+        branch.prepared,
+        branch.transposed,
+    )
     if isinstance(weight, Quantized):
-        master = None if weight.value is None else weight.value.mT
-        return Weights(master, bias, as_operand(weight), frozen=True)
+        master = weight.value if weight.value is None or transposed else weight.value.mT
+        return Weights(master, bias, as_operand(weight), frozen=True, transposed=transposed)
     if prepared is None:
-        return Weights(weight, bias)
+        return Weights(weight, bias, transposed=transposed)
     forward, dgrad = (as_operand(one) if one else None for one in lax.stop_gradient(prepared))
     dgrad = dgrad and dataclasses.replace(dgrad, layout=Layout.MN_MAJOR)
-    return Weights(weight, bias, forward, dgrad)
+    return Weights(weight, bias, forward, dgrad, transposed=transposed)
 
 
 def quantized_weights(layer: Layer, weights: Weights, for_dgrad: bool) -> tuple[Operand, Any]:
@@ -121,12 +127,16 @@ def quantized_weights(layer: Layer, weights: Weights, for_dgrad: bool) -> tuple[
     elif formats := layer.early_formats:
         assert master is not None
         of_forward, of_dgrad = formats.of_weights
-        spec = QuantizeSpec(of_dgrad if for_dgrad else None, of_forward)
-        rowwise, columnwise, *_ = ops.quantize_forms(QuantizeInputs(master), spec)
-        forward = columnwise and of_forward and operands.from_stack(columnwise, of_forward)
-        dgrad = rowwise and of_dgrad and operands.from_stack(rowwise, of_dgrad, Layout.MN_MAJOR)
+        spec = QuantizeSpec.of_weights(
+            of_forward, of_dgrad if for_dgrad else None, weights.transposed
+        )
+        result = ops.quantize_forms(QuantizeInputs(master), spec)
+        along_k, along_n = swap_if(weights.transposed, result.columnwise, result.rowwise)
+        forward = along_k and of_forward and operands.from_stack(along_k, of_forward)
+        dgrad = along_n and of_dgrad and operands.from_stack(along_n, of_dgrad, Layout.MN_MAJOR)
         dgrad = checkpoint_name(dgrad, f"{layer.name}_weights")
-    other = forward if weights.frozen or master is None else Operand(master, layout=Layout.MN_MAJOR)
+    layout = operands.weight_layout(weights.transposed)
+    other = forward if weights.frozen or master is None else Operand(master, layout=layout)
     assert other is not None
     return forward or other, (dgrad or other) if for_dgrad else None
 
@@ -192,22 +202,23 @@ def can_join(
     )
 
 
+def dgrad_spec(layer: Layer, wanted: Any, options: GemmSpec) -> ProjectionSpec:
+    """The spec of a projection's dgrad. For `wanted`, see `parameter_gradients`."""
+    frozen = tuple(w.frozen for w in wanted)
+    return ProjectionSpec(options, layer.formats, frozen, dgrad=True, shards=layer.shards)
+
+
 def dgrad(
-    layer: Layer,
     gradients: tuple[Rows, ...],
     weights: tuple[Operand, ...],
-    frozen: tuple[bool, ...],
     bounds: jax.Array,
-    options: GemmSpec,
-    *,
-    source: Source = None,
-    like: Any = None,
+    spec: ProjectionSpec,
+    like: Any,
 ) -> jax.Array:
-    """The gradient of a projection's input. One gradient for two weights is a joined one."""
+    """The gradient of an up projection's input. One gradient for two weights is a joined one."""
     rowwise = tuple(dy.rowwise for dy in gradients if dy.rowwise is not None)
-    inputs = ProjectionInputs(rowwise[0], weights, bounds, (None,) * len(weights), source)
-    joined = len(weights) > len(rowwise)
-    spec = ProjectionSpec(options, layer.formats, frozen, joined, dgrad=True, shards=layer.shards)
+    inputs = ProjectionInputs(rowwise[0], weights, bounds, (None,) * len(weights))
+    spec = spec._replace(joined=len(weights) > len(rowwise))
     with jax.named_scope("dgrad"):
         if len(rowwise) == 2:
             return ops.sum_of_dgrads(rowwise, inputs, spec, like)
@@ -231,6 +242,7 @@ def parameter_gradients(
 
     def gemm(like: Any) -> ops.Gemm:
         options = {"unreduced": like.sharding.spec.unreduced, "shards": layer.shards}
+        options["transposed"] = wanted[0].transposed
         return ops.Gemm(ops.Mode.WGRAD, GemmSpec(like.dtype), layer.formats, **options)
 
     def wgrad(dy: Rows, like: Any, model: jax.Array | None) -> jax.Array | None:

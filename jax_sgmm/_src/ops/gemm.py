@@ -24,7 +24,7 @@ from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import checks, meshes, operands, routes, runs, tiles
 from jax_sgmm._src.core.formats import F32
-from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.recipes import FormatPair, TrainingFormats
 from jax_sgmm._src.core.specs import GemmInputs, GemmSpec, QuantizeInputs, QuantizeSpec, Shards
 from jax_sgmm._src.core.tiles import TILE
@@ -83,6 +83,7 @@ class Gemm(Operation[GemmInputs]):
     frozen: bool = False  # the weights are used as they are, even if plain
     unreduced: frozenset[str] = frozenset()  # mesh axes over which `dw` need not be added up
     shards: Shards = dataclasses.field(default_factory=Shards)
+    transposed: bool = False  # wgrad gives `[g, n, k]`, and takes no bias
 
     def __call__(
         self,
@@ -143,14 +144,14 @@ class Gemm(Operation[GemmInputs]):
             "bounds": "g! edge!" if one_tiled else "g edge!",
             "bias": "g n",
             "add_to": self.results(inputs).labels,
-            "model": "g k n" if self.mode is Mode.WGRAD else " ".join(of_b),
+            "model": self.results(inputs).labels if self.mode is Mode.WGRAD else " ".join(of_b),
         }
 
     def results(self, inputs: GemmInputs) -> Result:
         a, b = inputs.a, inputs.b
         if self.mode is Mode.WGRAD:
-            shape = (inputs.bounds.shape[0], _features(a), _features(b))
-            return Result(shape, self.spec.out_dtype, "g k n")
+            shape = (inputs.bounds.shape[0], *map(_features, swap_if(self.transposed, a, b)))
+            return Result(shape, self.spec.out_dtype, "g n k" if self.transposed else "g k n")
         kept = "n" if self.mode is Mode.FORWARD else "k"
         columns = b.data.shape[self._data_labels(a, b)[1].index(kept)]
         return Result((a.data.shape[0], columns), self.spec.out_dtype, f"m {kept}")
@@ -235,6 +236,9 @@ class Gemm(Operation[GemmInputs]):
         b = self._quantize(backend, split, dataclasses.replace(b, layout=layout), 1, of_b, None)
         if b.layout is Layout.MN_MAJOR and not b.is_plain:
             b = relayout.contract_rows(b)
+            # Sixteen bits of a quantized weight's value are enough, unless it meets float32.
+            keeps_all = spec.full_precision and F32 in (a.data.dtype, spec.out_dtype)
+            spec = spec._replace(full_precision=keeps_all, internal=True)
         if self.frozen:
             a = relayout.match_upcast(a, b)
         return backend.m_grouped_gemm(inputs._replace(a=a, b=b, bounds=runs.merged(bounds)), spec)
@@ -249,7 +253,7 @@ class Gemm(Operation[GemmInputs]):
         of_a, of_b = self._data_labels(a, b)
         a = relayout.split_by_groups(self._quantize(backend, split, a, 0, of_a, bounds), bounds)
         b = relayout.split_by_groups(self._quantize(backend, split, b, 1, of_b, bounds), bounds)
-        a, b, bounds = runs.merged_along_k(a, b, bounds)
+        a, b, bounds = runs.merged_along_k(*swap_if(self.transposed, a, b), bounds)
         return backend.k_grouped_gemm(inputs._replace(a=a, b=b, bounds=bounds), spec)
 
     def _derivative(
@@ -257,7 +261,8 @@ class Gemm(Operation[GemmInputs]):
     ) -> "Gemm":
         spec = self.spec._replace(out_dtype=dtype, define_dead=True)
         frozen = self.frozen and mode is not Mode.WGRAD
-        return Gemm(mode, spec, self.formats, frozen, unreduced, self.shards)
+        transposed = self.transposed and mode is Mode.WGRAD
+        return Gemm(mode, spec, self.formats, frozen, unreduced, self.shards, transposed)
 
     def jvp(self, inputs: GemmInputs, tangents: GemmInputs) -> tuple[jax.Array, jax.Array]:
         a, b, bounds = inputs.a, inputs.b, inputs.bounds
@@ -285,7 +290,7 @@ class Gemm(Operation[GemmInputs]):
         # As a GEMM, because the transpose of a gather would add with atomics.
         ones = Operand(jnp.ones((len(like), 1), like.dtype))
         weights = Operand(bias[:, None], layout=Layout.MN_MAJOR)
-        return Gemm(Mode.FORWARD, GemmSpec(like.dtype))(
+        return Gemm(Mode.FORWARD, GemmSpec(like.dtype, internal=True))(
             ones, weights, bounds, like=jax.typeof(like)
         )
 
@@ -295,14 +300,16 @@ class Gemm(Operation[GemmInputs]):
         a, b, bounds = inputs.a, inputs.b, inputs.bounds
         if self.mode is Mode.WGRAD:
             mode, tokens = (Mode.DGRAD, b) if a.data is None else (Mode.FORWARD, a)
-            weights = Operand(cotangent, layout=Layout.MN_MAJOR)
+            weights = Operand(cotangent, layout=operands.weight_layout(self.transposed))
             return self._derivative(mode, dtype)(Operand(tokens.data), weights, bounds)
         if a.data is None:
             mode = Mode.DGRAD if self.mode is Mode.FORWARD else Mode.FORWARD
             return self._derivative(mode, dtype)(Operand(cotangent), b, bounds)
         pair = [Operand(array, layout=Layout.MN_MAJOR) for array in (a.data, cotangent)]
-        x, dy = pair if (self.mode is Mode.FORWARD) == (b.layout is Layout.MN_MAJOR) else pair[::-1]
-        return self._derivative(Mode.WGRAD, dtype, unreduced)(x, dy, bounds, model=inputs.model)
+        x, dy = pair if self.mode is Mode.FORWARD else pair[::-1]
+        wgrad = self._derivative(Mode.WGRAD, dtype, unreduced)
+        wgrad = dataclasses.replace(wgrad, transposed=b.layout is Layout.K_MAJOR)
+        return wgrad(x, dy, bounds, model=inputs.model)
 
     def transpose_shared(
         self, inputs: GemmInputs, cotangent: jax.Array, dtype: np.dtype
@@ -331,5 +338,5 @@ def sum_groups(value: jax.Array, bounds: jax.Array | None, like: jax.core.Shaped
     if bounds is None:
         return value.sum(axis=1).astype(like.dtype)
     ones = Operand(jnp.ones((len(value), 1), value.dtype), layout=Layout.MN_MAJOR)
-    gemm = Gemm(Mode.WGRAD, GemmSpec(like.dtype))
+    gemm = Gemm(Mode.WGRAD, GemmSpec(like.dtype, internal=True))
     return gemm(ones, Operand(value, layout=Layout.MN_MAJOR), bounds).squeeze(1)

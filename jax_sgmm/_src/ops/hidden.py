@@ -14,10 +14,13 @@ from jax_sgmm._src.core.specs import (
     HiddenInputs,
     HiddenResult,
     HiddenSpec,
+    ProjectionInputs,
+    ProjectionSpec,
     QuantizeInputs,
     QuantizeResult,
     QuantizeSpec,
 )
+from jax_sgmm._src.ops.projection import project
 from jax_sgmm._src.ops.quantizer import quantize_forms
 from jax_sgmm._src.transforms.composite import composite
 
@@ -31,6 +34,22 @@ def hidden_gradient(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult:
     unfused = functools.partial(_ungated if inputs.gates is None else _gated, spec=spec)
     kernels = functools.partial(cuda.hidden_gradient, spec=spec)
     return composite("hidden_gradient", unfused, inputs, kernels=kernels)
+
+
+def dgrad_through_hidden(
+    dgrad: ProjectionInputs, dgrad_spec: ProjectionSpec, inputs: HiddenInputs, spec: HiddenSpec
+) -> HiddenResult:
+    """`hidden_gradient`, whose `dh` is the result of the down projection's `dgrad`."""
+
+    def in_turn(dgrad: ProjectionInputs, inputs: HiddenInputs) -> HiddenResult:
+        with jax.named_scope("dgrad"):
+            (dh,), _ = project(dgrad, dgrad_spec)
+        return hidden_gradient(inputs._replace(dh=dh), spec)
+
+    def kernels(dgrad: ProjectionInputs, inputs: HiddenInputs) -> HiddenResult | None:
+        return cuda.dgrad_through_hidden(dgrad, dgrad_spec, inputs, spec)
+
+    return composite("dgrad_through_hidden", in_turn, dgrad, inputs, kernels=kernels)
 
 
 def activation_gradients(

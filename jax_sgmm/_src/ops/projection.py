@@ -1,6 +1,7 @@
 """A layer's GEMMs with their neighbours, which a GPU's kernels may fuse into them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from jax_sgmm._src.core import runs
 from jax_sgmm._src.core.formats import ungated_dtype
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import (
+    DecodeInputs,
+    DecodeSpec,
     GemmInputs,
     ProjectionInputs,
     ProjectionResult,
@@ -33,6 +36,19 @@ def project(inputs: ProjectionInputs, spec: ProjectionSpec, like: Any = None) ->
     return composite("project", unfused, inputs, kernels=functools.partial(cuda.project, spec=spec))
 
 
+def decode_layer(
+    inputs: DecodeInputs, spec: DecodeSpec, in_stages: Callable[..., jax.Array], *args: Any
+) -> jax.Array:
+    """`in_stages(*args)`, which is the layer on `inputs`. With few tokens it is one call."""
+    return composite(
+        "decode_layer",
+        lambda _, args: in_stages(*args),
+        inputs,
+        args,
+        kernels=lambda inputs, _: cuda.decode_layer(inputs, spec),
+    )
+
+
 def wgrad_of_halves(gemm: Gemm, inputs: GemmInputs) -> tuple[jax.Array, jax.Array]:
     """The weight gradients of gate and up, from the joined gradient `inputs.b`."""
 
@@ -40,6 +56,8 @@ def wgrad_of_halves(gemm: Gemm, inputs: GemmInputs) -> tuple[jax.Array, jax.Arra
         gate, up = (gemm(inputs.a, half, inputs.bounds) for half in _halves(inputs.b))
         return gate, up
 
+    if gemm.transposed:  # the kernels split a result only between its columns
+        return each_half(inputs)
     kernels = functools.partial(cuda.wgrad_of_halves, spec=gemm.spec)
     return composite("wgrad_of_halves", each_half, inputs, kernels=kernels)
 

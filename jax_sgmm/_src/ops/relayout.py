@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.dequantization import dequantize
-from jax_sgmm._src.core.formats import BF16, E8M0, F32, Format
+from jax_sgmm._src.core.formats import E8M0, F32, Format
 from jax_sgmm._src.core.operands import Layout, Operand, exact_dtype, movable
 from jax_sgmm._src.core.tiles import TILE
 
@@ -29,14 +29,9 @@ def contract_rows(stack: Operand) -> Operand:
 
 
 def match_upcast(tokens: Operand, weights: Operand) -> Operand:
-    """Store the tokens' power-of-two scales as E8M0, if the weights will be upcast to bfloat16."""
+    """Store the tokens' power-of-two scales as E8M0, unless the GEMM will run in FP8."""
     fmt = tokens.format
-    if (
-        fmt is None
-        or not fmt.power_of_two
-        or fmt.scale_dtype != F32
-        or not _runs_in_bfloat16(weights)
-    ):
+    if fmt is None or not fmt.power_of_two or fmt.scale_dtype != F32 or _runs_in_fp8(weights):
         return tokens
     assert tokens.scale is not None
     exponent = tokens.scale.view(jnp.uint32) >> jnp.finfo(F32).nmant
@@ -44,11 +39,9 @@ def match_upcast(tokens: Operand, weights: Operand) -> Operand:
     return dataclasses.replace(tokens, scale=scale, format=fmt._replace(scale_dtype=E8M0))
 
 
-def _runs_in_bfloat16(weights: Operand) -> bool:
-    if (fmt := weights.format) is None:
-        return weights.data.dtype == BF16
-    runs_in_fp8 = fmt.is_fp8 and (fmt.block is None or fmt.block[1] in (None, TILE))
-    return fmt.fits_bfloat16 and not runs_in_fp8
+def _runs_in_fp8(weights: Operand) -> bool:
+    fmt = weights.format
+    return fmt is not None and fmt.is_fp8 and (fmt.block is None or (fmt.block[1] or 0) % TILE == 0)
 
 
 def split_by_groups(matrix: Operand, bounds: jax.Array) -> Operand:

@@ -1,4 +1,4 @@
-"""Exact conversions of a GEMM's operands, and the alignment that the kernels need."""
+"""Conversions of a GEMM's operands, and the alignment that the kernels need."""
 
 import enum
 import math
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_sgmm._src.backends.cuda.ffi import pad_axis
 from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.dequantization import dequantize
-from jax_sgmm._src.core.formats import F32, Format
+from jax_sgmm._src.core.formats import BF16, F32, INT4, Format
 from jax_sgmm._src.core.operands import Layout, Operand
 
 PROMOTION_K = 128
@@ -18,12 +18,19 @@ LARGEST_BLOCK = 1 << 16
 
 
 class Conversion(enum.Enum):
-    """What is done to an operand's scales along K. None changes its value."""
+    """What is done to an operand. Only two planes lose bits, those after the sixteenth."""
 
     KEEP = "as stored"
     ROW_SCALES = "float32 scales for 1x128 blocks"
     TILE_SCALES = "float32 scales for 128x128 blocks"
     UPCAST = "upcast to bfloat16"
+    TWO_PLANES = "split into two bfloat16 planes"
+    THREE_PLANES = "split into three bfloat16 planes"
+
+    @property
+    def planes(self) -> int:
+        """How many operands it stacks, which add up to the value."""
+        return {Conversion.TWO_PLANES: 2, Conversion.THREE_PLANES: 3}.get(self, 1)
 
 
 def normalize(operand: Operand) -> Operand:
@@ -52,6 +59,8 @@ def _converted(operand: Operand, conversion: Conversion) -> Operand:
             return _reblock(operand, 128)
         case Conversion.UPCAST:
             return _upcast(operand, jnp.bfloat16)
+        case Conversion.TWO_PLANES | Conversion.THREE_PLANES:
+            return _split_into_planes(operand, conversion.planes)
 
 
 def rows_of(operand: Operand) -> int:
@@ -118,6 +127,17 @@ def _upcast(operand: Operand, dtype: jax.typing.DTypeLike) -> Operand:
     return replace(operand, data=value, scale=None, format=None)
 
 
+def _split_into_planes(operand: Operand, count: int) -> Operand:
+    """Each plane is the rounded remainder of those before. An infinity goes to the last."""
+    operand, largest = _upcast(operand, F32), float(jnp.finfo(BF16).max)
+    remainder, planes = operand.data, list[jax.Array]()
+    for _ in range(count - 1):
+        # XLA may leave out a cast and its inverse, but not this.
+        plane = jax.lax.reduce_precision(jnp.clip(remainder, -largest, largest), 8, 7)
+        remainder, planes = remainder - plane, [*planes, plane]
+    return replace(operand, data=jnp.concatenate([x.astype(BF16) for x in (*planes, remainder)]))
+
+
 def _with_simple_blocks(operand: Operand) -> Operand:
     """Reblock to sides that are powers of two, at least 16 along K, as the kernels index them."""
     if (fmt := operand.format) is None or fmt.block is None:
@@ -125,7 +145,8 @@ def _with_simple_blocks(operand: Operand) -> Operand:
     rows, k = (math.gcd(side, LARGEST_BLOCK) for side in _block(operand))
     if k < 16:
         return _upcast(operand, F32)
-    if (rows, k) == fmt.block and (fmt.scale_dtype == F32 or fmt.fits_bfloat16):
+    takes_scales = fmt.scale_dtype == F32 or fmt.fits_bfloat16 or fmt.element == INT4
+    if (rows, k) == fmt.block and takes_scales:
         return operand
     return _reblock(operand, rows, k)
 

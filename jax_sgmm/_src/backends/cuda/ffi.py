@@ -1,6 +1,7 @@
 """The compiled extension: whether it can serve a call, and how to call it."""
 
 import collections
+import contextlib
 import importlib
 import re
 from collections.abc import Iterable, Mapping
@@ -12,15 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmm._src.core.activations import Activation
-from jax_sgmm._src.core.operands import Layout
+from jax_sgmm._src.core.operands import Layout, Operand
 
-TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM, SORT, COMBINE, HIDDEN_GRADIENT = (
+TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM, SORT, COMBINE, HIDDEN_GRADIENT, DECODE_LAYER = (
     "jax_sgmm_quantize_v1",
     "jax_sgmm_quantize_packed_v1",
     "jax_sgmm_product_v1",
     "jax_sgmm_sort_v1",
     "jax_sgmm_combine_v1",
     "jax_sgmm_hidden_gradient_v1",
+    "jax_sgmm_decode_layer_v1",
 )
 LEAST_CAPABILITY, HOPPER = 80, 90
 
@@ -28,6 +30,9 @@ LEAST_CAPABILITY, HOPPER = 80, 90
 ROWWISE, COLUMNWISE = "last", "first"
 M_GROUPED, K_GROUPED = "rows", "contraction"
 LAYOUTS = {Layout.K_MAJOR: "K_LAST", Layout.MN_MAJOR: "K_FIRST", Layout.TILED: "TILED"}
+
+# JAX keys its caches by this, and keeps it apart for each thread.
+_assumed_capability = jax.make_user_context(None)
 
 kernels: ModuleType | None = None
 _import_error = None
@@ -53,11 +58,24 @@ def _local_gpus() -> list[Any]:
         return []
 
 
+def using_capability(capability: int) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which this thread takes the GEMMs of an earlier GPU, 80 or 89, to test them."""
+    return _assumed_capability(capability)
+
+
+def capability_attributes() -> dict[str, Any]:
+    """The attribute that tells the GEMM's handler of an enclosing `using_capability`."""
+    assumed = _assumed_capability.value
+    return {"capability": np.int32(assumed)} if assumed else {}
+
+
 def target_capability() -> int | None:
     """The compute capability of this process's GPUs, or None with none present or unlike ones.
 
     Ahead of time, a mesh of a topology's devices may name Hopper instead.
     """
+    if _assumed_capability.value:
+        return int(_assumed_capability.value)
     capabilities = set(map(capability_of, _local_gpus()))
     device = jax.sharding.get_abstract_mesh().abstract_device
     if not capabilities and device and re.search(r"\bG?H[128]00\b", device.device_kind):
@@ -115,6 +133,26 @@ def pad_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
     widths[axis] = (0, size - array.shape[axis], 0)
     # E8M0 has no zero, and a cast would give NaN.
     return jax.lax.pad(array, jnp.asarray(np.zeros((), array.dtype)), widths)
+
+
+def operand_buffers(name: str, operand: Operand) -> dict[str, jax.Array | None]:
+    """The buffers of a GEMM's operand."""
+    return {
+        name: operand.data,
+        f"{name}_scale": operand.scale,
+        f"{name}_factor": operand.group_scale,
+    }
+
+
+def operand_attributes(name: str, operand: Operand, planes: int = 1) -> dict[str, Any]:
+    """The attributes that go with `operand_buffers`."""
+    rows, k = operand.block or (0, 0)
+    return {
+        f"{name}_layout": LAYOUTS[operand.layout],
+        f"{name}_block_rows": np.int32(rows),
+        f"{name}_block_depth": np.int32(k or 0),
+        **({f"{name}_planes": np.int32(planes)} if planes > 1 else {}),
+    }
 
 
 def activation_attributes(activation: Activation | None) -> dict[str, Any]:

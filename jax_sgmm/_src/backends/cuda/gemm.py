@@ -1,26 +1,26 @@
 """The M-grouped and the K-grouped GEMM as FFI calls."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import convert, normalize, pad_group_vector, rows_of
-from jax_sgmm._src.backends.cuda.plan import Fusions, Plan, named_kernel, plan_fused, plan_gemm
+from jax_sgmm._src.backends.cuda.plan import (
+    Fusions,
+    Plan,
+    Request,
+    named_kernel,
+    plan_fused,
+    plan_gemm,
+)
+from jax_sgmm._src.backends.cuda.slow_plans import warn_if_slow
 from jax_sgmm._src.core.arithmetic import round_up
-from jax_sgmm._src.core.formats import F32, INT4
+from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import GemmInputs, GemmSpec
-from jax_sgmm._src.core.warning import SlowPathWarning
-
-_INT4_IS_SLOW = (
-    "INT4 weights run on the portable kernel, about ten times slower than a tuned one. If memory "
-    "allows, pass weights.dequantize(jnp.bfloat16) in their place."
-)
 
 
 def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
@@ -33,27 +33,28 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     return _gemm(False, inputs, spec)
 
 
-def plan_here(a: Operand, b: Operand, m_grouped: bool, fusions: Fusions) -> Plan | None:
+def _request(m_grouped: bool, spec: GemmSpec) -> Request:
+    capability = ffi.target_capability() or ffi.HOPPER
+    return Request(m_grouped, capability, named_kernel(), spec.full_precision, spec.internal)
+
+
+def plan_here(
+    a: Operand, b: Operand, m_grouped: bool, spec: GemmSpec, fusions: Fusions
+) -> Plan | None:
     """The plan with `fusions` for this process's GPUs, or None if they have no such kernel."""
-    capability, kernel = ffi.target_capability(), named_kernel()
-    if capability is None and not fusions.accumulates:  # which every GPU can do
+    if ffi.target_capability() is None and not fusions.accumulates:  # which every GPU can do
         return None
-    return plan_fused(
-        a, b, fusions, m_grouped=m_grouped, capability=capability or ffi.HOPPER, kernel=kernel
-    )
+    return plan_fused(a, b, _request(m_grouped, spec), fusions)
 
 
 def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     a, b, add_to = inputs.a, inputs.b, inputs.add_to
-    if b.data.dtype == INT4 and ffi.target_capability() == ffi.HOPPER and not named_kernel():
-        warnings.warn(_INT4_IS_SLOW, SlowPathWarning, stacklevel=2)
     if add_to is None:
-        capability = ffi.target_capability() or ffi.HOPPER
-        plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=named_kernel())
+        plan = plan_gemm(a, b, _request(m_grouped, spec))
         return launch_gemm(m_grouped, inputs, spec, plan, Fusions(spec.out_dtype))["out"]
     fusions = Fusions(spec.out_dtype, accumulates=True)
     unpadded = rows_of(b) % 8 == 0 and (m_grouped or rows_of(a) % 8 == 0)
-    if unpadded and (fused := plan_here(a, b, m_grouped, fusions)):
+    if unpadded and (fused := plan_here(a, b, m_grouped, spec, fusions)):
         operands = {"add_to": add_to.reshape(-1, rows_of(b))}
         return launch_gemm(
             m_grouped, inputs, spec._replace(define_dead=False), fused, fusions, operands
@@ -70,12 +71,14 @@ def launch_gemm(
     fusions: Fusions,
     operands: Mapping[str, jax.Array | None] | None = None,
     results: Mapping[str, jax.ShapeDtypeStruct | None] | None = None,
+    **attributes: Any,
 ) -> dict[str, jax.Array]:
     """One call of the handler, whose result "out" is `[G or 1, M, N]`.
 
     `operands` and `results` have the buffers that `fusions` add or replace; None removes one.
     """
     rows, cols = rows_of(inputs.a), rows_of(inputs.b)
+    warn_if_slow(inputs.a, inputs.b, _request(m_grouped, spec), plan)
     with jax.named_scope("convert_operands"):
         a, b = convert(normalize(inputs.a), normalize(inputs.b), plan.conversions, m_grouped)
     batch = 1 if m_grouped else len(inputs.bounds)
@@ -87,18 +90,20 @@ def launch_gemm(
     arrays = ffi.call(
         ffi.GEMM,
         {
-            **_buffers("a", a),
-            **_buffers("b", b),
+            **ffi.operand_buffers("a", a),
+            **ffi.operand_buffers("b", b),
             "bounds": inputs.bounds,
             "bias": pad_group_vector(inputs.bias, rows_of(b)),
             **(operands or {}),
         },
         {name: result for name, result in types.items() if result is not None},
         {"add_to": "out"} if fusions.accumulates else None,
-        **_attributes("a", a),
-        **_attributes("b", b),
+        **ffi.operand_attributes("a", a, plan.conversions[0].planes),
+        **ffi.operand_attributes("b", b, plan.conversions[1].planes),
+        **ffi.capability_attributes(),
         **({"halves": fusions.halves} if fusions.halves else {}),
         **(ffi.activation_attributes(fusions.activation) if fusions.activation else {}),
+        **attributes,
         ragged=ffi.M_GROUPED if m_grouped else ffi.K_GROUPED,
         fast_accum=bool(spec.fast_accum),
         full_precision=spec.full_precision,
@@ -108,20 +113,3 @@ def launch_gemm(
     if (out := arrays.get("out")) is not None:
         arrays["out"] = out.reshape(batch, -1, out.shape[1])[:, :rows, :cols]
     return arrays
-
-
-def _buffers(side: str, operand: Operand) -> dict[str, jax.Array | None]:
-    return {
-        side: operand.data,
-        f"{side}_scale": operand.scale,
-        f"{side}_factor": operand.group_scale,
-    }
-
-
-def _attributes(side: str, operand: Operand) -> dict[str, Any]:
-    rows, k = operand.block or (0, 0)
-    return {
-        f"{side}_layout": ffi.LAYOUTS[operand.layout],
-        f"{side}_block_rows": np.int32(rows),
-        f"{side}_block_depth": np.int32(k or 0),
-    }

@@ -1,5 +1,8 @@
 """The backward pass between a layer's two projections as an FFI call."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 from jax import ShapeDtypeStruct
 
@@ -7,7 +10,7 @@ from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.quantizer import PIECE, quantize
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.arithmetic import ceil_div
-from jax_sgmm._src.core.formats import F32, Format, ungated_dtype
+from jax_sgmm._src.core.formats import BF16, F32, Format, ungated_dtype
 from jax_sgmm._src.core.operands import Parts
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8
 from jax_sgmm._src.core.routes import at_choices, at_rows
@@ -24,10 +27,37 @@ from jax_sgmm._src.core.tiles import TILE
 
 def hidden_gradient(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult | None:
     """See `ops.hidden_gradient`. It declines what the quantizer alone does as fast."""
-    (x, *up), dh, bounds, routes, gates = inputs
+    (x, *_), dh, *_ = inputs
     if dh is None or dh.dtype != ungated_dtype(x.dtype) or dh.shape[1] % PIECE:
         return None
-    rows, cols = dh.shape
+
+    def launch(operands: Any, results: Any, **attributes: Any) -> dict[str, jax.Array]:
+        attributes |= ffi.activation_attributes(spec.activation)
+        return ffi.call(ffi.HIDDEN_GRADIENT, operands | {"dh": dh}, results, **attributes)
+
+    return hidden_gradient_by(launch, inputs, spec, dh.shape[1])
+
+
+def suits_epilogue(inputs: HiddenInputs, spec: HiddenSpec, fmt: Format | None) -> bool:
+    """Whether the epilogue of a GEMM in `fmt` could write all that is wanted, in that format."""
+    return (
+        spec.activation is not None
+        and inputs.preactivation[0].dtype == BF16
+        and len({forms.rowwise for forms in spec.gradients}) == 1
+        and all(
+            {forms.rowwise, forms.columnwise} <= {None, fmt}
+            and not ((fmt and forms.plain) or forms.dbias or forms.define_dead)
+            for forms in (*spec.gradients, spec.hidden)
+        )
+    )
+
+
+def hidden_gradient_by(
+    launch: Callable[..., dict[str, jax.Array]], inputs: HiddenInputs, spec: HiddenSpec, cols: int
+) -> HiddenResult | None:
+    """`launch(operands, results, **attributes)` adds the activation, and a `dh` `cols` wide."""
+    (x, *up), _, bounds, routes, gates = inputs
+    rows = len(x)
     wanted = dict(zip(["dx", "dup"], spec.gradients, strict=False)) | {"hidden": spec.hidden}
     widths = {"dx": x.shape[1], "dup": cols, "hidden": cols}
     # The kernel writes the other formats' values unquantized, for a second pass.
@@ -48,13 +78,11 @@ def hidden_gradient(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult | No
             (tiles.tile_count(rows, len(bounds)), bias_cols), F32
         )
     row_gates = None if routes is None or gates is None else at_rows(gates, routes).astype(F32)
-    arrays = ffi.call(
-        ffi.HIDDEN_GRADIENT,
-        {"x": x, "up": up[0] if up else None, "dh": dh, "gates": row_gates, "bounds": bounds},
+    arrays = launch(
+        {"x": x, "up": up[0] if up else None, "gates": row_gates, "bounds": bounds},
         results,
         gate_hidden=spec.gate_hidden,
         define_tiles=any(forms.define_dead for forms in wanted.values()),
-        **ffi.activation_attributes(spec.activation),
     )
 
     def collect(name: str) -> QuantizeResult:

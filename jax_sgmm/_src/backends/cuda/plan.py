@@ -21,14 +21,17 @@ from jax_sgmm._src.backends.cuda.conversions import (
     rows_of,
 )
 from jax_sgmm._src.core.activations import Activation
-from jax_sgmm._src.core.formats import BF16
+from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.operands import Layout, Operand
 
 # A kernel upcasts a weight anew for every 128 rows. From this many a group, one pass is cheaper.
 ROWS_THAT_REPAY_UPCASTING = 1536
+# The kernel for what is left over, which is about ten times slower than the others.
+UNTUNED = "portable"
 
 Conversions = tuple[Conversion, Conversion]
 _AS_STORED = (Conversion.KEEP, Conversion.KEEP)
+_OF_SCALES = {Conversion.KEEP, Conversion.ROW_SCALES, Conversion.TILE_SCALES}
 
 # JAX keys its caches by this, and keeps it apart for each thread.
 _named_kernel = jax.make_user_context(None)
@@ -50,76 +53,94 @@ class Fusions(NamedTuple):
     halves: str = ""  # what lies in two arrays: "b_along_n", "b_along_k" or "out"
     activation: Activation | None = None
     accumulates: bool = False
+    differentiates: bool = False  # the result goes back through `activation`, not into it
 
 
-def plan_fused(
-    a: Operand,
-    b: Operand,
-    fusions: Fusions,
-    *,
-    m_grouped: bool,
-    capability: int,
-    kernel: str | None = None,
-) -> Plan | None:
+class Request(NamedTuple):
+    """What a plan depends on besides the operands' types."""
+
+    m_grouped: bool
+    capability: int  # such as 90
+    kernel: str | None = None  # leaves only the kernel of this name to choose
+    full_precision: bool = True  # as in `GemmSpec`
+    internal: bool = False
+
+
+def plan_gemm(a: Operand, b: Operand, request: Request) -> Plan:
+    """The plan for operands of these types.
+
+    From the first round of conversions that any tuned kernel accepts, it takes those for the best
+    kernel. What none accepts goes to the untuned kernel as it is.
+    """
+    assert ffi.kernels is not None
+    names = ffi.kernels.gemm_names()
+    a, b = jax.eval_shape(lambda a, b: (normalize(a), normalize(b)), a, b)
+    select = functools.partial(_select, a, b, request)
+    is_decode = request.m_grouped and rows_of(a) <= ffi.kernels.decode_rows * b.data.shape[0]
+    may_copy_b = request.internal or request.kernel is not None or not is_decode
+    planes = _in_bfloat16(a, request), _in_bfloat16(b, request)
+    rounds = _exact_conversions(a, b, may_copy_b), _plane_conversions(a, b, planes, may_copy_b)
+    for conversions in rounds:
+        plans = [plan for plan in map(select, conversions) if plan and plan.kernel != UNTUNED]
+        if plans:
+            return min(plans, key=lambda plan: names.index(plan.kernel))
+    if plan := select(_AS_STORED) or (None if request.kernel else select(planes)):
+        return plan
+    raise ValueError(
+        f"kernel {request.kernel!r} cannot multiply {a} by {b} at compute capability "
+        f"{request.capability / 10}; the kernels are {', '.join(names)}"
+    )
+
+
+def plan_fused(a: Operand, b: Operand, request: Request, fusions: Fusions) -> Plan | None:
     """`plan_gemm` with `fusions`, or None if no kernel has them that is as good as that plan's."""
-    plan = plan_gemm(a, b, m_grouped=m_grouped, capability=capability, kernel=kernel)
-    if (fusions.gathers or fusions.halves) and Conversion.UPCAST in plan.conversions:
+    plan = plan_gemm(a, b, request)
+    if (fusions.gathers or fusions.halves) and not _OF_SCALES.issuperset(plan.conversions):
         return None
     a, b = jax.eval_shape(lambda a, b: (normalize(a), normalize(b)), a, b)
-    select = functools.partial(_select, a, b, plan.conversions, m_grouped, capability, kernel)
-    unfused, fused = select(), select(fusions)
-    return fused[0] if fused and unfused and fused[1] == unfused[1] else None
+    fused = _select(a, b, request, plan.conversions, fusions)
+    is_as_good = fused and (fused.kernel == plan.kernel or fused.kernel != UNTUNED)
+    return fused if is_as_good else None
+
+
+def plan_in_place(a: Operand, b: Operand, request: Request) -> Plan | None:
+    """A plan for two normalized operands that changes nothing but the scales of `b`, if any."""
+    for of_b in (Conversion.KEEP, *([_promoting_scales(b)] if _promotes(b) else [])):
+        conversions = Conversion.KEEP, of_b
+        if keeps_elements(a, b, conversions) and (plan := _select(a, b, request, conversions)):
+            return plan
+    return None
+
+
+def keeps_elements(a: Operand, b: Operand, conversions: Conversions) -> bool:
+    """Whether an M-grouped GEMM reads the elements of a normalized `b` where they are."""
+    converted = jax.eval_shape(lambda a, b: convert(a, b, conversions, True), a, b)[1].data
+    return (converted.shape, converted.dtype) == (b.data.shape, b.data.dtype)
 
 
 def _select(
     a: Operand,
     b: Operand,
+    request: Request,
     conversions: Conversions,
-    m_grouped: bool,
-    capability: int,
-    kernel: str | None,
     fusions: Fusions | None = None,
-) -> tuple[Plan, bool] | None:
-    """The registry's choice for normalized operands after `conversions`, and if it is tuned."""
+) -> Plan | None:
+    """The registry's choice for normalized operands after `conversions`."""
     assert ffi.kernels is not None
-    converted = jax.eval_shape(lambda a, b: convert(a, b, conversions, m_grouped), a, b)
+    converted = jax.eval_shape(lambda a, b: convert(a, b, conversions, request.m_grouped), a, b)
     features = fusions and (
         fusions.gathers,
         fusions.halves,
         fusions.out_dtype.name,
         fusions.accumulates,
         fusions.activation and fusions.activation.gated,
+        fusions.differentiates,
     )
+    types = map(_registry_type, converted, conversions)
     found = ffi.kernels.select_gemm(
-        capability, kernel or "", m_grouped, *map(_registry_type, converted), features
+        request.capability, request.kernel or "", request.m_grouped, *types, features
     )
-    return found and (Plan(found[0], conversions, found[2]), found[1])
-
-
-def plan_gemm(
-    a: Operand, b: Operand, *, m_grouped: bool, capability: int, kernel: str | None = None
-) -> Plan:
-    """The plan for operands of these types on a GPU of `capability`, such as 90.
-
-    It takes the cheapest conversions that a tuned kernel accepts, and none if there is no such
-    kernel. `kernel` leaves only the kernel of that name to choose.
-    """
-    registry = ffi.kernels
-    assert registry is not None
-    a, b = jax.eval_shape(lambda a, b: (normalize(a), normalize(b)), a, b)
-
-    choose = functools.partial(
-        _select, a, b, m_grouped=m_grouped, capability=capability, kernel=kernel
-    )
-    for conversions in _exact_conversions(a, b):
-        if (found := choose(conversions)) and found[1]:
-            return found[0]
-    if found := choose(_AS_STORED):
-        return found[0]
-    raise ValueError(
-        f"kernel {kernel!r} cannot multiply {a} by {b} at compute capability {capability / 10}; "
-        f"the kernels are {', '.join(registry.gemm_names())}"
-    )
+    return found and Plan(found[0], conversions, found[1])
 
 
 def using_kernel(name: str) -> contextlib.AbstractContextManager[Any]:
@@ -133,21 +154,42 @@ def named_kernel() -> str | None:
     return name
 
 
-def _exact_conversions(a: Operand, b: Operand) -> Iterator[Conversions]:
-    """The conversions that lose nothing, cheapest first."""
+def _exact_conversions(a: Operand, b: Operand, may_copy_b: bool) -> Iterator[Conversions]:
+    """The conversions that need one pass of the tensor cores, cheapest first."""
     if _promotes(a) and _promotes(b) and (a.block or b.block):
-        # One scale for a whole tile of `b` is cheaper than one for each of its columns.
-        whole_tiles = b.block is None or b.block[0] % 128 == 0
-        yield (
-            Conversion.ROW_SCALES,
-            Conversion.TILE_SCALES if whole_tiles else Conversion.ROW_SCALES,
-        )
+        yield Conversion.ROW_SCALES, _promoting_scales(b)
     yield _AS_STORED
-    if _fits_bfloat16(a) and _fits_bfloat16(b):
-        # Plain tokens mean serving, where an upcast copy of the weights might not even fit.
-        if a.block is None or rows_of(a) < ROWS_THAT_REPAY_UPCASTING * b.data.shape[0]:
-            yield Conversion.UPCAST, Conversion.KEEP
+    if not _fits_bfloat16(a):
+        if _promotes(b):
+            yield Conversion.KEEP, _promoting_scales(b)
+        return
+    may_upcast_b = may_copy_b and _fits_bfloat16(b)
+    # Plain tokens mean serving, where an upcast copy of the weights might not even fit.
+    repays = a.block is not None and rows_of(a) >= ROWS_THAT_REPAY_UPCASTING * b.data.shape[0]
+    if not (may_upcast_b and repays):
+        yield Conversion.UPCAST, Conversion.KEEP
+        if _promotes(b):
+            yield Conversion.UPCAST, _promoting_scales(b)
+    if may_upcast_b:
         yield Conversion.UPCAST, Conversion.UPCAST
+
+
+def _plane_conversions(
+    a: Operand, b: Operand, planes: Conversions, may_copy_b: bool
+) -> Iterator[Conversions]:
+    """The conversions that need several passes. Block scales may be too large to multiply out."""
+    if a.is_plain or _fits_bfloat16(a):
+        yield planes[0], Conversion.KEEP
+        if may_copy_b and (b.is_plain or _fits_bfloat16(b)):
+            yield planes
+
+
+def _in_bfloat16(operand: Operand, request: Request) -> Conversion:
+    """The conversion to as few bfloat16 planes as keep the operand's bits."""
+    if _fits_bfloat16(operand):
+        return Conversion.UPCAST
+    keeps_all = operand.data.dtype == F32 and request.full_precision
+    return Conversion.THREE_PLANES if keeps_all else Conversion.TWO_PLANES
 
 
 def _promotes(operand: Operand) -> bool:
@@ -158,12 +200,19 @@ def _promotes(operand: Operand) -> bool:
     )
 
 
+def _promoting_scales(b: Operand) -> Conversion:
+    """One scale for a whole tile of `b` is cheaper than one for each of its columns."""
+    whole_tiles = b.block is None or b.block[0] % 128 == 0
+    return Conversion.TILE_SCALES if whole_tiles else Conversion.ROW_SCALES
+
+
 def _fits_bfloat16(operand: Operand) -> bool:
     return operand.data.dtype == BF16 if operand.format is None else operand.format.fits_bfloat16
 
 
-def _registry_type(operand: Operand) -> tuple[Any, ...]:
-    batch, rows, k = operand.data.shape
-    shape = (batch, k, rows) if operand.layout is Layout.MN_MAJOR else (batch, rows, k)
+def _registry_type(operand: Operand, conversion: Conversion) -> tuple[Any, ...]:
+    batch, *matrix = operand.data.shape
+    rows, k = matrix[::-1] if operand.layout is Layout.MN_MAJOR else matrix
+    shape = conversion.planes, batch // conversion.planes, rows, k
     scales = None if operand.scale is None else (operand.scale.dtype.name, *(operand.block or ()))
     return operand.data.dtype.name, ffi.LAYOUTS[operand.layout], shape, scales

@@ -1,0 +1,129 @@
+// The handler of a whole layer on few tokens: two streaming GEMMs and, with ids, a combination.
+// They are one call, since each relies on what was launched just before it.
+#include "common/errors.h"
+#include "ffi/handlers.h"
+#include "ffi/operands.h"
+#include "gemm/stream/stream.h"
+#include "routing/routing.h"
+
+namespace sgmm {
+namespace {
+
+using enum DType;
+
+StreamedWeights read_weights(const Call& call, const std::string& name, const Operand& a) {
+  StreamedWeights weights{read_operand(call, name)};
+  Operand& b = weights.b;
+  require(b.layout != Layout::kTiled && b.k == a.k && can_stream(a, b),
+          "a weight does not suit the rows that it multiplies");
+  b.group_scale = read_group_vector(call.find(name + "_factor"), b.batch, b.rows);
+  if (const Buffer* bias = call.find(name + "_bias")) {
+    weights.bias = {bias->expect({kF32, kBF16, kF16}, {b.batch, b.rows}).data, bias->dtype, b.rows,
+                    1};
+  }
+  return weights;
+}
+
+bool are_alike(const Operand& gate, const Operand& up) {
+  const auto type = [](const Operand& b) {
+    const BlockScales& scales = b.scales;
+    return std::tuple(b.dtype, b.layout, b.batch, b.rows, scales.dtype, scales.block_rows,
+                      scales.block_k);
+  };
+  return type(gate) == type(up);
+}
+
+Operand as_operand(const Buffer& matrix) {
+  return {matrix.data, matrix.dtype, Layout::kKMajor, 1, matrix.shape[0], matrix.shape[1]};
+}
+
+// The up projection, without its result.
+StreamedGemm read_up(const Call& call) {
+  StreamedGemm up{as_operand(call.get("x").expect({kBF16, kF16}, {-1, -1})),
+                  call.attribute<int32_t>("token_block")};
+  require(up.token_block == 0 || up.token_block == 32 || up.token_block == 128,
+          "'token_block' must be 0, 32 or 128");
+  up.activation = read_activation(call);
+  auto& [first, second] = up.weights;
+  first = second = read_weights(call, "w_in", up.a);
+  up.cols = first.b.rows;
+  if (call.find("w_up")) {
+    second = read_weights(call, "w_up", up.a);
+    require(up.activation.gated && are_alike(first.b, second.b),
+            "'w_up' needs a gated activation, and the type of 'w_in'");
+  } else if (up.activation.gated) {
+    require(up.cols % 2 == 0, "a gated activation needs an even width");
+    second.first_row = up.cols /= 2;
+  }
+  if (const Buffer* ids = call.find("ids")) {
+    up.ids = ids->expect({kS32}, {up.a.rows, -1}).as<int>();
+    up.rows_per_token = ids->shape[1];
+    require(int64_t{up.a.rows} * up.rows_per_token <= kMostStreamedChoices, "'ids' is too large");
+    up.bounds = {nullptr, first.b.batch, up.a.rows * up.rows_per_token};
+  } else {
+    up.rows_per_token = 1;
+    up.bounds = call.bounds(up.a.rows);
+    require(up.bounds.groups == first.b.batch, "'w_in' must have one matrix for each group");
+  }
+  return up;
+}
+
+void write_to(StreamedGemm& gemm, const Buffer& out) {
+  require(gemm.cols % 8 == 0, "each width must be a multiple of 8");
+  require(!gemm.token_block || bits_of(gemm.weights[0].b.dtype) <= 8,
+          "only tokens that meet quantized weights can be quantized");
+  gemm.out = out.expect({kF32, kBF16, kF16}, {gemm.bounds.rows, gemm.cols}).data;
+  gemm.out_dtype = out.dtype;
+  gemm.out_pitch = gemm.cols;
+}
+
+}  // namespace
+
+std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
+  StreamedGemm up = read_up(call), down = up;
+  const Buffer &hidden = call.get("hidden"), &out = call.get("out");
+  write_to(up, hidden);
+
+  down.a = as_operand(hidden);
+  down.weights[0] = down.weights[1] = read_weights(call, "w_out", down.a);
+  require(down.weights[0].b.batch == up.bounds.groups, "'w_out' must have the experts of 'w_in'");
+  down.activation = {};
+  down.rows_per_token = 1;
+  down.cols = down.weights[0].b.rows;
+  down.define_dead = !up.ids;
+  down.chained = true;
+  write_to(down, up.ids ? call.get("rows") : out);
+
+  const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
+  for (StreamedGemm* gemm : {&up, &down}) {
+    require(scratch.shape[0] >= streamed_scratch_words(gemm->a.rows, gemm->a.k),
+            "'scratch' is too small");
+    gemm->scratch = scratch.data;
+  }
+
+  std::optional<Combination> combination;
+  if (up.ids) {
+    const int tokens = up.a.rows, per_token = up.rows_per_token;
+    const Buffer* gates = call.find("gates");
+    if (gates) gates->expect({kF32, kBF16, kF16}, {tokens, per_token});
+    combination = {.rows = down.out,
+                   .dtype = down.out_dtype,
+                   .row_count = down.bounds.rows,
+                   .cols = down.cols,
+                   .row_of_choice = up.ids,
+                   .gates = gates ? gates->data : nullptr,
+                   .gates_dtype = gates ? gates->dtype : kF32,
+                   .tokens = tokens,
+                   .per_token = per_token,
+                   .out = out.expect({kF32, kBF16, kF16}, {tokens, down.cols}).data,
+                   .out_dtype = out.dtype,
+                   .experts = up.bounds.groups};
+  }
+  call.require_all_read();
+  launch_streamed(up, stream);
+  launch_streamed(down, stream);
+  if (combination) launch_combine(*combination, stream);
+  return "decode_layer";
+}
+
+}  // namespace sgmm

@@ -1,0 +1,104 @@
+// The grid of the mma.sync GEMMs, in which each CTA has one tile.
+#pragma once
+
+#include "common/groups.cuh"
+#include "gemm/problem.h"
+
+namespace sgmm::sm80 {
+
+constexpr int kThreads = 256, kTileRows = 128;
+
+// The part of an operand that one tile multiplies.
+struct Panel {
+  int matrix;
+  Span rows;
+  Span ks;  // in `matrix`; for a tiled operand, from the start of that tile on
+};
+
+struct Tile {
+  int group, out_row;
+  Panel a, b;
+};
+
+template <int kTileCols>
+class Grid {
+ public:
+  explicit Grid(const Gemm& gemm)
+      : row_tiles_(gemm.grouping == Grouping::kM
+                       ? gemm.bounds.tiles()
+                       : gemm.bounds.groups * ceil_div(gemm.a.rows, kTileRows)),
+        col_tiles_(ceil_div(gemm.b.rows, kTileCols)) {}
+
+  int64_t ctas() const { return int64_t{row_tiles_} * col_tiles_; }
+
+  // Finds this CTA's tile, which may have no rows. CTAs go down bands of rows, so that those in
+  // flight share operands in L2.
+  __device__ Tile locate(const Gemm& gemm) const {
+    const int band_start = blockIdx.x / (kBand * col_tiles_) * kBand;
+    const int height = min(kBand, row_tiles_ - band_start);
+    const int in_band = blockIdx.x - band_start * col_tiles_;
+    const int row_tile = band_start + in_band % height, col = in_band / height * kTileCols;
+    const Span cols{col, min(gemm.b.rows - col, kTileCols)};
+    if (gemm.grouping == Grouping::kM) {
+      const Run run = find_run(gemm.bounds, row_tile);
+      const Span ks{0, gemm.a.k};
+      return {run.group, run.rows.start, {0, run.rows, ks}, {run.group, cols, ks}};
+    }
+    const int per_group = ceil_div(gemm.a.rows, kTileRows);
+    const int group = row_tile / per_group, row = row_tile % per_group * kTileRows;
+    const Span span = span_of(gemm.bounds, group), rows{row, min(gemm.a.rows - row, kTileRows)};
+    return {group, group * gemm.a.rows + row, contracted_panel(gemm.a, group, span, rows),
+            contracted_panel(gemm.b, group, span, cols)};
+  }
+
+ private:
+  static constexpr int kBand = 8 * kTileCols / kTileRows;
+
+  __device__ static Panel contracted_panel(const Operand& operand, int group, Span span,
+                                           Span rows) {
+    if (operand.layout != Layout::kTiled) return {0, rows, span};
+    return {first_tile(group, span.start), rows, {0, span.size}};
+  }
+
+  int row_tiles_, col_tiles_;
+};
+
+__device__ inline void zero_dead_rows(const Gemm& gemm) {
+  constexpr int kZeroingCtas = 256;
+  if (gemm.grouping == Grouping::kM && gemm.define_dead && blockIdx.x < kZeroingCtas) {
+    fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
+                   warp_among_ctas(kZeroingCtas));
+  }
+}
+
+// Barriers at which warps of different roles meet from different code.
+template <int kCount>
+__device__ void sync_roles() {
+  asm volatile("barrier.sync 1, %0;" ::"n"(kCount) : "memory");
+}
+
+template <int kCount>
+__device__ bool any_in_roles(bool own) {
+  int any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 2, %2, p; selp.u32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(int(own)), "n"(kCount)
+      : "memory");
+  return any;
+}
+
+// Eight warps share a tile, two down and four across.
+constexpr int kWarpRows = 64;
+
+__device__ inline int warp_row() { return threadIdx.x / 128 * kWarpRows; }
+
+template <int kTileCols>
+__device__ int warp_col() {
+  return threadIdx.x / 32 % 4 * (kTileCols / 4);
+}
+
+template <int kTileCols>
+using Accumulator = float[kWarpRows / 16][kTileCols / 32][4];
+
+}  // namespace sgmm::sm80

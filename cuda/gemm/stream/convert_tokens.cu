@@ -1,0 +1,74 @@
+// Converts tokens once for all CTAs of a streaming GEMM, where they are too many to stay in one.
+#include <algorithm>
+
+#include "common/groups.cuh"
+#include "common/launch.h"
+#include "gemm/stream/token_format.cuh"
+#include "pipeline/pdl.cuh"
+
+namespace sgmm::stream {
+namespace {
+
+using enum DType;
+
+constexpr int kThreads = 256;
+
+__device__ bool is_live(const StreamedGemm& gemm, int row) {
+  const Bounds& bounds = gemm.bounds;
+  if (gemm.ids) return gemm.rows_per_token > 1 || unsigned(gemm.ids[row]) < bounds.groups;
+  return row >= span_of(bounds, 0).start && row < span_of(bounds, bounds.groups - 1).end();
+}
+
+template <int kStepK>
+__global__ void __launch_bounds__(kThreads)
+    convert_tokens(const __grid_constant__ StreamedGemm gemm, float factor) {
+  constexpr int kChunks = kStepK / 8, kLineBytes = 2 * kStepK + kUnitBytes;
+  // The GEMM reads all but the tokens as soon as it starts.
+  if (!gemm.chained) pdl_wait();
+  pdl_launch_dependents();
+  const Operand& a = gemm.a;
+  const unsigned steps = ceil_div(a.k, kStepK), chunk_index = threadIdx.x % kChunks;
+  const unsigned line = blockIdx.x * (kThreads / kChunks) + threadIdx.x / kChunks;
+  const int row = line / steps, k = line % steps * kStepK + 8 * chunk_index;
+  const bool live = row < a.rows && is_live(gemm, row);
+  pdl_wait();
+  uint4 chunk{};
+  if (live && k < a.k) {
+    const int64_t index = (int64_t{row} * a.k + k) / 8;
+    if (is_fp8(a.dtype)) {
+      const uint2 codes = static_cast<const uint2*>(a.data)[index];
+      chunk = {codes.x, codes.y};
+    } else {
+      chunk = static_cast<const uint4*>(a.data)[index];
+    }
+    if (a.scales.present()) {
+      factor *=
+          static_cast<const float*>(a.scales.values)[int64_t{row} * a.scales.cols + k / kBlockK];
+    }
+  }
+  const float unit = convert_chunk<(kStepK > kBlockK), kBF16, kE4M3, kF16, kE5M2>(chunk, a.dtype,
+                                                                                  gemm.token_block);
+  const float second = __shfl_down_sync(kWholeWarp, unit * factor, kChunksOfBlock);
+  if (!live) return;
+  auto* target =
+      reinterpret_cast<uint4*>(static_cast<uint8_t*>(gemm.scratch) + uint64_t{line} * kLineBytes);
+  target[chunk_index] = chunk;
+  if (chunk_index == 0) target[kChunks] = {__float_as_uint(unit * factor), __float_as_uint(second)};
+}
+
+template <int kStepK>
+void launch_for_step(const StreamedGemm& gemm, float factor, cudaStream_t stream) {
+  const int64_t lines = int64_t{gemm.a.rows} * ceil_div(gemm.a.k, kStepK);
+  require(lines < (1 << 30), "the GEMM has too many tokens to convert");
+  launch<convert_tokens<kStepK>, Target::kAnyGpu, Start::kEarly>(
+      ceil_div(lines, kThreads / (kStepK / 8)), kThreads, 0, stream, gemm, factor);
+}
+
+}  // namespace
+
+void launch_conversion(const StreamedGemm& gemm, int step_k, float factor, cudaStream_t stream) {
+  (step_k == kBlockK ? launch_for_step<kBlockK> : launch_for_step<2 * kBlockK>)(gemm, factor,
+                                                                                stream);
+}
+
+}  // namespace sgmm::stream

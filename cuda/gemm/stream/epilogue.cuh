@@ -1,0 +1,83 @@
+// A streaming CTA's epilogue: group scales, bias, the activation and the store.
+#pragma once
+
+#include "common/activations.cuh"
+#include "gemm/epilogue.cuh"
+#include "gemm/stream/weights.cuh"
+
+namespace sgmm::stream {
+
+class Epilogue {
+ public:
+  // Starts its loads, which the mainloop hides.
+  __device__ Epilogue(const StreamedGemm& gemm, const Tile& tile) : gemm_(gemm), tile_(tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const StreamedWeights& weights = gemm.weights[half];
+      const int row = weights.first_row + min(col(half), gemm.cols - 1);
+      const Bias& bias = weights.bias;
+      group_scales_[half] = value_or(weights.b.group_scale, tile.group, row, 1.f);
+      biases_[half] = 0.f;
+      if (!bias.values) continue;
+      with_plain_format(bias.dtype, [&](auto type) {
+        biases_[half] = read_number<type.value>(
+            bias.values, int64_t{tile.group} * bias.group_stride + row * bias.row_stride);
+      });
+    }
+  }
+
+  template <int kEights>
+  __device__ void finish(float (&acc)[kEights][4], const Runs& runs, int tokens) const {
+#pragma unroll 1
+    for (int token = lane_index() % 4 * 2; token < tokens; token += 8) {
+      finish_token({acc[0][0], acc[0][2]}, runs.out_row(token));
+      if (token + 1 < tokens) finish_token({acc[0][1], acc[0][3]}, runs.out_row(token + 1));
+      // Registers cannot be indexed, and unrolled this would be most of the kernel.
+#pragma unroll
+      for (int i = 4; i < 4 * kEights; ++i) acc[i / 4 - 1][i % 4] = acc[i / 4][i % 4];
+    }
+  }
+
+ private:
+  __device__ int col(int half) const { return tile_.first_col(gemm_, half) + threadIdx.x / 4; }
+
+  __device__ void finish_token(float2 sums, int row) const {
+    const float scale = value_or(gemm_.a.group_scale, tile_.group, row, 1.f);
+    float2 pair{fmaf(sums.x * scale, group_scales_[0], biases_[0]),
+                fmaf(sums.y * scale, group_scales_[1], biases_[1])};
+    const Activation& activation = gemm_.activation;
+    if (activation.family != Activation::Family::kNone) {
+      with_plain_format(gemm_.out_dtype, [&](auto type) {
+        if constexpr (type.value != DType::kF32) {
+          pair = upcast_pair<type.value>(downcast_pair<type.value>(pair.x, pair.y));
+        }
+      });
+      with_function(activation, [&](auto function) {
+        pair = {function(pair.x).value * (activation.gated ? clip_up(function, pair.y).value : 1.f),
+                function(pair.y).value};
+      });
+    }
+    with_plain_format(gemm_.out_dtype, [&](auto type) {
+      store<type.value>(row, col(0), pair.x);
+      if (!activation.gated) store<type.value>(row, col(1), pair.y);
+    });
+  }
+
+  template <DType kOut>
+  __device__ void store(int row, int col, float value) const {
+    if (col >= gemm_.out_pitch) return;
+    const int64_t index = int64_t{row} * gemm_.out_pitch + col;
+    if (gemm_.accumulate) value += read_number<kOut>(gemm_.out, index);
+    if constexpr (kOut == DType::kF32) {
+      static_cast<float*>(gemm_.out)[index] = value;
+    } else {
+      static_cast<uint16_t*>(gemm_.out)[index] = downcast_pair<kOut>(value, 0.f);
+    }
+  }
+
+  const StreamedGemm& gemm_;
+  Tile tile_;
+  float group_scales_[2], biases_[2];
+};
+
+}  // namespace sgmm::stream

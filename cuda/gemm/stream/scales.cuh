@@ -1,0 +1,120 @@
+// The block scales of a streaming CTA's weights, which each lane reads one step ahead. Of the four
+// lanes that share a row, each takes those of one slice of every block.
+#pragma once
+
+#include "gemm/block_scales.cuh"
+#include "gemm/stream/weights.cuh"
+
+namespace sgmm::stream {
+
+// A float32 for each half and block. For NVFP4, the slice's two scales in float16, times 128.
+template <class Format>
+struct StepScales {
+  uint32_t words[2][std::max(Format::kBlocks, 1)];
+};
+
+template <class Format>
+class ScaleFeed {
+ public:
+  // It goes through the tiles from `first` on. After the last it reads scales that go unused.
+  __device__ ScaleFeed(const StreamedGemm& gemm, const Tile& first)
+      : gemm_(gemm), next_tile_(first) {}
+
+  // Starts to load the next step's.
+  __device__ void read_next() {
+    if (is_scaled()) read();
+  }
+
+  // Each call gives the next step's.
+  __device__ StepScales<Format> take() {
+    StepScales<Format> taken;
+#pragma unroll
+    for (int i = 0; i < 2 * Format::kBlocks; ++i) {
+      taken.words[i % 2][i / 2] = convert(next_.words[i % 2][i / 2]);
+    }
+    read_next();
+    return taken;
+  }
+
+ private:
+  static constexpr bool kPairs = Format::kScaleK == 16;
+  static constexpr int kBits = bits_of(Format::kScale) * (kPairs ? 2 : 1);
+  using Word =
+      std::conditional_t<kBits == 8, uint8_t, std::conditional_t<kBits == 16, uint16_t, uint32_t>>;
+
+  __device__ const BlockScales& scales() const { return gemm_.weights[0].b.scales; }
+  __device__ bool is_scaled() const {
+    return Format::kQuantized && (Format::kScaleK < kBlockK || scales().present());
+  }
+
+  __device__ void start(const Tile& tile) {
+    const unsigned words = scales().cols / (kPairs ? 2 : 1);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const StreamedWeights& weights = gemm_.weights[half];
+      const int col = min(tile.first_col(gemm_, half) + int(threadIdx.x / 4), gemm_.cols - 1);
+      const uint64_t line = uint64_t{unsigned(tile.group)} * unsigned(scales().rows) +
+                            (unsigned(weights.first_row + col) >> log2_of(scales().block_rows));
+      lines_[half] = static_cast<const Word*>(weights.b.scales.values) + line * words +
+                     own_slice() * words_of_block() / 4;
+    }
+    k_left_ = gemm_.a.k;
+  }
+
+  __device__ static unsigned own_slice() {
+    return Format::kScaleK < kBlockK ? lane_index() % 4 : 0;
+  }
+
+  // Only INT4 comes in groups of several lengths.
+  __device__ unsigned words_of_block() const {
+    if (Format::kElement == DType::kS4) return kBlockK >> log2_of(scales().block_k);
+    return Format::kScaleK < kBlockK ? 4 : 1;
+  }
+
+  // Past a row's end, where the elements are zeros, the scales must not be NaN.
+  __device__ void read() {
+    if (k_left_ <= 0) {
+      start(next_tile_);
+      next_tile_.col += Tile::cols(gemm_);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * Format::kBlocks; ++i) {
+      const int half = i % 2, block = i / 2;
+      const bool is_inside = int(own_slice()) * kSliceK + block * kBlockK < k_left_;
+      next_.words[half][block] =
+          is_inside ? load_ahead(lines_[half] + block * words_of_block()) : 0;
+    }
+#pragma unroll
+    for (const Word*& line : lines_) line += Format::kBlocks * words_of_block();
+    k_left_ -= Format::kStageK;
+  }
+
+  // L2 also fetches the scales that follow, since one step is too little to hide memory's latency.
+  __device__ static uint32_t load_ahead(const Word* word) {
+    uint32_t bits;
+    if constexpr (kBits == 8) asm("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(bits) : "l"(word));
+    if constexpr (kBits == 16) asm("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(bits) : "l"(word));
+    if constexpr (kBits == 32) asm("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(bits) : "l"(word));
+    return bits;
+  }
+
+  __device__ static uint32_t convert(uint32_t bits) {
+    if constexpr (kPairs) {
+      return multiply_pairs<DType::kF16>(fp8_pair_to_f16<DType::kE4M3>(bits), 0x58005800u);
+    } else if constexpr (Format::kScale == DType::kE8M0) {
+      // It has 2^-127 in place of zero, and NaN in place of infinity.
+      const float scale = fmaxf(__uint_as_float(bits << 23), 0x1p-127f);
+      return __float_as_uint(fmaf(scale, 0.f, scale));
+    } else {
+      return __float_as_uint(number_from_bits<Format::kScale>(bits));
+    }
+  }
+
+  const StreamedGemm& gemm_;
+  Tile next_tile_;
+  int k_left_ = 0;
+  const Word* lines_[2];
+  StepScales<Format> next_{{{0x3f800000u}, {0x3f800000u}}};  // ones, for weights without scales
+};
+
+}  // namespace sgmm::stream

@@ -1,0 +1,174 @@
+// A streaming CTA's weights: from memory to a stage, and on to mma.sync's A.
+//
+// A tile has two halves: a gate's rows and the matching ones of up, or else neighbours. A warp
+// takes eight rows of each. Of every 32 elements of K, lane 4g + t takes 8t to 8t + 7. Quantized
+// elements become float16, exactly.
+#pragma once
+
+#include "common/casts.cuh"
+#include "gemm/stream/runs.cuh"
+#include "gemm/stream/token_format.cuh"
+#include "pipeline/ldmatrix.cuh"
+
+namespace sgmm::stream {
+
+constexpr int kHalfRows = 8 * kWarps, kTileRows = 2 * kHalfRows, kRowBytes = 128;
+constexpr int kWeightBytes = kTileRows * kRowBytes;
+constexpr int kSliceK = 32;
+
+// `kScaleK` is how much of K a weight's scale covers at least, and 0 for 16-bit weights.
+template <DType kElement_, bool kMnMajor_ = false, DType kScale_ = DType::kF32, int kScaleK_ = 0>
+struct Format {
+  static constexpr DType kElement = kElement_, kScale = kScale_;
+  static constexpr int kScaleK = kScaleK_;
+  static constexpr bool kMnMajor = kMnMajor_;
+  static constexpr bool kQuantized = kScaleK > 0, kPacked = bits_of(kElement) == 4;
+  static constexpr DType kMultiplied = kQuantized ? DType::kF16 : kElement;
+  static constexpr int kStageK = 8 * kRowBytes / bits_of(kElement);
+  static constexpr int kBlocks = kQuantized ? kStageK / kBlockK : 0;
+  // Packed weights leave no registers for a third eight of tokens.
+  static constexpr int kLongestRun = kPacked ? 16 : stream::kLongestRun;
+  // How much too small the elements come out.
+  static constexpr float kShortfall = kElement != DType::kE2M1 ? 1 : kScaleK == 16 ? 128 : 16384;
+};
+
+struct Tile {
+  int group, col;
+
+  __host__ __device__ static int cols(const StreamedGemm& gemm) {
+    return gemm.activation.gated ? kHalfRows : kTileRows;
+  }
+  __device__ int first_col(const StreamedGemm& gemm, int half) const {
+    return gemm.activation.gated ? col : col + half * kHalfRows;
+  }
+};
+
+template <class Format>
+class WeightFeed {
+  static constexpr int kChunks = (Format::kMnMajor ? 2 * kTileRows : kRowBytes) / 16;  // of a line
+  static constexpr int kPasses = kWeightBytes / 16 / kThreads, kLinesOfPass = kThreads / kChunks;
+  static constexpr int kChunkK = 128 / bits_of(Format::kElement);
+
+ public:
+  // It goes through the tiles from `first` up to column `end`.
+  __device__ WeightFeed(const StreamedGemm& gemm, const Tile& first, int end)
+      : gemm_(gemm), next_(first), end_(end) {}
+
+  // Each call takes the next step, if there is one.
+  __device__ void fetch(uint8_t* stage) {
+    if (k_left_ <= 0) {
+      if (next_.col >= end_) return;
+      start(next_);
+      next_.col += Tile::cols(gemm_);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int skipped = pass * kLinesOfPass;  // every 32 lines have the same swizzle
+      cp_async_16(stage + offset_of(own_line() + skipped % 32, own_chunk()) +
+                      skipped / 32 * 32 * 16 * kChunks,
+                  sources_[pass], is_present(pass));
+      sources_[pass] += step_bytes();
+    }
+    k_left_ -= Format::kStageK;
+  }
+
+  // Brings this many further steps of the tile into L2.
+  __device__ void prefetch(int steps) const {
+    const int k = min(steps * Format::kStageK, k_left_);
+    if (own_chunk() > 0 || k <= 0) return;
+#pragma unroll
+    for (const uint8_t* source : sources_) prefetch_to_l2(source, k / kChunkK * 16);
+  }
+
+  // This lane's four pairs of one half, for each of `kSlices` slices from `first` on. Packed
+  // elements are paired as 0 and 4, 1 and 5, and so on.
+  template <int kSlices>
+  __device__ static void read(uint4 (&pairs)[kSlices], const uint8_t* stage, int half, int first) {
+    const int lane = lane_index(), warp = threadIdx.x / 32, rows = 8 * warp;
+    if (!Format::kMnMajor) stage += half * kHalfRows * kRowBytes;
+    if constexpr (Format::kPacked) {
+      const uint4 words = ldmatrix(stage + offset_of(rows + lane % 8, first + lane / 8));
+      pairs[0] = unpack(words.x);
+      pairs[1] = unpack(words.y);
+      pairs[2] = unpack(words.z);
+      pairs[3] = unpack(words.w);
+    }
+#pragma unroll
+    for (int i = 0; i < (Format::kPacked ? 0 : kSlices); ++i) {
+      const int slice = first + i, t = lane % 4;
+      if constexpr (Format::kMnMajor) {
+        const int k = kSliceK * slice + lane % 8 / 2 * 8 + lane / 8 * 2 + lane % 2;
+        pairs[i] = ldmatrix<true>(stage + offset_of(k, half * kWarps + warp));
+      } else if constexpr (is_fp8(Format::kElement)) {
+        const uint2 codes = *reinterpret_cast<const uint2*>(
+            stage + offset_of(rows + lane / 4, 2 * slice + t / 2) + t % 2 * 8);
+        const auto upcast = [](uint32_t two) { return fp8_pair_to_f16<Format::kElement>(two); };
+        pairs[i] = {upcast(codes.x), upcast(codes.x >> 16), upcast(codes.y), upcast(codes.y >> 16)};
+      } else {
+        pairs[i] =
+            *reinterpret_cast<const uint4*>(stage + offset_of(rows + lane / 4, 4 * slice + t));
+      }
+    }
+  }
+
+ private:
+  __device__ static int own_chunk() { return threadIdx.x % kChunks; }
+  __device__ static int own_line() { return threadIdx.x / kChunks; }
+
+  // The swizzle spreads the banks for every way in which `read` takes its lines.
+  __device__ static int offset_of(unsigned line, unsigned chunk) {
+    const unsigned swizzle =
+        Format::kMnMajor ? line / 8 % 4 * 2 + line % 2 : line % 2 * 4 + (line & 2) + line / 4 % 2;
+    return (line * kChunks + (chunk ^ swizzle)) * 16;
+  }
+
+  // Columns past the end repeat the last ones.
+  __device__ void start(const Tile& tile) {
+    const unsigned rows = gemm_.weights[0].b.rows, k = gemm_.a.k;
+    const unsigned line_bytes = Format::kMnMajor ? 2 * rows : k / kChunkK * 16;
+    const uint64_t matrix =
+        uint64_t{unsigned(tile.group)} * (Format::kMnMajor ? k : rows) * line_bytes;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const unsigned line = own_line() + pass * kLinesOfPass;
+      const int half = Format::kMnMajor ? own_chunk() / kWarps : pass * kLinesOfPass / kHalfRows;
+      const StreamedWeights& weights = gemm_.weights[half];
+      const int col = tile.first_col(gemm_, half) +
+                      (Format::kMnMajor ? own_chunk() % kWarps * 8 : line % kHalfRows);
+      const unsigned row = weights.first_row + min(col, gemm_.cols - 1);
+      sources_[pass] = static_cast<const uint8_t*>(weights.b.data) + matrix +
+                       uint64_t{Format::kMnMajor ? line : row} * line_bytes +
+                       16 * (Format::kMnMajor ? row / 8 : own_chunk());
+    }
+    k_left_ = k;
+  }
+
+  __device__ uint64_t step_bytes() const {
+    return Format::kMnMajor ? uint64_t{2 * Format::kStageK} * unsigned(gemm_.weights[0].b.rows)
+                            : kRowBytes;
+  }
+
+  __device__ bool is_present(int pass) const {
+    const int k = Format::kMnMajor ? own_line() + pass * kLinesOfPass : own_chunk() * kChunkK;
+    return k < k_left_;
+  }
+
+  __device__ static uint4 unpack(uint32_t word) {
+    if constexpr (Format::kElement == DType::kS4) {
+      const auto pair = [&](int i) { return upcast_int4_halves<DType::kF16>(word >> 4 * i); };
+      return {pair(0), pair(1), pair(2), pair(3)};
+    }
+    // Each code's sign and magnitude go to their places in the high byte of a float16.
+    constexpr uint32_t kSigns = 0x80808080u, kPlaces = 0x8e008e00u;
+    const uint32_t even = select_bits(kSigns, word << 4, word << 1);
+    const uint32_t odd = select_bits(kSigns, word, word >> 3);
+    return {even << 8 & kPlaces, odd << 8 & kPlaces, even & kPlaces, odd & kPlaces};
+  }
+
+  const StreamedGemm& gemm_;
+  Tile next_;
+  int end_, k_left_ = 0;
+  const uint8_t* sources_[kPasses];
+};
+
+}  // namespace sgmm::stream
