@@ -21,12 +21,13 @@ from benchmarks.sections import Table
 
 DEFAULT_PEERS = {
     "sonicmoe": "sonicmoe",
+    "sglang": "sglang",
     "deepgemm": "deep_gemm",
     "torch-fp8": "torch",
     "torch-bf16": "torch",
 }
 SLOW_PEERS = ("lax", "tokamax")
-PACKAGES = ("jax", "torch", "sonic-moe", "sgl-deep-gemm", "deep-gemm", "tokamax")
+PACKAGES = ("jax", "torch", "sonic-moe", "sglang", "sgl-deep-gemm", "deep-gemm", "tokamax")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,11 +38,12 @@ def parse_arguments() -> argparse.Namespace:
         "--peers",
         nargs="*",
         choices=[*DEFAULT_PEERS, *SLOW_PEERS],
-        help="default: on a GPU, those of the first four that are installed",
+        help="default: on a GPU, those of the first five that are installed",
     )
     add("--only", metavar="NAME", default="", help="only rows whose label contains this")
     add("--shrink", type=int, default=1, metavar="N", help="divide every dimension, 64 for a CPU")
     add("--json", type=Path, help="save the run, for `python -m benchmarks.page`")
+    add("--note", action="append", default=[], help="a line for the method on that page")
     add("--profile", nargs="+", default=[], choices=trace.STEPS, help="list a step's GPU kernels")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(sections.NAMES):
@@ -84,14 +86,14 @@ def describe(entry: Entry, timing: Timing) -> str:
     what = f"{entry.problem.job}, {entry.problem.workload.name}: {entry.name}"
     if timing.failure:
         return f"{what} FAILED: {timing.failure[:600]}"
-    return f"{what:<58}{timing.seconds * 1e6:8.0f} us, error {timing.error:.3f}"
+    return f"{what:<72}{results.microseconds(timing.seconds):>8} us, error {timing.error:.3f}"
 
 
 def run(tables: list[Table], arguments: argparse.Namespace) -> int:
     """Measure, printing each table as soon as it is complete. Returns the count of failures."""
     entries = list(dict.fromkeys(entry for table in tables for entry in entries_of(table)))
     print(f"Compiling {len(entries)} contenders for {jax.devices()[0].device_kind}", flush=True)
-    start, record, timings, filled = time.monotonic(), describe_run(), {}, {}
+    start, record, timings, filled = time.monotonic(), describe_run(arguments.note), {}, {}
     for entry, timing in measure(entries):
         timings[entry] = timing
         print(f"[{time.monotonic() - start:3.0f} s] {describe(entry, timing)}", flush=True)
@@ -106,16 +108,18 @@ def run(tables: list[Table], arguments: argparse.Namespace) -> int:
     return sum(timing.failure is not None for timing in timings.values())
 
 
-def describe_run() -> results.Json:
+def describe_run(notes: list[str]) -> results.Json:
     found = (d for name in PACKAGES for d in importlib.metadata.distributions(name=name))
     options = sys.argv[1:]
-    if "--json" in options:
-        del options[options.index("--json") : options.index("--json") + 2]
+    for flag in ("--json", "--note"):
+        while flag in options:
+            del options[options.index(flag) : options.index(flag) + 2]
     return {
         "command": shlex.join(["python", "-m", "benchmarks", *options]),
         "date": datetime.date.today().isoformat(),
         "device": jax.devices()[0].device_kind,
         "versions": {package.name: package.version for package in found},
+        "notes": notes,
     }
 
 

@@ -9,14 +9,20 @@ import jax
 import jax.numpy as jnp
 
 import jax_sgmm as sg
-from jax_sgmm._src.backends import cuda
-from jax_sgmm._src.core.recipes import RECIPES
+from benchmarks import inference
+from jax_sgmm.recipes import RECIPES
 
 # Bounds on the error of a sampled row against the unquantized result: about twice what rounding
 # gives on average, since the worst row counts. A wrong row is off by about 1.
-BF16, FP8, E5M2, FP8_LAYER, FP4 = 0.015, 0.08, 0.11, 0.16, 0.26
+BF16, FP8, E5M2, FP8_LAYER, FP4, FP4_LAYER = 0.015, 0.08, 0.11, 0.16, 0.26, 0.4
 
 AXES = {"last axis": (1,), "first axis": (0,), "both axes": (1, 0)}
+SERVED_FORMATS = {  # how weights are stored, the recipe for tokens, and the bound on the error
+    "BF16": (None, None, BF16),
+    "block FP8": ("blockwise", "blockwise", FP8_LAYER),
+    "MXFP4": ("mxfp4", None, FP4_LAYER),
+    "INT4": ("int4", None, FP4_LAYER),
+}
 
 
 def _unchanged(*inputs: Any) -> tuple[Any, ...]:
@@ -32,6 +38,7 @@ class Program(NamedTuple):
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     residuals: Callable[..., Any] | None = None  # what the backward pass of `step` is handed
     peer: str | None = None
+    restore: Callable[[Any], Any] = lambda result: result  # into the problem's layout, untimed
 
 
 class TorchPeer(NamedTuple):
@@ -52,6 +59,23 @@ def _forward(
 
     step = functools.partial(sg.scaled_grouped_mm, fast_accum=fast_accum)
     return Program(step, tolerance, prepare)
+
+
+def _on_mma(program: Program, capability: int = 80) -> Program:
+    """`program` on the kernels of an older GPU."""
+
+    def context() -> contextlib.AbstractContextManager[Any]:
+        # Imported late, so that the other sections also run on earlier releases.
+        from jax_sgmm._src.backends import cuda
+
+        return cuda.using_capability(capability)
+
+    return program._replace(context=context)
+
+
+def _bf16_weight_gradient(x: jax.Array, dy: jax.Array, sizes: jax.Array) -> jax.Array:
+    w = jnp.zeros((len(sizes), x.shape[1], dy.shape[1]), x.dtype)
+    return jax.vjp(lambda w: sg.ragged_dot(x, w, sizes, recipe=None), w)[1](dy)[0]
 
 
 def _quantize_along_rows(x: jax.Array, dy: jax.Array, sizes: jax.Array) -> tuple[Any, ...]:
@@ -96,6 +120,44 @@ def _with_halves(*inputs: jax.Array) -> tuple[Any, ...]:
     return x, gates, tuple(jnp.split(w_in, 2, axis=2)), *rest
 
 
+def _with_float32_weights(*inputs: jax.Array) -> tuple[jax.Array, ...]:
+    x, w_in, w_out, *rest = inputs
+    return x, w_in.astype(jnp.float32), w_out.astype(jnp.float32), *rest
+
+
+def _transpose_stacks(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(array.mT if array.ndim == 3 else array for array in arrays)
+
+
+def _mlp(**options: Any) -> Callable[..., jax.Array]:
+    return functools.partial(sg.moe_mlp, **options)
+
+
+def _transposed_step(recipe: str | None, tolerance: float) -> Program:
+    return _training_step(_mlp(recipe=recipe, transposed=True), tolerance)._replace(
+        prepare=_transpose_stacks, restore=lambda result: _transpose_stacks(*result)
+    )
+
+
+def _stored_mlp(
+    stored: str | None, tolerance: float, recipe: str | None = None, tokens: str = "bfloat16"
+) -> Program:
+    def prepare(x: jax.Array, w_in: jax.Array, w_out: jax.Array, sizes: jax.Array) -> Any:
+        return x.astype(tokens), *(inference.store(w, stored) for w in (w_in, w_out)), sizes
+
+    return Program(_mlp(recipe=recipe), tolerance, prepare)
+
+
+def _ragged_step(result: str) -> Program:
+    """An MLP of two `ragged_dot`s that give `result`, which is then cast to the tokens' dtype."""
+
+    def dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
+        y = sg.ragged_dot(x, w, sizes, preferred_element_type=result, recipe=None)
+        return y.astype(x.dtype)
+
+    return _training_step(functools.partial(_unfused_mlp, dot), BF16)
+
+
 def _reusing_mlp(x: jax.Array, w_in: jax.Array, w_out: jax.Array, context: Any) -> jax.Array:
     sizes, w_quantized = context
     return sg.moe_mlp(x, w_in, w_out, sizes, w_quantized=w_quantized)
@@ -121,6 +183,11 @@ def _bounded_layer(capacity_factor: float | None, *inputs: Any) -> jax.Array:
     mesh = jax.sharding.Mesh(jax.devices()[:1], "experts")
     parallel = sg.Parallel(experts="experts", capacity_factor=capacity_factor, mesh=mesh)
     return _routed_layer(*inputs, parallel=parallel)
+
+
+def _served(step: Callable[..., Any], prepare: Callable[..., Any], weights: str) -> Program:
+    stored, recipe, tolerance = SERVED_FORMATS[weights]
+    return Program(functools.partial(step, recipe), tolerance, functools.partial(prepare, stored))
 
 
 def _tokamax_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
@@ -150,7 +217,10 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         "mxfp8": _forward("mxfp8", "mxfp8", FP8),
         "nvfp4": _forward("nvfp4", "nvfp4", FP4),
         "mxfp4 weights": _forward(None, "mxfp4", FP4),
-        "portable": _BLOCKWISE._replace(context=lambda: cuda.using_kernel("portable")),
+        "mma bf16": _on_mma(_forward(None, None, BF16)),
+        "mma blockwise": _on_mma(_BLOCKWISE),
+        "mma blockwise, FP8 instructions": _on_mma(_BLOCKWISE, 89),
+        "mma mxfp4 weights": _on_mma(_forward(None, "mxfp4", FP4)),
         "DeepGEMM": TorchPeer("deepgemm", "deepgemm", "forward", FP8),
         "DeepGEMM masked": TorchPeer("deepgemm", "deepgemm", "masked_forward", FP8),
         "torch FP8": TorchPeer("torch-fp8", "pytorch", "fp8_forward", FP8),
@@ -160,6 +230,7 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
     },
     "wgrad": {
         "blockwise": Program(sg.scaled_grouped_mm, FP8, _quantize_along_rows),
+        "mma bf16": _on_mma(Program(_bf16_weight_gradient, BF16)),
         "DeepGEMM": TorchPeer("deepgemm", "deepgemm", "weight_gradient", FP8),
         "torch FP8": TorchPeer("torch-fp8", "pytorch", "fp8_weight_gradient", FP8),
         "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_weight_gradient", BF16),
@@ -169,18 +240,35 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         for recipe in RECIPES
         for name, axes in AXES.items()
     },
-    "dgelu": {
-        name: _gelu_gradient_cast(name) for name, row in RECIPES.items() if row.forward.a.is_fp8
-    },
+    "dgelu": {name: _gelu_gradient_cast(name) for name in RECIPES if "fp4" not in name},
     "moe_mlp": {
         "blockwise": _training_step(sg.moe_mlp, FP8_LAYER),
         "w_quantized": _training_step(_reusing_mlp, FP8_LAYER)._replace(
             prepare=_with_quantized_weights
         ),
+        "bf16": _training_step(_mlp(recipe=None), BF16),
+        "float32 weights": _training_step(_mlp(recipe=None), BF16)._replace(
+            prepare=_with_float32_weights
+        ),
+        "ragged_dot": _ragged_step("bfloat16"),
+        "ragged_dot to float32": _ragged_step("float32"),
+        "blockwise transposed": _transposed_step("blockwise", FP8_LAYER),
+        "bf16 transposed": _transposed_step(None, BF16),
         "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_mlp", BF16),
         **{
             name: _training_step(functools.partial(_unfused_mlp, dot), BF16)._replace(peer=name)
             for name, dot in _JAX_DOTS.items()
+        },
+    },
+    "moe_mlp forward": {
+        "bf16": _stored_mlp(None, BF16),
+        "bf16 transposed": Program(_mlp(recipe=None, transposed=True), BF16, _transpose_stacks),
+        **{name: _stored_mlp(name, FP8_LAYER, recipe=name) for name in ("blockwise", "rowwise")},
+        **{f"{name} weights": _stored_mlp(name, FP8_LAYER) for name in ("blockwise", "rowwise")},
+        **{f"{name} weights": _stored_mlp(name, FP4_LAYER) for name in ("mxfp4", "nvfp4", "int4")},
+        **{
+            f"float16 by {name}": _stored_mlp(name, FP4_LAYER, tokens="float16")
+            for name in ("mxfp4", "nvfp4")
         },
     },
     "batched moe_mlp": {"blockwise": _training_step(_batched_mlp, FP8_LAYER)},
@@ -199,5 +287,17 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         },
         "SonicMoE": TorchPeer("sonicmoe", "sonic", "layer", BF16),
         "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_layer", BF16),
+    },
+    "served layers": {
+        **{
+            f"{weights}{form}": _served(step, prepare, weights)
+            for weights in SERVED_FORMATS
+            for form, step, prepare in (
+                ("", inference.in_turn, inference.prepare_in_turn),
+                (" unrolled", inference.unrolled, inference.prepare_unrolled),
+                (" scanned", inference.scanned, inference.prepare_scanned),
+            )
+        },
+        "SGLang": TorchPeer("sglang", "sglang", "layers", FP8_LAYER),
     },
 }

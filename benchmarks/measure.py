@@ -14,7 +14,7 @@ from benchmarks.contenders import CONTENDERS, Program, TorchPeer
 from benchmarks.problems import Problem, worst_error
 
 SEED = np.uint32(1)
-DEEPGEMM_COMPILERS = 7  # each holds a workload's operands on the device
+PEER_COMPILERS = 7  # each holds a workload's operands on the device
 
 
 class Entry(NamedTuple):
@@ -75,9 +75,8 @@ def compile_program(entry: Entry) -> Executables:
     if program.residuals:
         residuals = jax.tree.leaves(jax.eval_shape(program.residuals, *operands))
         residual_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in residuals)
-    return Executables(
-        prepare, step, _compile_untimed(problem.sample, step.out_info), residual_bytes
-    )
+    sample = _compile_untimed(lambda result: problem.sample(program.restore(result)), step.out_info)
+    return Executables(prepare, step, sample, residual_bytes)
 
 
 def _compile_untimed(function: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
@@ -99,7 +98,7 @@ def _compile_ahead(
 
 
 def _compile_peers(entries: list[Entry]) -> None:
-    """Fill DeepGEMM's disk cache from other processes, and `torch.compile`'s from this one."""
+    """Fill DeepGEMM's and SGLang's disk caches from other processes, and Inductor's from this."""
     if jax.default_backend() != "gpu":
         return
     jobs = [
@@ -112,8 +111,8 @@ def _compile_peers(entries: list[Entry]) -> None:
     from benchmarks.peers import dry_run
 
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(DEEPGEMM_COMPILERS, spawn) as pool:
-        pending = [pool.submit(dry_run, *job) for job in jobs if job[0] == "deepgemm"]
+    with ProcessPoolExecutor(PEER_COMPILERS, spawn) as pool:
+        pending = [pool.submit(dry_run, *job) for job in jobs if job[0] in ("deepgemm", "sglang")]
         for job in jobs:
             if job[1] in ("bf16_mlp", "bf16_layer"):
                 dry_run(*job)
@@ -138,7 +137,7 @@ def _time_program(
     error = _checked(entry, _on_host(compiled.sample(run())), expected)
     use = compiled.step.memory_analysis()
     memory = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
-    seconds = median_seconds(run, jax_stream)
+    seconds = median_seconds(run, jax_stream) / entry.problem.repeats()
     return Timing(seconds, error, compiled.residual_bytes, memory)
 
 
@@ -153,7 +152,8 @@ def _time_torch(entry: Entry, inputs: list[jax.Array], expected: list[np.ndarray
     call = peers.build(peer.module, peer.function, tensors, problem.routing())
     samples = [part.float().cpu().numpy() for part in problem.sample(call.unpad(call.run()))]
     error = _checked(entry, samples, expected)
-    return Timing(median_seconds(call.run, peers.stream), error, call.residual_bytes)
+    seconds = median_seconds(call.run, peers.stream) / problem.repeats()
+    return Timing(seconds, error, call.residual_bytes)
 
 
 def _checked(entry: Entry, samples: list[np.ndarray], expected: list[np.ndarray]) -> float:

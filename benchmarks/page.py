@@ -1,5 +1,6 @@
-"""The performance page and its chart, written from one saved run."""
+"""The performance page and its charts, written from saved runs."""
 
+import itertools
 import json
 import sys
 from collections.abc import Iterable
@@ -33,6 +34,12 @@ METHOD = f"""\
 - A `moe_layer` step starts from 8 expert ids and gates for each token, and gives the result and
   every gradient. `SonicMoE` is its `moe_general_routing_inputs` in BF16, with gate and up
   interleaved. Both peers' steps are replayed from a CUDA graph.
+- A served layer's time is its share of one `jit` of 16 layers, or 4 above 128 tokens, each with its
+  own routing. One small operation, which is timed, makes each wait for the last. `weights alone`
+  reads the experts that have tokens at copy speed. `SGLang` is its `fused_experts` in a CUDA graph,
+  with the fastest of four or five tilings. Under `scan`, a layer has 32 of qwen3-30b's experts.
+- The other inputs go through 32 experts of 4096 by 1536, on 32,768 rows, or 256 for decode.
+  The `mma.sync` kernels serve other GPUs, and are forced onto this one.
 - Bandwidth counts the least bytes that must move. A quantizer reads its input once, or twice where
   a scale needs a whole group or column first. Decode reads only the experts that have tokens.
   The FP4 recipes quantize their gradients as `mxfp8`.
@@ -42,24 +49,33 @@ METHOD = f"""\
 
 
 # Beside the layers', these tables stand in full. The others get a line each.
-IN_FULL = ("Forward, blockwise", "Weight gradient, blockwise", "Decode, blockwise")
+IN_FULL = ("Forward, blockwise", "Other inputs of moe_mlp")
 
 
-def write(run: results.Json, path: Path) -> None:
-    """Write the page at `path`, and its chart beside it."""
-    tables, chart = run["tables"], path.with_suffix(".png")
+def write(runs: list[results.Json], path: Path) -> None:
+    """Write the page at `path`, and its charts beside it. A table comes from its last run."""
+    tables = list({table["title"]: table for run in runs for table in run["tables"]}.values())
+    chart, plot = path.with_suffix(".png"), path.with_name(f"{path.stem}_sweep.png")
+    device = ", ".join(dict.fromkeys(run["device"] for run in runs))
+    notes = dict.fromkeys(f"- {note}" for run in runs for note in run.get("notes", ()))
     races = [table for table in tables if table["figure"] == SPEEDUP and table["against"]]
-    layers = [table for table in tables if table["title"].startswith(("moe_layer", "Forms"))]
-    others = [table for table in tables if table not in layers]
-    parts = ["# Performance", _introduction(run)]
+    layers, served, sweeps = (
+        [table for table in tables if table["title"].startswith(start)]
+        for start in (("moe_layer", "Forms"), "Serving", "Sweep")
+    )
+    others = [table for table in tables if table not in layers + served + sweeps]
+    parts = ["# Performance", _introduction(runs)]
     if races:
-        _draw(races, run["device"], chart)
+        _draw(races, device, chart)
         parts.append(f"![A layer's step, and the speed against the peers]({chart.name})")
-    parts += ["## Whole layers", *map(_in_full, layers)] if layers else []
+    parts += ["## Whole layers", *map(_in_full, layers + served)] if layers + served else []
+    if sweeps:
+        _draw_sweeps(sweeps, device, plot)
+        parts.append(f"![A served layer's time against its tokens]({plot.name})")
     parts += ["## GEMMs and quantizers", results.summary(others)]
-    parts += [_ranges(table for table in others if table not in races)]
+    parts += [_ranges(t for t in others if t not in races and t["title"] not in IN_FULL)]
     parts += [_in_full(table) for table in others if table["title"] in IN_FULL]
-    parts += ["## Losses", _losses(races), "## Method", METHOD.strip()]
+    parts += ["## Losses", _losses(races), "## Method", "\n".join([METHOD.strip(), *notes])]
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
@@ -77,12 +93,19 @@ def _ranges(tables: Iterable[results.Json]) -> str:
     return results.grid(lines)
 
 
-def _introduction(run: results.Json) -> str:
+def _setting(run: results.Json) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    return (
-        f"One run of `{run['command']}` on one {run['device']}, on {run['date']}, with {versions}."
-        "\nA speed above 1 means that jax_sgmm is faster. The first command prints every row, and "
-        "the second writes this page:\n\n"
+    return f"On one {run['device']}, on {run['date']}, with {versions}"
+
+
+def _introduction(runs: list[results.Json]) -> str:
+    sentences = []
+    for setting, alike in itertools.groupby(runs, _setting):
+        commands = "; ".join(f"`{run['command']}`" for run in alike)
+        sentences.append(f"{setting}, from one run of: {commands}.")
+    return " ".join(sentences) + (
+        "\nA speed above 1 means that jax_sgmm is faster. Below, the first command prints every "
+        "row, and the second writes this page from one run or several:\n\n"
         "```sh\npython -m benchmarks --json run.json\n"
         "python -m benchmarks.page run.json docs/performance.md\n```"
     )
@@ -137,7 +160,29 @@ def _draw_layers(tables: list[results.Json], axes: Axes, device: str) -> None:
     axes.margins(y=0.1)
 
 
+def _draw_sweeps(tables: list[results.Json], device: str, path: Path) -> None:
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    for table in tables:
+        name, rows = table["title"].removeprefix("Sweep, "), table["rows"]
+        tokens = [int(row["label"]) for row in rows]
+        # A failed row becomes NaN, and leaves a gap.
+        seconds = np.array(
+            [(r["timings"][results.OURS]["seconds"], r["floor"]) for r in rows], float
+        )
+        (line,) = axes.loglog(tokens, 1e6 * seconds[:, 0], ".-", label=name)
+        axes.loglog(tokens, 1e6 * seconds[:, 1], "--", color=line.get_color(), label="reading them")
+    axes.set_xscale("log", base=2)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.set(title=f"moe_layer forward, qwen3-30b, {device}", xlabel="tokens", ylabel="us")
+    axes.grid(which="both", alpha=0.3)
+    axes.legend(fontsize="small")
+    figure.savefig(path, dpi=110)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit("usage: python -m benchmarks.page RUN.json PAGE.md")
-    write(json.loads(Path(sys.argv[1]).read_text(encoding="utf-8")), Path(sys.argv[2]))
+    if len(sys.argv) < 3 or sys.argv[-1].endswith(".json"):
+        sys.exit("usage: python -m benchmarks.page RUN.json [RUN.json ...] PAGE.md")
+    *saved, page = map(Path, sys.argv[1:])
+    write([json.loads(run.read_text(encoding="utf-8")) for run in saved], page)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workloads import MEMBERS, TOP_K, Workload
+from benchmarks.workloads import MEMBERS, TOP_K, Serving, Workload, expert_ids
 
 Shape = tuple[int, ...]
 
@@ -39,6 +40,10 @@ class Problem(abc.ABC):
 
     def routing(self) -> np.ndarray:
         return self.workload.sizes()
+
+    def repeats(self) -> int:
+        """How many times one call does the job."""
+        return 1
 
     def make(self, seed: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         """The bfloat16 inputs, and their probed parts."""
@@ -216,6 +221,24 @@ class Mlp(Problem):
         return units, np.concatenate([units, units + self.workload.n])
 
 
+class MlpForward(Mlp):
+    """The `y` of `Mlp`, from `(x, w_in, w_out)`."""
+
+    job = "moe_mlp forward"
+
+    def shapes(self) -> list[Shape]:
+        return super().shapes()[:3]
+
+    def probe(self, *inputs: jax.Array) -> list[jax.Array]:
+        return super().probe(*inputs, inputs[0])
+
+    def expect(self, *probed: np.ndarray) -> list[np.ndarray]:
+        return super().expect(*probed)[:1]
+
+    def sample(self, result: Any) -> list[Any]:
+        return [result[self._some_rows(self._some_groups()[-1])]]
+
+
 class BatchedMlp(Mlp):
     """`Mlp` on the same number of rows, split evenly among members that share the weights."""
 
@@ -282,6 +305,51 @@ class RoutedLayer(Problem):
         return [y[token], dx[token], *Mlp(self.workload).sample_of_weights(dw_in, dw_out)]
 
 
+class ServedLayers(Problem):
+    """Each layer's `y` from `(x, gates, w_in, w_out)` and any biases. `x` has every layer's tokens.
+
+    The last layer's first and last token are checked. Their reference is computed on the device,
+    since their experts take gigabytes.
+    """
+
+    workload: Serving
+    job = "served layers"
+
+    def shapes(self) -> list[Shape]:
+        w = self.workload
+        weights = [(w.groups, w.k, 2 * w.n), (w.groups, w.n, w.k)]
+        biases = [(w.groups, 2 * w.n), (w.groups, w.k)] if w.clamped else []
+        return [(w.layers * w.tokens, w.k), (w.tokens, w.top_k), *weights, *biases]
+
+    def routing(self) -> np.ndarray:
+        return expert_ids(self.workload)
+
+    def repeats(self) -> int:
+        return self.workload.layers
+
+    def probe(self, *inputs: jax.Array) -> list[jax.Array]:
+        x, gates, w_in, w_out, *biases = inputs
+        tokens = _spread(self.workload.tokens, 2)
+        ids = self.routing()[-1, tokens]
+
+        def project(rows: jax.Array, w: jax.Array, bias: list[jax.Array]) -> jax.Array:
+            return (rows[..., None] * w[ids]).sum(axis=-2) + sum(b[ids] for b in bias)
+
+        rows = x[tokens - self.workload.tokens, None].astype(jnp.float32)
+        gate, up = jnp.split(project(rows, w_in, biases[:1]), 2, axis=-1)
+        slope = 1.0
+        if self.workload.clamped:
+            gate, up, slope = jnp.minimum(gate, 7), jnp.clip(up, -7, 7) + 1, 1.702
+        y = project(gate * jax.nn.sigmoid(slope * gate) * up, w_out, biases[1:])
+        return [(y * (gates[tokens] * (ids >= 0))[..., None]).sum(axis=1)]
+
+    def expect(self, *probed: np.ndarray) -> list[np.ndarray]:
+        return list(probed)
+
+    def sample(self, result: Any) -> list[Any]:
+        return [result[-1][_spread(self.workload.tokens, 2)]]
+
+
 def worst_error(samples: list[np.ndarray], expected: list[np.ndarray]) -> float:
     """The largest relative error of a vector along the last axis, so that one bad row shows."""
     errors = [
@@ -296,6 +364,7 @@ def _spread(length: int, count: int) -> np.ndarray:
     return np.linspace(0, length - 1, count).round().astype(np.int64)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # traced once for all problems
 def _normal(shape: Shape, seed: jax.Array) -> jax.Array:
     """Normal values from a hash of their position, which compiles faster than `jax.random`.
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from benchmarks.measure import Entry, Timing
-from benchmarks.sections import COST, SHARE_OF_COPY, SPEEDUP, Row, Table, copied_bytes
+from benchmarks.sections import COST, PARITY, SHARE_OF_COPY, SPEEDUP, Row, Table, copied_bytes
 
 Json = dict[str, Any]
 OURS = "jax_sgmm"
@@ -32,12 +32,17 @@ def _fill_row(table: Table, row: Row, timings: Mapping[Entry, Timing]) -> Json:
     seconds = timings[row.ours].seconds
     against = [timings[row.others[name]].seconds for name in table.against if name in row.others]
     comparable = seconds and against and None not in against
-    return {
+    filled = {
         "label": row.label,
         "timings": {n: timings[e]._asdict() for n, e in ({OURS: row.ours} | row.others).items()},
         "rate": row.work / seconds / 1e12 if seconds else None,
         "figure": _figure(table.figure, row, seconds, against) if comparable else None,
     }
+    if table.floor:
+        copy = row.others["copy"]
+        copy_seconds = timings[copy].seconds
+        filled["floor"] = copy_seconds and copy_seconds * row.work / copied_bytes(copy)
+    return filled
 
 
 def _figure(figure: str, row: Row, seconds: float, against: list[float]) -> float:
@@ -51,7 +56,7 @@ def _figure(figure: str, row: Row, seconds: float, against: list[float]) -> floa
 def describe_figure(table: Json) -> str:
     """What the last column of a table means."""
     names = table["against"]
-    if table["figure"] == SPEEDUP:
+    if table["figure"] in (SPEEDUP, PARITY):
         return f"speed against {'the fastest of ' if len(names) > 1 else ''}{', '.join(names)}"
     if table["figure"] == COST:
         return f"time over {' + '.join(names)}"
@@ -70,9 +75,11 @@ def _cells(table: Json, row: Json) -> dict[str, str]:
     cells = {"": row["label"]}
     for name, timing in row["timings"].items():
         if name != "copy":
-            cells[f"{name} us"] = number(timing["seconds"], 1e6, 0)
+            cells[f"{name} us"] = microseconds(timing["seconds"])
         if name == OURS:
             cells[table["unit"]] = number(row["rate"], 1, 0 if table["unit"] == "TFLOPS" else 2)
+    if "floor" in row:
+        cells["weights alone us"] = microseconds(row["floor"])
     if table["sizes"]:
         kind = table["sizes"].removesuffix("_bytes")
         for name, timing in row["timings"].items():
@@ -84,6 +91,10 @@ def _cells(table: Json, row: Json) -> dict[str, str]:
 
 def number(value: float | None, scale: float, decimals: int) -> str:
     return "failed" if value is None else f"{value * scale:.{decimals}f}"
+
+
+def microseconds(seconds: float | None) -> str:
+    return number(seconds, 1e6, 1 if seconds and seconds < 1e-4 else 0)
 
 
 def grid(lines: list[list[str]]) -> str:

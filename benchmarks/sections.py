@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks import workloads
-from benchmarks.contenders import AXES, CONTENDERS
+from benchmarks.contenders import AXES, CONTENDERS, SERVED_FORMATS
 from benchmarks.measure import Entry
 from benchmarks.problems import (
     BatchedMlp,
@@ -13,20 +15,55 @@ from benchmarks.problems import (
     Forward,
     GeluGradientCast,
     Mlp,
+    MlpForward,
     Problem,
     RoutedLayer,
+    ServedLayers,
     WeightGradient,
     Zeroing,
 )
-from benchmarks.workloads import Workload
-from jax_sgmm._src.core.recipes import RECIPES
+from benchmarks.workloads import Serving, Workload
+from jax_sgmm.recipes import RECIPES
 
-SPEEDUP, SHARE_OF_COPY, COST = "speedup", "share of copy", "cost"
+SPEEDUP, SHARE_OF_COPY, COST, PARITY = "speedup", "share of copy", "cost", "parity"
 
 TORCH_BF16 = ("torch BF16",)
 TORCH_FP8 = ("torch FP8", "torch FP8 fast")
 LAYER_PEERS = ("SonicMoE", *TORCH_BF16)
 JAX_PEERS = ("tokamax", "lax")
+
+BYTES_PER_ELEMENT = {  # with its share of a scale
+    None: 2,
+    "blockwise": 1 + 4 / 128,
+    "rowwise": 1,
+    "tensorwise": 1,
+    "mxfp8": 1 + 1 / 32,
+    "mxfp4": 1 / 2 + 1 / 32,
+    "nvfp4": 1 / 2 + 1 / 16,
+}
+BYTES_PER_WEIGHT = BYTES_PER_ELEMENT | {"blockwise": 1 + 4 / 128**2}
+
+NEIGHBOURS = {  # for each phase: a label, an input, and the input that it should keep up with
+    "step": (
+        ("float32 weights over BF16, recipe=None", "float32 weights", "bf16"),
+        ("ragged_dot to float32 over BF16, recipe=None", "ragged_dot to float32", "ragged_dot"),
+        ("transposed over plain", "blockwise transposed", "blockwise"),
+        ("transposed over plain, recipe=None", "bf16 transposed", "bf16"),
+    ),
+    "prefill": (
+        ("block FP8 weights over BF16, with BF16 tokens", "blockwise weights", "bf16"),
+        ("transposed over plain, recipe=None", "bf16 transposed", "bf16"),
+        ("INT4 weights over MXFP4", "int4 weights", "mxfp4 weights"),
+    ),
+    "decode": (
+        ("BF16 tokens over FP8, with block FP8 weights", "blockwise weights", "blockwise"),
+        ("BF16 tokens over FP8, with per-channel FP8 weights", "rowwise weights", "rowwise"),
+        ("float16 tokens over BF16, with MXFP4 weights", "float16 by mxfp4", "mxfp4 weights"),
+        ("float16 tokens over BF16, with NVFP4 weights", "float16 by nvfp4", "nvfp4 weights"),
+        ("transposed over plain, recipe=None", "bf16 transposed", "bf16"),
+        ("INT4 weights over MXFP4", "int4 weights", "mxfp4 weights"),
+    ),
+}
 
 
 class Row(NamedTuple):
@@ -47,33 +84,33 @@ class Table(NamedTuple):
     unit: str = "TFLOPS"
     figure: str = SPEEDUP
     sizes: str | None = None  # a field of `Timing`, in bytes, to show as well
+    floor: bool = False  # whether to show the time of a row's bytes at copy speed
 
 
 def _flops(problem: Problem) -> int:
     w = problem.workload
-    weights_per_unit, products = (3, 3) if isinstance(problem, Mlp | RoutedLayer) else (1, 1)
+    weights_per_unit = 3 if isinstance(problem, Mlp | RoutedLayer) else 1
+    products = 3 if type(problem) in (Mlp, RoutedLayer) else 1
     return 2 * w.rows * w.k * w.n * weights_per_unit * products
 
 
-def _bytes_per_element(recipe: str | None, stack: bool = False) -> float:
-    if recipe is None:
-        return 2
-    fmt = RECIPES[recipe].forward.b if stack else RECIPES[recipe].forward.a
-    height, width = fmt.block or (1, None)
-    return fmt.bits / 8 + (fmt.scale_dtype.itemsize / (height * width) if width else 0)
-
-
-def _decode_bytes(w: Workload, tokens: str | None, weights: str) -> float:
+def _decode_bytes(w: Workload, tokens: str | None, weights: str | None) -> float:
     weight_elements = int((w.sizes() > 0).sum()) * w.k * w.n
-    token_bytes = w.rows * (w.k * _bytes_per_element(tokens) + w.n * 2)
-    return weight_elements * _bytes_per_element(weights, stack=True) + token_bytes
+    token_bytes = w.rows * (w.k * BYTES_PER_ELEMENT[tokens] + w.n * 2)
+    return weight_elements * BYTES_PER_WEIGHT[weights] + token_bytes
+
+
+def _touched_bytes(w: Serving, weights: str) -> float:
+    """The weights of the experts that have tokens, in an average layer."""
+    experts = np.mean([len(np.unique(ids[ids >= 0])) for ids in workloads.expert_ids(w)])
+    return float(experts) * 3 * w.k * w.n * BYTES_PER_WEIGHT[SERVED_FORMATS[weights][0]]
 
 
 def _quantize_bytes(w: Workload, recipe: str, axes: Sequence[int], inputs: int) -> float:
     """The input is read twice where a scale needs a whole group or column first."""
-    twice = RECIPES[recipe].forward.a.has_group_scale or (recipe == "rowwise" and 0 in axes)
+    twice = recipe in ("tensorwise", "nvfp4") or (recipe == "rowwise" and 0 in axes)
     read = inputs * 2 * (2 if twice else 1)
-    return w.rows * w.k * (read + len(axes) * _bytes_per_element(recipe))
+    return w.rows * w.k * (read + len(axes) * BYTES_PER_ELEMENT[recipe])
 
 
 def _race(
@@ -100,7 +137,7 @@ class Sections:
         self._copy = Entry(*self._each(Copy, [workloads.COPY]), "copy")
         self._train = self._each(Forward, workloads.TRAIN)
 
-    def _each(self, problem: type[Problem], shapes: Iterable[Workload]) -> list[Problem]:
+    def _each(self, problem: type[Problem], shapes: Iterable[Workload | Serving]) -> list[Problem]:
         return [problem(shape.shrunk(self._shrink)) for shape in shapes]
 
     def layer(self) -> Iterator[Table]:
@@ -130,6 +167,39 @@ class Sections:
             )
         ]
         return Table("Forms of a layer with the same FLOPs", rows, ("base",), figure=COST)
+
+    def serve(self) -> Iterator[Table]:
+        qwen, deepseek, gpt_oss = (
+            [model.on(tokens) for tokens in workloads.SERVED_TOKENS]
+            for model in (workloads.QWEN, workloads.DEEPSEEK, workloads.GPT_OSS)
+        )
+        fp8 = [*qwen, *workloads.UNEVEN_BATCHES, *deepseek]
+        yield self._served("Serving", "block FP8", fp8, ("SGLang",))
+        yield self._served("Serving", "MXFP4", qwen + gpt_oss)
+
+    def sweep(self) -> Iterator[Table]:
+        for weights in ("block FP8", "MXFP4"):
+            table = self._served("Sweep", weights, map(workloads.QWEN.on, workloads.SWEPT_TOKENS))
+            rows = [row._replace(label=str(row.ours.problem.workload.tokens)) for row in table.rows]
+            yield table._replace(rows=rows)
+
+    def _served(
+        self, title: str, weights: str, shapes: Iterable[Serving], peers: Sequence[str] = ()
+    ) -> Table:
+        work = {p: _touched_bytes(p.workload, weights) for p in self._each(ServedLayers, shapes)}
+        table = _race(f"{title}, {weights} weights", work, weights, peers, work=work.get)
+        rows = [row._replace(others=row.others | {"copy": self._copy}) for row in table.rows]
+        return table._replace(rows=rows, unit="TB/s", floor=True)
+
+    def stacked(self) -> Iterator[Table]:
+        for p in self._each(ServedLayers, workloads.STACKS):
+            w = p.workload
+            flops = 2 * w.tokens * w.top_k * 3 * w.k * w.n
+            rows = [
+                Row(f, Entry(p, f"{f} scanned"), flops, {"unrolled": Entry(p, f"{f} unrolled")})
+                for f in SERVED_FORMATS
+            ]
+            yield Table(f"Under scan, {w.name}", rows, ("unrolled",), figure=COST)
 
     def copy(self) -> Iterator[Table]:
         row = Row("copy", self._copy, copied_bytes(self._copy), {})
@@ -167,9 +237,26 @@ class Sections:
     def nvfp4(self) -> Iterator[Table]:
         yield _race("Forward, nvfp4", self._train, "nvfp4", TORCH_BF16)
 
-    def portable(self) -> Iterator[Table]:
-        title = "Forward, blockwise on the portable kernel"
-        yield _race(title, self._train, "portable", TORCH_BF16)
+    def mma(self) -> Iterator[Table]:
+        for title, problem, name in (
+            ("Forward, BF16", Forward, "mma bf16"),
+            ("Forward, blockwise upcast as on Ampere", Forward, "mma blockwise"),
+            ("Forward, blockwise in FP8 as on Ada", Forward, "mma blockwise, FP8 instructions"),
+            ("Weight gradient, BF16", WeightGradient, "mma bf16"),
+        ):
+            problems = self._each(problem, workloads.TRAIN)
+            yield _race(f"{title}, on mma.sync", problems, name, TORCH_BF16)
+        copy = {"copy": self._copy}
+        for title, name, recipes in (
+            ("BF16", "mma bf16", (None, None)),
+            ("blockwise", "mma blockwise", ("blockwise", "blockwise")),
+            ("BF16 tokens and mxfp4 weights", "mma mxfp4 weights", (None, "mxfp4")),
+        ):
+            rows = [
+                Row(p.workload.name, Entry(p, name), _decode_bytes(p.workload, *recipes), copy)
+                for p in self._each(Forward, workloads.DECODE)
+            ]
+            yield Table(f"Decode, {title}, on mma.sync", rows, ("copy",), "TB/s", SHARE_OF_COPY)
 
     def quantize(self) -> Iterator[Table]:
         w, copy = workloads.QUANTIZE.shrunk(self._shrink), {"copy": self._copy}
@@ -194,6 +281,16 @@ class Sections:
         ):
             table = _race(title, problems, name, TORCH_BF16, JAX_PEERS)
             yield table._replace(sizes="residual_bytes")
+
+    def inputs(self) -> Iterator[Table]:
+        prefill, decode = self._each(MlpForward, [workloads.PREFILL, workloads.DECODE_MLP])
+        phases = {"step": Mlp(prefill.workload), "prefill": prefill, "decode": decode}
+        rows = [
+            Row(f"{phase}, {label}", Entry(p, ours), _flops(p), {"neighbour": Entry(p, neighbour)})
+            for phase, p in phases.items()
+            for label, ours, neighbour in NEIGHBOURS[phase]
+        ]
+        yield Table("Other inputs of moe_mlp", rows, ("neighbour",), figure=PARITY)
 
     def scaling(self) -> Iterator[Table]:
         models = "other models (hidden/expert width/experts)"
