@@ -60,13 +60,14 @@ def test_a_long_run_of_served_layers(gpu, rng, stress, stored, recipe):
     given, values = layer.make_inputs(rng, 24, 4, 32, 1024, 512)
     routings = list(rng.integers(-8, 32, (ROUTINGS, 24, 4), np.int32))
     expected = {"y": layer.expected(values, routings[0])}
-    data = given, given["x"], routings
-    assert_repeats(
-        gpu, rng, stress, lambda given, _, ids: {"y": layer.call(given, ids)}, data, expected
-    )
+
+    def serve(given, _, ids):
+        return {"y": layer.call(given, ids)}
+
+    assert_repeats(gpu, rng, stress, serve, (given, given["x"], routings), expected, ["product"])
 
 
-def assert_repeats(backend, rng, stress, function, data, expected):
+def assert_repeats(backend, rng, stress, function, data, expected, kernels=("quantize", "product")):
     """`expected` is what the first routing gives."""
     arrays, device_dy, routings = jax.device_put(data)
 
@@ -78,7 +79,7 @@ def assert_repeats(backend, rng, stress, function, data, expected):
 
     step = jax.jit(checked_step, compiler_options=GRAPHS)
     wrong = jax.device_put(np.int32(0))
-    with backend.launching("product"):
+    with backend.launching(*kernels):
         placeholder = arrays | {"y": device_dy}
         first = [step(wrong, placeholder, arrays, device_dy, sizes)[1] for sizes in routings]
         training.assert_step_within(to_host(first[0]), expected, 0.1)
