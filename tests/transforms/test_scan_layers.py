@@ -51,7 +51,7 @@ def test_gradients_pass_through_it(cpu, rng):
         return cpu.run(jax.grad(loss), stack["x"])
 
     assert_same_bits(
-        gradient(lambda *args: scan_layers(*args, unroll=False)), gradient(jax.lax.scan)
+        gradient(lambda *args: scan_layers(*args, unroll=np.False_)), gradient(jax.lax.scan)
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_sgmm._src.core.formats import ELEMENTS
@@ -39,7 +40,7 @@ def scan_layers(
         >>> scan_layers(layer, jnp.ones((1, 32)), stack)[0][0, 0].item()
         2048.0
     """
-    if not isinstance(unroll, bool):
+    if not isinstance(unroll, bool | np.bool_):
         raise TypeError(
             f"unroll must be True or False, but was {unroll!r}; XLA copies the weights of a loop "
             "that is unrolled in part"
@@ -55,7 +56,7 @@ def scan_layers(
         return carry, lax.optimization_barrier(output)
 
     stacks = [_to_bytes(leaf) if _pairs_up(leaf) else leaf for leaf in leaves]
-    return lax.scan(on_bytes, init, stacks, unroll=unroll)
+    return lax.scan(on_bytes, init, stacks, unroll=bool(unroll))
 
 
 def _pairs_up(leaf: Any) -> bool:
