@@ -38,8 +38,9 @@ def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array | None:
         return None
     hidden = ShapeDtypeStruct((rows, width), x.dtype)
     sources = [x.shape[1]] * (len(weights) - 1) + [width]
-    streamed = [_streamed(w, x, (1, rows, k)) for w, k in zip(weights, sources, strict=True)]
-    if any(w is None for w in streamed) or not _are_alike(streamed[:-1]):
+    taken = (_streamed(w, x, (1, rows, k)) for w, k in zip(weights, sources, strict=True))
+    streamed = [w for w in taken if w is not None]
+    if len(streamed) < len(weights) or _storage_of(streamed[0]) != _storage_of(streamed[-2]):
         return None
     if rows > _STREAMED_ROWS * len(weights[0].data) and _has_hopper_kernel(x, rows, weights[0]):
         return None
@@ -48,7 +49,6 @@ def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array | None:
     attributes = ffi.activation_attributes(spec.activation)
     names = ("w_in", "w_out") if len(weights) == 2 else ("w_in", "w_up", "w_out")
     for name, operand, bias in zip(names, streamed, biases, strict=True):
-        assert operand is not None
         buffers |= {**ffi.operand_buffers(name, operand), f"{name}_bias": bias}
         attributes |= ffi.operand_attributes(name, operand)
     results = {"hidden": hidden, "out": ShapeDtypeStruct((len(x), cols), x.dtype)}
@@ -75,15 +75,7 @@ def _has_hopper_kernel(x: jax.Array, rows: int, weight: Operand) -> bool:
     return plan_gemm(tokens, weight, request).kernel != _STREAMING.kernel
 
 
-def _are_alike(halves: list[Operand | None]) -> bool:
-    """Whether gate and up have one format and layout."""
-    return (
-        len(
-            {
-                (w.data.dtype, w.layout, w.block, w.scale is None or w.scale.dtype)
-                for w in halves
-                if w
-            }
-        )
-        == 1
-    )
+def _storage_of(weight: Operand) -> tuple[Any, ...]:
+    """What gate and up must have in common."""
+    scale_dtype = None if weight.scale is None else weight.scale.dtype
+    return weight.data.dtype, weight.layout, weight.block, scale_dtype
