@@ -185,11 +185,13 @@ __device__ float number_from_bits(uint32_t bits) {
   }
 }
 
+template <int kBits>
+using Unsigned =
+    std::conditional_t<kBits == 8, uint8_t, std::conditional_t<kBits == 16, uint16_t, uint32_t>>;
+
 template <DType kType>
 __device__ float read_number(const void* array, int64_t index) {
-  using Narrow = std::conditional_t<bits_of(kType) == 16, uint16_t, uint8_t>;
-  using Bits = std::conditional_t<bits_of(kType) == 32, uint32_t, Narrow>;
-  return number_from_bits<kType>(static_cast<const Bits*>(array)[index]);
+  return number_from_bits<kType>(static_cast<const Unsigned<bits_of(kType)>*>(array)[index]);
 }
 
 }  // namespace sgmm

@@ -14,8 +14,7 @@ constexpr int kUpcastingThreads = 128;
 template <class Pieces, DType kScale, int kBlockK>
 class PieceScales {
   static constexpr int kBits = bits_of(kScale);
-  using Word =
-      std::conditional_t<kBits == 8, uint8_t, std::conditional_t<kBits == 16, uint16_t, uint32_t>>;
+  using Word = Unsigned<kBits>;
 
  public:
   static constexpr __device__ bool starts_block(int phase) {

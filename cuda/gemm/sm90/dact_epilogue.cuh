@@ -14,7 +14,7 @@ namespace sgmm::sm90::dact {
 template <class Shape, class Results>
 class DactEpilogue {
   static_assert(Shape::kCols == kTile && Shape::kSlabsEach == 1);
-  static constexpr int kBatch = Results::kBatch, kBoxRows = 32;
+  static constexpr int kBatch = Results::kBatch;
 
  public:
   static constexpr int kWarpgroups = 1;
@@ -22,18 +22,10 @@ class DactEpilogue {
   struct Unsent {};
 
   struct Arguments : Params {
-    CUtensorMap preactivation[2];  // unread
     HiddenGradient job;
   };
 
-  static Arguments complete(const Params& params) {
-    const HiddenGradient& job = *params.gemm.dact;
-    const auto map = [&](const void* half) {
-      return make_tensor_map(half, kType, {job.cols, job.bounds.rows, 1},
-                             {job.x_pitch, job.x_pitch}, kBoxWidthBytes, kBoxRows);
-    };
-    return {params, {map(job.x), map(job.up)}, job};
-  }
+  static Arguments complete(const Params& params) { return {params, *params.gemm.dact}; }
 
   __device__ void init() { handover_.init(32 * Shape::kWarps, kThreads / 32); }
 

@@ -39,8 +39,7 @@ class ScaleFeed {
  private:
   static constexpr bool kPairs = Format::kScaleK == 16;
   static constexpr int kBits = bits_of(Format::kScale) * (kPairs ? 2 : 1);
-  using Word =
-      std::conditional_t<kBits == 8, uint8_t, std::conditional_t<kBits == 16, uint16_t, uint32_t>>;
+  using Word = Unsigned<kBits>;
 
   __device__ const BlockScales& scales() const { return gemm_.weights[0].b.scales; }
   __device__ bool is_scaled() const {
