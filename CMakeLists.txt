@@ -52,7 +52,15 @@ add_library(portable OBJECT cuda/gemm/stream/stream.cu cuda/gemm/stream/convert_
   cuda/quantize/dbias.cu cuda/quantize/dispatch.cu cuda/quantize/grouped.cu
   cuda/quantize/hidden_gradient.cu cuda/quantize/packed.cu cuda/quantize/squares.cu
   cuda/routing/combine.cu cuda/routing/sort.cu)
-set_target_properties(portable PROPERTIES CUDA_ARCHITECTURES "${SGMM_ARCHITECTURES}")
+# No code here is particular to Blackwell, so it shares the PTX of 9.0, which shortens the build.
+set(architectures ${SGMM_ARCHITECTURES})
+foreach(architecture IN LISTS SGMM_ARCHITECTURES)
+  if(architecture MATCHES "^(1[0-9][0-9])-real$" AND "90-real" IN_LIST SGMM_ARCHITECTURES)
+    list(REMOVE_ITEM architectures ${architecture})
+    target_compile_options(portable PRIVATE -gencode=arch=compute_90,code=sm_${CMAKE_MATCH_1})
+  endif()
+endforeach()
+set_target_properties(portable PROPERTIES CUDA_ARCHITECTURES "${architectures}")
 
 nanobind_add_module(_kernels STABLE_ABI
   cuda/ffi/aligned_copies.cc
