@@ -7,7 +7,7 @@ import pytest
 from checks import assert_groups_close
 from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
-from oracle import BF16, E2M1, E8M0, F32, F64
+from oracle import BF16, E2M1, E4M3, E5M2, E8M0, F32, F64
 
 from jax_sgmm import Quantized, scaled_grouped_mm
 
@@ -105,6 +105,37 @@ def test_mxfp4_scales_of_any_size(backend, rng, rows):
     assert np.isnan(actual[:, 99]).all()
     columns = [np.delete(y, 99, 1).T[:, None] for y in (actual, x.astype(F64) @ value[0].T)]
     assert_groups_close(*columns)
+
+
+@pytest.mark.parametrize("rows", [24, 240], ids=["decoding", "many"])
+@pytest.mark.parametrize("element", [E4M3, E5M2], ids=str)
+@pytest.mark.cpu_every(3)
+def test_fp8_codes_that_are_not_finite_spoil_only_their_line(backend, rng, rows, element):
+    """Each stands beside the largest finite codes, in every byte of a word and with both signs."""
+    first_bad = 0x7F if element == E4M3 else 0x7C
+    codes = [rng.integers(first_bad - 2, first_bad, (n, 256), np.uint8) for n in (rows, 256)]
+    for side in codes:
+        side[np.arange(0, 16, 2), np.arange(8) * 33] = rng.integers(first_bad, 0x80, 8)
+        side |= rng.integers(2, size=side.shape, dtype=np.uint8) << 7
+    a = Quantized(codes[0].view(element), np.ones((rows, 2), F32), block=(1, 128))
+    b = Quantized(codes[1].view(element)[None], np.ones((1, 2, 2), F32), block=(128, 128))
+    actual = backend.run(lambda a, b: scaled_grouped_mm(a, b.mT, [rows], out_dtype=F32), a, b)
+    rows_finite, cols_finite = (np.isfinite(c.view(element).astype(F32)).all(1) for c in codes)
+    np.testing.assert_array_equal(np.isfinite(actual), rows_finite[:, None] & cols_finite)
+
+
+@pytest.mark.parametrize("rows", [24, 240], ids=["decoding", "many"])
+@pytest.mark.parametrize("element", [E4M3, E5M2], ids=str)
+@pytest.mark.cpu_every(3)
+def test_fp8_scales_of_any_size(backend, rng, rows, element):
+    """The largest scale of one operand meets the smallest of the other."""
+    powers = np.exp2([-90, 6, 7, 8, 15, 16, 90, -8, -16]).astype(F32)
+    a, a_value = inputs.stored(rng, (rows, 128 * len(powers)), element, (1, 128))
+    b, b_value = inputs.stored(rng, (1, 256, 128 * len(powers)), element, (128, 128))
+    a = Quantized(a.data, a.scale * powers, block=a.block)
+    b = Quantized(b.data, b.scale / powers, block=b.block)
+    actual = backend.run(lambda a, b: scaled_grouped_mm(a, b.mT, [rows], out_dtype=F32), a, b)
+    assert_groups_close(actual[None], a_value @ b_value.mT)
 
 
 @pytest.mark.parametrize("variant", ["blockwise", "blockwise_1x128", "mxfp8"])

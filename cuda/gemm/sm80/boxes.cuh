@@ -31,11 +31,15 @@ __device__ uint4 load_fragment(Box& box, int row, int index, int chunk) {
   }
 }
 
+// Where the rows of one thread's pieces lie.
+enum class PieceRows { kApart, kAdjacent };
+
 // A thread's pieces of a K-major or tiled operand, each `kPieceK` elements of `kBits`.
-// `kLoaders` threads share it.
-template <int kRows, int kBits, int kStageK, int kLoaders = kThreads, int kPieceK = 128 / kBits>
+template <int kRows, int kBits, int kStageK, int kPieceK = 128 / kBits,
+          PieceRows kOrder = PieceRows::kApart>
 class KMajorPieces {
-  static constexpr int kAcross = kStageK / kPieceK, kRowsOfPass = kLoaders / kAcross;
+  static constexpr int kAcross = kStageK / kPieceK, kRowsOfPass = kThreads / kAcross;
+  static constexpr int kRowStep = kOrder == PieceRows::kApart ? kRowsOfPass : 1;
 
  public:
   static constexpr int kCount = kRows / kRowsOfPass;
@@ -48,7 +52,7 @@ class KMajorPieces {
   }
 
   __device__ static int row(int piece) {
-    return threadIdx.x % kLoaders / kAcross + piece * kRowsOfPass;
+    return threadIdx.x / kAcross * (kOrder == PieceRows::kApart ? 1 : kCount) + piece * kRowStep;
   }
   __device__ static int across() { return threadIdx.x % kAcross; }
 
@@ -58,9 +62,10 @@ class KMajorPieces {
   __device__ void for_each(int phase, Use use) {
 #pragma unroll
     for (int piece = 0; piece < kCount; ++piece) {
-      const uint64_t down = uint64_t{piece * kRowsOfPass * kBits / 8u} * unsigned(operand_.k);
+      const uint64_t down =
+          uint64_t{unsigned(piece * kRowStep)} * (unsigned(operand_.k) / 8 * kBits);
       use(piece, source_ + down + phase * kStageK * kBits / 8,
-          piece * kRowsOfPass < rows_left_ && phase * kStageK < k_left_);
+          piece * kRowStep < rows_left_ && phase * kStageK < k_left_);
     }
     if (phase < kTile / kStageK - 1) return;
     const unsigned tiles_apart = operand_.layout == Layout::kTiled ? operand_.rows : 1;
@@ -71,7 +76,7 @@ class KMajorPieces {
   template <class Box>
   __device__ void fetch(Box& box, int phase) {
     for_each(phase, [&](int piece, const uint8_t* source, bool present) {
-      cp_async_16(box.at(row(0), across(), piece * kRowsOfPass), source, present);
+      cp_async_16(box.at(row(0), across(), piece * kRowStep), source, present);
     });
   }
 

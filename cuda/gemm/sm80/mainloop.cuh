@@ -3,15 +3,15 @@
 #pragma once
 
 #include "gemm/sm80/boxes.cuh"
+#include "gemm/sm80/sums.cuh"
 
 namespace sgmm::sm80 {
 
-// Loops are unrolled over the four phases of 128 of K, and each phase has its own stage.
-constexpr int kStages = 4, kStageK = kTile / kStages, kWideTile = 256;
-constexpr int kDown = kWarpRows / 16, kAcross = kWideTile / 32;  // a warp's mma.syncs
-
 template <DType kType, bool kAMnMajor, bool kBMnMajor>
 class PlainMainloop {
+  // Loops are unrolled over the four phases of 128 of K, and each phase has its own stage.
+  static constexpr int kStages = 4, kStageK = kTile / kStages, kTileCols = 256;
+
   template <int kRows, bool kMnMajor>
   using Pieces =
       std::conditional_t<kMnMajor, MnMajorPieces<kRows, kStageK>, KMajorPieces<kRows, 16, kStageK>>;
@@ -19,9 +19,9 @@ class PlainMainloop {
   using Stage = Box<kMnMajor ? kStageK : kRows, 2 * (kMnMajor ? kRows : kStageK)>;
 
  public:
-  static constexpr int kTileCols = kWideTile, kProducers = 0;
+  using Sums = PlainSums<kTileCols>;
 
-  __device__ void run(Accumulator<kTileCols>& acc, const Gemm& gemm, const Tile& tile, int pair) {
+  __device__ void run(Sums& sums, const Gemm& gemm, const Tile& tile, int pair) {
     Pieces<kTileRows, kAMnMajor> a(gemm.a, tile.a, gemm.plane_pairs.a[pair]);
     Pieces<kTileCols, kBMnMajor> b(gemm.b, tile.b, gemm.plane_pairs.b[pair]);
     const auto fetch = [&](int phase) {
@@ -41,16 +41,18 @@ class PlainMainloop {
         if (phase * kStageK >= k_left) return;
         const Fragments far = load(phase, 2);
         fetch((phase + kStages - 1) % kStages);
-        multiply(acc, near);
+        multiply(sums, near);
         cp_async_wait<kStages - 2>();
         __syncthreads();
         near = load((phase + 1) % kStages, 0);
-        multiply(acc, far);
+        multiply(sums, far);
       }
     }
   }
 
  private:
+  static constexpr int kDown = Sums::kRows / 16, kAcross = Sums::kCols / 8;  // a warp's mma.syncs
+
   struct Fragments {
     uint4 a[kDown], b[kAcross / 2];
   };
@@ -59,21 +61,21 @@ class PlainMainloop {
     Fragments fragments;
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
-      fragments.a[i] = load_fragment<false, kAMnMajor>(a_[phase], warp_row(), i, chunk);
+      fragments.a[i] = load_fragment<false, kAMnMajor>(a_[phase], Sums::first_row(), i, chunk);
     }
 #pragma unroll
     for (int i = 0; i < kAcross / 2; ++i) {
-      fragments.b[i] = load_fragment<true, kBMnMajor>(b_[phase], warp_col<kTileCols>(), i, chunk);
+      fragments.b[i] = load_fragment<true, kBMnMajor>(b_[phase], Sums::first_col(), i, chunk);
     }
     return fragments;
   }
 
-  __device__ static void multiply(Accumulator<kTileCols>& acc, const Fragments& fragments) {
+  __device__ static void multiply(Sums& sums, const Fragments& fragments) {
 #pragma unroll
     for (int i = 0; i < kDown * kAcross; ++i) {
       const int down = i / kAcross, across = down % 2 ? kAcross - 1 - i % kAcross : i % kAcross;
       const uint4& b = fragments.b[across / 2];
-      mma<kType>(acc[down][across], fragments.a[down], across % 2 ? b.z : b.x,
+      mma<kType>(sums.values[down][across], fragments.a[down], across % 2 ? b.z : b.x,
                  across % 2 ? b.w : b.y);
     }
   }

@@ -14,9 +14,9 @@ class Fp8Mainloop {
   static constexpr int kStages = 3, kStageK = 128;
 
  public:
-  static constexpr int kTileCols = kTileRows, kProducers = 0;
+  using Sums = PlainSums<kTileRows>;
 
-  __device__ void run(Accumulator<kTileCols>& acc, const Gemm& gemm, const Tile& tile, int) {
+  __device__ void run(Sums& sums, const Gemm& gemm, const Tile& tile, int) {
 #if __CUDA_ARCH__ >= 890
     KMajorPieces<kTileRows, 8, kStageK> a(gemm.a, tile.a, 0), b(gemm.b, tile.b, 0);
     const RowScale scale =
@@ -33,8 +33,8 @@ class Fp8Mainloop {
         scale.fetch(stage.scales[threadIdx.x], ahead);
       }
       cp_async_commit();
-      if (step >= 0 && uniform(warp_row() < tile.a.rows.size)) {
-        multiply(acc, stages_[unsigned(step) % kStages]);
+      if (step >= 0 && uniform(Sums::first_row() < tile.a.rows.size)) {
+        multiply(sums, stages_[unsigned(step) % kStages]);
       }
     }
 #else
@@ -71,23 +71,23 @@ class Fp8Mainloop {
     int stride_;
   };
 
-  __device__ static void multiply(Accumulator<kTileCols>& acc, Stage& stage) {
-    constexpr int kAcross = kTileCols / 32, kSteps = kStageK / 32;
-    const int col = warp_col<kTileCols>();
+  __device__ static void multiply(Sums& sums, Stage& stage) {
+    constexpr int kAcross = Sums::kCols / 8, kSteps = kStageK / 32;
+    const int col = Sums::first_col();
     uint4 b[kSteps][kAcross / 2];
 #pragma unroll
     for (int i = 0; i < kSteps * kAcross / 2; ++i) {
       const int step = i % kSteps, across = i / kSteps;
       b[step][across] = load_fragment<true, false>(stage.b, col, across, 2 * step);
     }
-    const float* of_rows = stage.scales + warp_row() + lane_index() / 4;
+    const float* of_rows = stage.scales + Sums::first_row() + lane_index() / 4;
     const float* of_cols = stage.scales + kTileRows + col + lane_index() % 4 * 2;
 #pragma unroll
-    for (int down = 0; down < kWarpRows / 16; ++down) {
+    for (int down = 0; down < Sums::kRows / 16; ++down) {
       float partial[kAcross][4] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const uint4 a = load_fragment<false, false>(stage.a, warp_row(), down, 2 * step);
+        const uint4 a = load_fragment<false, false>(stage.a, Sums::first_row(), down, 2 * step);
 #pragma unroll
         for (int across = 0; across < kAcross; ++across) {
           const uint4& two = b[step][across / 2];
@@ -98,7 +98,8 @@ class Fp8Mainloop {
       for (int i = 0; i < 4 * kAcross; ++i) {
         const int across = i / 4, entry = i % 4;
         const float scale = of_rows[16 * down + entry / 2 * 8] * of_cols[8 * across + entry % 2];
-        acc[down][across][entry] = fmaf(partial[across][entry], scale, acc[down][across][entry]);
+        sums.values[down][across][entry] =
+            fmaf(partial[across][entry], scale, sums.values[down][across][entry]);
       }
     }
   }

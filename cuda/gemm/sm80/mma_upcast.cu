@@ -21,12 +21,14 @@ bool mma_upcasts(const Operand& a, const Operand& b) {
 void launch_mma_upcast(const Gemm& gemm, cudaStream_t stream) {
   using namespace sm80;
   with_stored_format(gemm.b, [&]<DType kElement, DType kScale, int kBlockK>() {
-    using B = UpcastFeed<kWideTile, is_fp8(kElement) ? kE4M3 : kElement, kScale, kBlockK>;
     if constexpr (is_fp8(kElement)) {
-      using A = UpcastFeed<kTileRows, kE4M3, kScale, kBlockK>;
-      if (is_fp8(gemm.a.dtype)) return launch_mma<UpcastMainloop<A, B>>(gemm, stream);
+      is_fp8(gemm.a.dtype)
+          ? launch_mma<UpcastMainloop<UpcastRows<kScale, kBlockK>, kE4M3, kScale, kBlockK>>(gemm,
+                                                                                            stream)
+          : launch_mma<UpcastMainloop<PlainRows, kE4M3, kScale, kBlockK>>(gemm, stream);
+    } else {
+      launch_mma<UpcastMainloop<PlainRows, kElement, kScale, kBlockK>>(gemm, stream);
     }
-    launch_mma<UpcastMainloop<PlainFeed, B>>(gemm, stream);
   });
 }
 

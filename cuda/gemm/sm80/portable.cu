@@ -4,16 +4,17 @@
 #include "gemm/epilogue.cuh"
 #include "gemm/sm80/mma.cuh"
 #include "gemm/sm80/planes.cuh"
+#include "gemm/sm80/sums.cuh"
 
 namespace sgmm {
 namespace {
 
 using namespace sm80;
 
-constexpr int kTileCols = kTileRows, kWarpCols = kTileCols / 4;
+using Sums = PlainSums<kTileRows>;
 
 struct Plan {
-  Grid<kTileCols> grid;
+  Grid<Sums::kTileCols> grid;
   int a_planes, b_planes;
 };
 
@@ -32,40 +33,39 @@ __device__ uint4 load_piece(const Plane& plane, bool mn_major, int row, int k) {
   return mn_major ? ldmatrix<true>(line) : ldmatrix(line);
 }
 
-__device__ void multiply(Accumulator<kTileCols>& acc, const Gemm& gemm, const Plane& a,
-                         const Plane& b) {
+__device__ void multiply(Sums& sums, const Gemm& gemm, const Plane& a, const Plane& b) {
   const bool a_mn_major = gemm.a.layout == Layout::kMnMajor;
   const bool b_mn_major = gemm.b.layout == Layout::kMnMajor;
 #pragma unroll
   for (int k = 0; k < kStageK; k += 16) {
-    const uint4 left = load_piece(b, b_mn_major, warp_col<kTileCols>(), k);
-    const uint4 right = load_piece(b, b_mn_major, warp_col<kTileCols>() + 16, k);
+    const uint4 left = load_piece(b, b_mn_major, Sums::first_col(), k);
+    const uint4 right = load_piece(b, b_mn_major, Sums::first_col() + 16, k);
 #pragma unroll
-    for (int down = 0; down < kWarpRows / 16; ++down) {
-      const uint4 piece = load_piece(a, a_mn_major, warp_row() + 16 * down, k);
-      mma<DType::kBF16>(acc[down][0], piece, left.x, left.z);
-      mma<DType::kBF16>(acc[down][1], piece, left.y, left.w);
-      mma<DType::kBF16>(acc[down][2], piece, right.x, right.z);
-      mma<DType::kBF16>(acc[down][3], piece, right.y, right.w);
+    for (int down = 0; down < Sums::kRows / 16; ++down) {
+      const uint4 piece = load_piece(a, a_mn_major, Sums::first_row() + 16 * down, k);
+      mma<DType::kBF16>(sums.values[down][0], piece, left.x, left.z);
+      mma<DType::kBF16>(sums.values[down][1], piece, left.y, left.w);
+      mma<DType::kBF16>(sums.values[down][2], piece, right.x, right.z);
+      mma<DType::kBF16>(sums.values[down][3], piece, right.y, right.w);
     }
   }
 }
 
 template <DType kOut>
-__device__ void store(const Accumulator<kTileCols>& acc, const Gemm& gemm, const Tile& tile) {
+__device__ void store(const Sums& sums, const Gemm& gemm, const Tile& tile) {
 #pragma unroll
-  for (int across = 0; across < kWarpCols / 8; ++across) {
-    const int col = tile.b.rows.start + warp_col<kTileCols>() + 8 * across + lane_index() % 4 * 2;
+  for (int across = 0; across < Sums::kCols / 8; ++across) {
+    const int col = tile.b.rows.start + Sums::first_col() + 8 * across + lane_index() % 4 * 2;
     if (col >= gemm.out_pitch) break;
     const float2 group_scales = pair_or(gemm.b.group_scale, tile.group, col, gemm.b.rows, 1.f);
     const float2 biases = pair_or(gemm.bias, tile.group, col, gemm.b.rows, 0.f);
 #pragma unroll
-    for (int eight = 0; eight < kWarpRows / 8; ++eight) {
-      const int row = warp_row() + 8 * eight + lane_index() / 4;
+    for (int eight = 0; eight < Sums::kRows / 8; ++eight) {
+      const int row = Sums::first_row() + 8 * eight + lane_index() / 4;
       if (row >= tile.a.rows.size) break;
       const float group_scale =
           value_or(gemm.a.group_scale, tile.group, tile.a.rows.start + row, 1.f);
-      const float* own = &acc[eight / 2][across][eight % 2 * 2];
+      const float* own = &sums.values[eight / 2][across][eight % 2 * 2];
       const float2 pair{fmaf(own[0] * group_scale, group_scales.x, biases.x),
                         fmaf(own[1] * group_scale, group_scales.y, biases.y)};
       const int64_t index = (int64_t{tile.out_row + row} * gemm.out_pitch + col) >> 1;
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (uniform(tile.a.rows.size) == 0) return;
 
   Feed a(gemm.a, tile.a, shared.a_landing), b(gemm.b, tile.b, shared.b_landing);
-  Accumulator<kTileCols> acc = {};
+  Sums sums = {};
   a.fetch(0);
   b.fetch(0);
   for (int k = 0; k < tile.a.ks.size; k += kStageK) {
@@ -99,19 +99,19 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int i = 0; i < min(plan.a_planes, orders); ++i) {
 #pragma unroll 1
       for (int j = 0; j < min(plan.b_planes, orders - i); ++j) {
-        multiply(acc, gemm, shared.a[i], shared.b[j]);
+        multiply(sums, gemm, shared.a[i], shared.b[j]);
       }
     }
     __syncthreads();
   }
-  with_plain_format(gemm.out_dtype, [&](auto type) { store<type.value>(acc, gemm, tile); });
+  with_plain_format(gemm.out_dtype, [&](auto type) { store<type.value>(sums, gemm, tile); });
   cp_async_wait_all();
 }
 
 }  // namespace
 
 void launch_portable(const Gemm& gemm, cudaStream_t stream) {
-  const Plan plan{Grid<kTileCols>(gemm), planes_needed(gemm.a, gemm.full_precision),
+  const Plan plan{Grid<Sums::kTileCols>(gemm), planes_needed(gemm.a, gemm.full_precision),
                   planes_needed(gemm.b, gemm.full_precision)};
   launch<portable>(plan.grid.ctas(), kThreads, sizeof(Shared), stream, gemm, plan);
 }

@@ -71,34 +71,4 @@ __device__ inline void zero_dead_rows(const Gemm& gemm) {
   }
 }
 
-// Barriers at which warps of different roles meet from different code.
-template <int kCount>
-__device__ void sync_roles() {
-  asm volatile("barrier.sync 1, %0;" ::"n"(kCount) : "memory");
-}
-
-template <int kCount>
-__device__ bool any_in_roles(bool own) {
-  int any;
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 2, %2, p; selp.u32 %0, 1, 0, p;}"
-      : "=r"(any)
-      : "r"(int(own)), "n"(kCount)
-      : "memory");
-  return any;
-}
-
-// Eight warps share a tile, two down and four across.
-constexpr int kWarpRows = 64;
-
-__device__ inline int warp_row() { return threadIdx.x / 128 * kWarpRows; }
-
-template <int kTileCols>
-__device__ int warp_col() {
-  return threadIdx.x / 32 % 4 * (kTileCols / 4);
-}
-
-template <int kTileCols>
-using Accumulator = float[kWarpRows / 16][kTileCols / 32][4];
-
 }  // namespace sgmm::sm80
