@@ -22,7 +22,7 @@ __device__ bool is_live(const StreamedGemm& gemm, int row) {
 template <int kStepK>
 __global__ void __launch_bounds__(kThreads)
     convert_tokens(const __grid_constant__ StreamedGemm gemm, float factor) {
-  constexpr int kChunks = kStepK / 8, kLineBytes = 2 * kStepK + kUnitBytes;
+  constexpr int kChunks = kStepK / 8;
   // The GEMM reads all but the tokens as soon as it starts.
   if (!gemm.chained) pdl_wait();
   pdl_launch_dependents();
@@ -50,10 +50,9 @@ __global__ void __launch_bounds__(kThreads)
                                                                                   gemm.token_block);
   const float second = __shfl_down_sync(kWholeWarp, unit * factor, kChunksOfBlock);
   if (!live) return;
-  auto* target =
-      reinterpret_cast<uint4*>(static_cast<uint8_t*>(gemm.scratch) + uint64_t{line} * kLineBytes);
-  target[chunk_index] = chunk;
-  if (chunk_index == 0) target[kChunks] = {__float_as_uint(unit * factor), __float_as_uint(second)};
+  const ConvertedTokens converted(gemm, kStepK);
+  converted.chunks[uint64_t{line} * kChunks + chunk_index] = chunk;
+  if (chunk_index == 0) converted.units[line] = {unit * factor, second};
 }
 
 template <int kStepK>

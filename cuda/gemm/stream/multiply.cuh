@@ -9,18 +9,16 @@ namespace sgmm::stream {
 
 // For each eight tokens: two of them against a lane's row of the first half, and then of the
 // second.
-template <class Format>
-using Accumulator = float[Format::kLongestRun / 8][4];
+using Accumulator = float[kLongestRun / 8][4];
 
 template <class Format>
 struct Step {
   const uint8_t* weights;
   const StepScales<Format>& scales;
-  const TokenFeed<Format>& feed;
-  const uint8_t* tokens;
+  TokenFeed<Format>::Lines tokens;
 
   template <int kEights>
-  __device__ void multiply(Accumulator<Format>& acc) const {
+  __device__ void multiply(Accumulator& acc) const {
     if constexpr (Format::kQuantized) {
 #pragma unroll
       for (int block = 0; block < Format::kBlocks; ++block) multiply_block<kEights>(acc, block);
@@ -32,8 +30,7 @@ struct Step {
 #pragma unroll
       for (int i = 0; i < kSlices * kEights; ++i) {
         const int slice = i / kEights, eight = i % kEights;
-        multiply_slice(acc[eight], pairs[0][slice], pairs[1][slice],
-                       feed.read(tokens, eight, slice));
+        multiply_slice(acc[eight], pairs[0][slice], pairs[1][slice], tokens.read(eight, slice));
       }
     }
   }
@@ -45,14 +42,14 @@ struct Step {
   }
 
   template <int kEights>
-  __device__ void multiply_block(Accumulator<Format>& acc, int block) const {
+  __device__ void multiply_block(Accumulator& acc, int block) const {
     constexpr int kSlices = kBlockK / kSliceK;
     uint4 pairs[2][kSlices];
     WeightFeed<Format>::read(pairs[0], weights, 0, block * kSlices);
     WeightFeed<Format>::read(pairs[1], weights, 1, block * kSlices);
     // Two chains of sums wait half as long for each other's results.
     float sums[kEights][4] = {}, odd_sums[kEights][4] = {};
-    constexpr bool kTwoChains = Format::kScaleK == kBlockK;
+    constexpr bool kTwoChains = Format::kScaleK == kBlockK && kEights <= 2;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       float of_slice[2];
@@ -64,7 +61,7 @@ struct Step {
       }
 #pragma unroll
       for (int eight = 0; eight < kEights; ++eight) {
-        const uint4 b = feed.read(tokens, eight, block * kSlices + slice);
+        const uint4 b = tokens.read(eight, block * kSlices + slice);
         if constexpr (Format::kScaleK != kSliceK) {
           multiply_slice((kTwoChains && slice % 2 ? odd_sums : sums)[eight], pairs[0][slice],
                          pairs[1][slice], b);
@@ -96,7 +93,7 @@ struct Step {
                           int eight, int block) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      acc[i] = fmaf(sums[i], of_halves[i / 2] * feed.unit(tokens, eight, i % 2, block), acc[i]);
+      acc[i] = fmaf(sums[i], of_halves[i / 2] * tokens.unit(eight, i % 2, block), acc[i]);
     }
   }
 

@@ -7,7 +7,7 @@
 
 namespace sgmm::stream {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps, kLongestRun = 24;
+constexpr int kWarps = 8, kThreads = 32 * kWarps, kLongestRun = 32;
 
 // How many rows a run has at most, from 2 on.
 struct RunLength {

@@ -2,6 +2,7 @@
 // weights after another. It swaps A and B, so that an mma.sync is only eight tokens wide, and
 // applies every scale to float32 partial sums.
 #include <algorithm>
+#include <climits>
 
 #include "common/launch.h"
 #include "gemm/stored_formats.h"
@@ -15,15 +16,16 @@ namespace {
 using namespace stream;
 using enum DType;
 
-constexpr int kStages = 3;
+constexpr int kStages = 3, kStretchSteps = 8;
 // The next kernel starts up during this many steps before the end, and fetches this many into L2.
 constexpr int kLeadSteps = 6, kPrefetchedSteps = 3;
 
 struct Plan {
   RunLength run_length;
-  int token_bytes, tiles, zeroing_ctas;
-  bool resident;  // see `TokenFeed`
-  bool early;     // whether the previous kernel writes only the tokens
+  int token_bytes, token_lines, tiles, zeroing_ctas;
+  int least_stretch;  // of tiles that a CTA takes in a row, if it has so many
+  bool resident;      // see `TokenFeed`
+  bool early;         // whether the previous kernel writes only the tokens
 };
 
 // The stages of weights, then the tokens, then the tables of `Runs`.
@@ -35,7 +37,6 @@ extern __shared__ __align__(128) uint8_t shared_memory[];
 template <class Format>
 __device__ void multiply_run(const StreamedGemm& gemm, const Plan& plan, Runs& runs,
                              const TokenRun& run, Tile tile, int end, bool is_first, bool is_last) {
-  uint8_t* const buffer = shared_memory + kStages * kWeightBytes;
   const int count = uniform(run.size), steps = ceil_div(gemm.a.k, Format::kStageK);
   const bool resident = Format::kQuantized && plan.resident, waits = is_first && plan.early;
   WeightFeed<Format> weights(gemm, tile, end);
@@ -52,22 +53,23 @@ __device__ void multiply_run(const StreamedGemm& gemm, const Plan& plan, Runs& r
   const bool tokens_first = resident && !waits;
   if (!tokens_first) start_weights();
   runs.list_rows(run);
-  TokenFeed<Format> tokens(gemm, runs, count);
+  TokenFeed<Format> tokens(gemm, runs, count, shared_memory + kStages * kWeightBytes,
+                           plan.token_lines);
   if (waits) pdl_wait();
   if (resident) {
-    tokens.fetch_resident(buffer, steps);
+    tokens.fetch_resident(steps);
     cp_async_commit();
   }
   if (tokens_first) start_weights();
   if constexpr (Format::kQuantized) {
     if (resident) {
       cp_async_wait<0>();
-      tokens.convert_resident(buffer, steps);
+      tokens.convert_resident(steps);
     }
   }
 #pragma unroll 1
   for (int slot = 0; slot < kStages - 1; ++slot) {
-    if (!resident) tokens.fetch(buffer + slot * tokens.step_bytes(), steps);
+    if (!resident) tokens.fetch(slot * plan.run_length.rows, steps);
     cp_async_commit();
   }
 #pragma unroll 1
@@ -75,24 +77,27 @@ __device__ void multiply_run(const StreamedGemm& gemm, const Plan& plan, Runs& r
     const bool is_final = is_last && tile.col + Tile::cols(gemm) >= end;
     const int launching_step = is_final ? max(steps - kLeadSteps, 0) : -1;
     const Epilogue epilogue(gemm, tile);
-    Accumulator<Format> acc = {};
+    Accumulator acc = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const auto of_weights = scales.take();
       cp_async_wait<kStages - 2>();
       __syncthreads();
       weights.fetch(shared_memory + free_slot * kWeightBytes);
-      if (!resident) tokens.fetch(buffer + free_slot * tokens.step_bytes(), steps);
+      if (!resident) tokens.fetch(free_slot * plan.run_length.rows, steps);
       cp_async_commit();
       if (step == launching_step) pdl_launch_dependents();
-      const Step<Format> operands{shared_memory + slot * kWeightBytes, of_weights, tokens,
-                                  buffer + (resident ? step : slot) * tokens.step_bytes()};
+      const Step<Format> operands{
+          shared_memory + slot * kWeightBytes, of_weights,
+          tokens.lines(resident ? step * count : slot * plan.run_length.rows)};
       if (count <= 8) {
         operands.template multiply<1>(acc);
-      } else if (count <= 16 || Format::kLongestRun == 16) {
+      } else if (count <= 16) {
         operands.template multiply<2>(acc);
+      } else if (count <= 24) {
+        operands.template multiply<3>(acc);
       } else {
-        operands.template multiply<Format::kLongestRun / 8>(acc);
+        operands.template multiply<4>(acc);
       }
       free_slot = slot;
       slot = slot == kStages - 1 ? 0 : slot + 1;
@@ -116,22 +121,27 @@ __global__ void __launch_bounds__(kThreads, 2)
   const unsigned items = uniform(runs.count()) * plan.tiles;  // each is one tile for one run
   // With all places taken, the next kernel gets each as soon as it is free.
   if (items > ctas) pdl_launch_dependents();
-  // CTAs take stretches of items that differ by at most one. Where memory is the limit, fewer CTAs
-  // that end together do better. MN-major tiles share lines of memory, so they run side by side.
-  const int used = Format::kPacked ? ctas : ceil_div(items, max(ceil_div(items, ctas), 1u));
-  const int each = items / max(used, 1), longer = items - each * used;
-  const int first = Format::kMnMajor ? cta : cta * each + min(cta, longer);
-  const int end = Format::kMnMajor ? items : cta < used ? first + each + (cta < longer) : 0;
+  // Where memory is the limit, fewer CTAs that end together do better.
+  const unsigned most = max(ceil_div(items, ctas), 1u);
+  const int used = Format::kPacked ? ctas : ceil_div(items, most);
+  // In each round, a CTA takes a stretch of items, and stretches differ by at most one.
+  const int stretches = cta < used ? used * max(most / plan.least_stretch, 1u) : 0;
+  const int each = items / max(stretches, 1), longer = items - each * stretches;
 #pragma unroll 1
-  for (int item = first; item < end;) {
-    const int index = unsigned(item) / plan.tiles, of_run = index * plan.tiles;
-    const int last = Format::kMnMajor ? item : min(of_run + plan.tiles, end) - 1;
-    const int next = last + (Format::kMnMajor ? ctas : 1);
-    const TokenRun run = runs.find(index);
-    multiply_run<Format>(gemm, plan, runs, run,
-                         {uniform(run.group), (item - of_run) * Tile::cols(gemm)},
-                         (last + 1 - of_run) * Tile::cols(gemm), item == first, next >= end);
-    item = next;
+  for (int stretch = cta; stretch < stretches; stretch += used) {
+    const int first = stretch * each + min(stretch, longer),
+              end = first + each + (stretch < longer);
+#pragma unroll 1
+    for (int item = first; item < end;) {
+      const int index = unsigned(item) / plan.tiles, of_run = index * plan.tiles;
+      const int next = min(of_run + plan.tiles, end);
+      const TokenRun run = runs.find(index);
+      multiply_run<Format>(gemm, plan, runs, run,
+                           {uniform(run.group), (item - of_run) * Tile::cols(gemm)},
+                           (next - of_run) * Tile::cols(gemm), item == first && stretch == cta,
+                           next == end && stretch + used >= stretches);
+      item = next;
+    }
   }
   // The end of this kernel must imply the end of the previous one, even if it had no work.
   if (cta == 0) pdl_wait();
@@ -139,20 +149,28 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <class Format>
 Plan make_plan(const StreamedGemm& gemm, int token_bytes) {
-  const int lines = token_bytes / TokenFeed<Format>::kLineBytes, rows = gemm.bounds.rows;
+  const int lines = TokenFeed<Format>::lines_in(token_bytes), rows = gemm.bounds.rows;
+  const int steps = ceil_div(gemm.a.k, Format::kStageK);
   // More than 16 resident tokens would make a few CTAs much slower than the rest.
-  const int capacity = std::min(lines / ceil_div(gemm.a.k, Format::kStageK), 16);
+  const int capacity = std::min((lines - kSpareLines) / steps, 16);
   const bool seldom_overflows =
       gemm.a.rows <= capacity || int64_t{5} * rows <= 3 * capacity * gemm.bounds.groups;
   const bool resident =
       Format::kQuantized && bits_of(gemm.a.dtype) == 16 && capacity >= 2 && seldom_overflows;
-  const int run_length = resident ? capacity : std::min(lines / kStages, Format::kLongestRun);
+  const int run_length = resident ? capacity : std::min(lines / kStages / 8 * 8, kLongestRun);
   require(run_length >= 2, "the GPU has too little shared memory");
+  // Short stretches spread long runs over the CTAs, but each starts with an empty pipeline.
+  // MN-major tiles share lines of memory, so they run side by side.
+  const int least_stretch = Format::kMnMajor ? 1
+                            : resident       ? INT_MAX
+                                             : ceil_div(kStretchSteps, steps);
   const int64_t out_bytes = bytes_of(gemm.out_dtype, int64_t{rows} * gemm.out_pitch);
   return {.run_length = RunLength(run_length),
           .token_bytes = token_bytes,
+          .token_lines = lines,
           .tiles = ceil_div(gemm.cols, Tile::cols(gemm)),
           .zeroing_ctas = gemm.define_dead ? int(std::clamp<int64_t>(out_bytes >> 18, 1, 64)) : 0,
+          .least_stretch = least_stretch,
           .resident = resident,
           .early = gemm.chained || (Format::kQuantized && !resident)};
 }
@@ -206,7 +224,7 @@ bool can_stream(const Operand& a, const Operand& b) {
 
 int64_t streamed_scratch_words(int rows, int k) {
   // The larger of the two steps needs no more for every two blocks.
-  return int64_t{rows} * ceil_div(k, 2 * kBlockK) * 2 * (2 * kBlockK + kUnitBytes) / 4;
+  return int64_t{rows} * ceil_div(k, 2 * kBlockK) * 2 * (2 * kBlockK + sizeof(Units)) / 4;
 }
 
 void launch_streamed(const StreamedGemm& gemm, cudaStream_t stream) {

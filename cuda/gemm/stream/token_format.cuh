@@ -58,8 +58,20 @@ __device__ float convert_chunk(uint4& chunk, DType dtype, int token_block) {
   return __uint_as_float((exponent - 14) << 23);
 }
 
-// In memory, each step of a converted token is followed by this many bytes with its powers of two.
-constexpr int kUnitBytes = 32;
+// The powers of two of a step's one or two blocks.
+using Units = float2;
+
+// The scratch: each step of each token, and then the units of each.
+struct ConvertedTokens {
+  uint4* chunks;
+  Units* units;
+
+  __device__ ConvertedTokens(const StreamedGemm& gemm, int step_k)
+      : chunks(static_cast<uint4*>(gemm.scratch)),
+        units(reinterpret_cast<Units*>(
+            chunks + uint64_t{unsigned(gemm.a.rows * ceil_div(gemm.a.k, step_k))} * (step_k / 8))) {
+  }
+};
 
 // Converts all live rows of `gemm.a` into `gemm.scratch`, for steps of `step_k`. The blocks' powers
 // of two are multiplied by `factor`.

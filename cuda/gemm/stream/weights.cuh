@@ -26,8 +26,6 @@ struct Format {
   static constexpr DType kMultiplied = kQuantized ? DType::kF16 : kElement;
   static constexpr int kStageK = 8 * kRowBytes / bits_of(kElement);
   static constexpr int kBlocks = kQuantized ? kStageK / kBlockK : 0;
-  // Packed weights leave no registers for a third eight of tokens.
-  static constexpr int kLongestRun = kPacked ? 16 : stream::kLongestRun;
   // How much too small the elements come out.
   static constexpr float kShortfall = kElement != DType::kE2M1 ? 1 : kScaleK == 16 ? 128 : 16384;
 };
@@ -47,6 +45,8 @@ template <class Format>
 class WeightFeed {
   static constexpr int kChunks = (Format::kMnMajor ? 2 * kTileRows : kRowBytes) / 16;  // of a line
   static constexpr int kPasses = kWeightBytes / 16 / kThreads, kLinesOfPass = kThreads / kChunks;
+  // A thread keeps an address in each half that it copies from.
+  static constexpr int kSources = Format::kMnMajor ? 1 : 2, kPassesOfSource = kPasses / kSources;
   static constexpr int kChunkK = 128 / bits_of(Format::kElement);
 
  public:
@@ -66,8 +66,11 @@ class WeightFeed {
       const int skipped = pass * kLinesOfPass;  // every 32 lines have the same swizzle
       cp_async_16(stage + offset_of(own_line() + skipped % 32, own_chunk()) +
                       skipped / 32 * 32 * 16 * kChunks,
-                  sources_[pass], is_present(pass));
-      sources_[pass] += step_bytes();
+                  source(pass), is_present(pass));
+    }
+#pragma unroll
+    for (const uint8_t*& first : sources_) {
+      first += Format::kMnMajor ? uint64_t{Format::kStageK} * line_bytes() : kRowBytes;
     }
     k_left_ -= Format::kStageK;
   }
@@ -77,7 +80,9 @@ class WeightFeed {
     const int k = min(steps * Format::kStageK, k_left_);
     if (own_chunk() > 0 || k <= 0) return;
 #pragma unroll
-    for (const uint8_t* source : sources_) prefetch_to_l2(source, k / kChunkK * 16);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (is_present(pass)) prefetch_to_l2(source(pass), k / kChunkK * 16);
+    }
   }
 
   // This lane's four pairs of one half, for each of `kSlices` slices from `first` on. Packed
@@ -122,35 +127,39 @@ class WeightFeed {
     return (line * kChunks + (chunk ^ swizzle)) * 16;
   }
 
-  // Columns past the end repeat the last ones.
+  // Columns past the end are zeros, or in an MN-major tile repeat the last ones.
   __device__ void start(const Tile& tile) {
-    const unsigned rows = gemm_.weights[0].b.rows, k = gemm_.a.k;
-    const unsigned line_bytes = Format::kMnMajor ? 2 * rows : k / kChunkK * 16;
-    const uint64_t matrix =
-        uint64_t{unsigned(tile.group)} * (Format::kMnMajor ? k : rows) * line_bytes;
+    const unsigned lines = Format::kMnMajor ? gemm_.a.k : gemm_.weights[0].b.rows;
+    const uint64_t matrix = uint64_t{unsigned(tile.group)} * lines;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const unsigned line = own_line() + pass * kLinesOfPass;
-      const int half = Format::kMnMajor ? own_chunk() / kWarps : pass * kLinesOfPass / kHalfRows;
+    for (int i = 0; i < kSources; ++i) {
+      const int half = Format::kMnMajor ? own_chunk() / kWarps : i;
       const StreamedWeights& weights = gemm_.weights[half];
-      const int col = tile.first_col(gemm_, half) +
-                      (Format::kMnMajor ? own_chunk() % kWarps * 8 : line % kHalfRows);
+      const int col =
+          tile.first_col(gemm_, half) + (Format::kMnMajor ? own_chunk() % kWarps * 8 : own_line());
       const unsigned row = weights.first_row + min(col, gemm_.cols - 1);
-      sources_[pass] = static_cast<const uint8_t*>(weights.b.data) + matrix +
-                       uint64_t{Format::kMnMajor ? line : row} * line_bytes +
-                       16 * (Format::kMnMajor ? row / 8 : own_chunk());
+      sources_[i] = static_cast<const uint8_t*>(weights.b.data) +
+                    (matrix + (Format::kMnMajor ? own_line() : row)) * line_bytes() +
+                    16 * (Format::kMnMajor ? row / 8 : own_chunk());
     }
-    k_left_ = k;
+    cols_left_ = gemm_.cols - tile.col - own_line();
+    k_left_ = gemm_.a.k;
   }
 
-  __device__ uint64_t step_bytes() const {
-    return Format::kMnMajor ? uint64_t{2 * Format::kStageK} * unsigned(gemm_.weights[0].b.rows)
-                            : kRowBytes;
+  __device__ unsigned line_bytes() const {
+    return Format::kMnMajor ? 2u * gemm_.weights[0].b.rows : unsigned(gemm_.a.k) / kChunkK * 16;
+  }
+
+  __device__ const uint8_t* source(int pass) const {
+    return sources_[pass / kPassesOfSource] +
+           uint64_t{unsigned(pass % kPassesOfSource * kLinesOfPass)} * line_bytes();
   }
 
   __device__ bool is_present(int pass) const {
-    const int k = Format::kMnMajor ? own_line() + pass * kLinesOfPass : own_chunk() * kChunkK;
-    return k < k_left_;
+    const int skipped = pass * kLinesOfPass;
+    if (Format::kMnMajor) return own_line() + skipped < k_left_;
+    const int col = gemm_.activation.gated ? skipped % kHalfRows : skipped;
+    return own_chunk() * kChunkK < k_left_ && col < cols_left_;
   }
 
   __device__ static uint4 unpack(uint32_t word) {
@@ -167,8 +176,8 @@ class WeightFeed {
 
   const StreamedGemm& gemm_;
   Tile next_;
-  int end_, k_left_ = 0;
-  const uint8_t* sources_[kPasses];
+  int end_, cols_left_, k_left_ = 0;
+  const uint8_t* sources_[kSources];
 };
 
 }  // namespace sgmm::stream
