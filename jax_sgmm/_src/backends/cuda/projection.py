@@ -79,9 +79,6 @@ def dgrad_through_hidden(
     a, gemm, weights = dgrad.a, dgrad_spec.gemm, _as_contracted(dgrad.weights, dgrad=True)
     if not weights or a.data.shape[1] % PIECE or runs.count(dgrad.bounds) > 1:
         return None
-    # Without routes, wgrad's operands exist by now, and the epilogue would raise the peak memory.
-    if inputs.routes is None:
-        return None
     (b,) = weights
     # Plain operands under a recipe are still to be quantized, by the GEMM.
     is_plain = a.is_plain and b.is_plain and not (dgrad_spec.formats and dgrad_spec.formats.dgrad)
