@@ -185,7 +185,7 @@ def test_tokens_are_quantized_along_their_rows_only_for_a_gradient(rng):
 
 @pytest.mark.parametrize("gpu_backend", ["hopper"], indirect=True)
 def test_the_peak_memory_of_a_step_of_qwen3(gpu_backend):
-    """If both copies of `dy` were made at once, it would need 751 MiB beside its arguments and results."""
+    """With both copies of `dy` made at once, its temporaries would be 751 MiB."""
     x, w_in, w_out = (
         jax.ShapeDtypeStruct(shape, BF16)
         for shape in ((65536, 2048), (128, 2048, 1536), (128, 768, 2048))
