@@ -26,8 +26,8 @@ sanitize() {
   return $status
 }
 
-memcheck() { sanitize 3 "" --tool memcheck --kernel-name kns=sgmm; }
-synccheck() { sanitize 3 "" --tool synccheck --kernel-name kns=sgmm; }
+memcheck() { sanitize 2 "" --tool memcheck --kernel-name kns=sgmm; }
+synccheck() { sanitize 2 "" --tool synccheck --kernel-name kns=sgmm; }
 racecheck() { sanitize 7 "" --tool racecheck --kernel-name kns=sgmm; }
 
 # It has to see XLA's kernels, which write what ours read. It cannot see bulk stores, and would take

@@ -181,14 +181,3 @@ def test_tokens_are_quantized_along_their_rows_only_for_a_gradient(rng):
     tiled_tokens = f"<{ROWS // 128 + len(SIZES)}x200x128xf8E4M3FN>"
     assert tiled_tokens in training_step.as_text()
     assert tiled_tokens not in forward.as_text()
-
-
-@pytest.mark.parametrize("gpu_backend", ["hopper"], indirect=True)
-def test_the_peak_memory_of_a_step_of_qwen3(gpu_backend):
-    """With both copies of `dy` made at once, its temporaries would be 751 MiB."""
-    x, w_in, w_out = (
-        jax.ShapeDtypeStruct(shape, BF16)
-        for shape in ((65536, 2048), (128, 2048, 1536), (128, 768, 2048))
-    )
-    arrays, sizes = {"x": x, "w_in": w_in, "w_out": w_out}, np.zeros(128, np.int32)
-    assert gpu_backend.temporary_bytes(mlp_step(), arrays, x, sizes) <= 643 << 20

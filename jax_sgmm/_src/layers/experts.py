@@ -245,8 +245,7 @@ def _sorted_gradient(
         return _sorted(dy, groups, spec, gates)
 
     if gates is None:
-        # A pass of its own lets wgrad's copy be made after dact, when memory is past its peak.
-        return only("columnwise", "dbias")._replace(rowwise=only("rowwise").rowwise)
+        return only(*needs)
     if not _gates_hidden(demand):
         return only("columnwise", "dbias", gates=gates)._replace(rowwise=only("rowwise").rowwise)
     dbias = only("dbias", gates=gates).dbias
