@@ -21,14 +21,12 @@ bool mma_upcasts(const Operand& a, const Operand& b) {
 void launch_mma_upcast(const Gemm& gemm, cudaStream_t stream) {
   using namespace sm80;
   with_stored_format(gemm.b, [&]<DType kElement, DType kScale, int kBlockK>() {
+    constexpr DType kFed = is_fp8(kElement) ? kE4M3 : kElement;
     if constexpr (is_fp8(kElement)) {
-      is_fp8(gemm.a.dtype)
-          ? launch_mma<UpcastMainloop<UpcastRows<kScale, kBlockK>, kE4M3, kScale, kBlockK>>(gemm,
-                                                                                            stream)
-          : launch_mma<UpcastMainloop<PlainRows, kE4M3, kScale, kBlockK>>(gemm, stream);
-    } else {
-      launch_mma<UpcastMainloop<PlainRows, kElement, kScale, kBlockK>>(gemm, stream);
+      using Mainloop = UpcastMainloop<UpcastRows<kScale, kBlockK>, kFed, kScale, kBlockK>;
+      if (is_fp8(gemm.a.dtype)) return launch_mma<Mainloop>(gemm, stream);
     }
+    launch_mma<UpcastMainloop<PlainRows, kFed, kScale, kBlockK>>(gemm, stream);
   });
 }
 

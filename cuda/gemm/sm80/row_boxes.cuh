@@ -9,8 +9,8 @@ namespace sgmm::sm80 {
 struct RowBox {
   uint4 chunks[kTileRows][kStepK / 8];
 
-  __device__ uint4& at(unsigned row, unsigned chunk, int skipped) {
-    return chunks[row + skipped][chunk ^ row % 2 * 5];
+  __device__ uint4* at(unsigned row, unsigned chunk, int skipped) {
+    return &chunks[row + skipped][chunk ^ row % 2 * 5];
   }
 };
 
@@ -31,11 +31,7 @@ class PlainRows {
   __device__ void fetch_ahead(Shared&, int) {}
 
   __device__ void begin_box(Shared& shared, int phase) {
-    pieces_.for_each(phase, [&](int piece, const uint8_t* source, bool present) {
-      const int row = Pieces::row(0);
-      cp_async_16(&shared.boxes[phase].at(row, Pieces::across(), Pieces::row(piece) - row), source,
-                  present);
-    });
+    pieces_.fetch(shared.boxes[phase], phase);
     cp_async_commit();
   }
 
@@ -68,7 +64,7 @@ class UpcastRows {
 #pragma unroll
     for (int i = 0; i < 2 * Pieces::kCount; ++i) {
       const int piece = i / 2, slice = i % 2, row = Pieces::row(0);
-      shared.boxes[phase].at(row, Feed::chunk(slice), Pieces::row(piece) - row) =
+      *shared.boxes[phase].at(row, Feed::chunk(slice), Pieces::row(piece) - row) =
           feed_.upcast(piece, slice);
     }
     if constexpr (kHasUnits) {

@@ -88,7 +88,7 @@ class UpcastMainloop {
       uint4 a[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        a[i] = a_.boxes[phase].at(lane_index() / 4, B::chunk(slice), 8 * (first + i));
+        a[i] = *a_.boxes[phase].at(lane_index() / 4, B::chunk(slice), 8 * (first + i));
       }
 #pragma unroll
       for (int i = 0; i < 4 * kAtOnce; ++i) {
