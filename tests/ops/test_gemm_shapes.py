@@ -138,6 +138,24 @@ def test_fp8_scales_of_any_size(backend, rng, rows, element):
     assert_groups_close(actual[None], a_value @ b_value.mT)
 
 
+@pytest.mark.parametrize("recipe", ["blockwise", "mxfp4"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("cpu", marks=pytest.mark.cpu), "ampere"], indirect=True
+)
+def test_a_streamed_row_does_not_depend_on_the_size_of_its_group(backend, rng, recipe):
+    """Rounding to 16 bits would hide another order of sums."""
+    x = inputs.normal(rng, (32, 1024), BF16)
+    w, _ = inputs.stored_weights(rng, 1, 1024, 256, recipe)
+    first_row = backend.compile(
+        lambda x, w, sizes: scaled_grouped_mm(x, w, sizes, out_dtype=F32)[0], x, w, device_sizes(1)
+    )
+    with backend.launching("mma_decode"):
+        alone = first_row(x, w, device_sizes(1))
+    assert alone.any()
+    for size in (9, 17, 32):
+        np.testing.assert_array_equal(first_row(x, w, device_sizes(size)), alone)
+
+
 @pytest.mark.parametrize("variant", ["blockwise", "blockwise_1x128", "mxfp8"])
 def test_scales_across_chunks_of_k(gpu_backend, rng, variant):
     sizes = device_sizes(270, 140)

@@ -47,9 +47,10 @@ struct Step {
     uint4 pairs[2][kSlices];
     WeightFeed<Format>::read(pairs[0], weights, 0, block * kSlices);
     WeightFeed<Format>::read(pairs[1], weights, 1, block * kSlices);
-    // Two chains of sums wait half as long for each other's results.
+    // Two chains of sums wait half as long for each other's results. Runs of every length must add
+    // in the same order, or a token's bits would depend on its neighbours.
     float sums[kEights][4] = {}, odd_sums[kEights][4] = {};
-    constexpr bool kTwoChains = Format::kScaleK == kBlockK && kEights <= 2;
+    constexpr bool kTwoChains = Format::kScaleK == kBlockK;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       float of_slice[2];
