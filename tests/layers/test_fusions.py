@@ -10,7 +10,7 @@ from harness import assert_same_bits
 from oracle import BF16, F16, F32, F64, RECIPES
 from training import REQUANTIZED_BOUND, expected_layer, join_halves, layer_step, split_halves
 
-from jax_sgmm import moe_layer
+from jax_sgmm import moe_layer, moe_mlp
 
 TOKENS, CHOICES, EXPERTS, HIDDEN = 200, 3, 3, 256
 DACT_KERNELS = {"blockwise": "hopper_fp8_dact", None: "hopper_16bit_dact"}
@@ -94,6 +94,21 @@ def test_the_result_does_not_depend_on_what_is_saved(platform, rng, recipe):
         return trained["y"], moe_layer(expert_ids=ids, recipe=recipe, **arrays)
 
     assert_same_bits(*platform.run(both, arrays, dy, ids))
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+@pytest.mark.cpu_every(2)
+def test_the_result_for_sorted_rows_does_not_depend_on_what_is_saved(platform, rng, recipe):
+    arrays, _, _ = make_inputs(rng)
+    del arrays["gates"]
+
+    def both(arrays, sizes):
+        def call(arrays):
+            return moe_mlp(group_sizes=sizes, recipe=recipe, **arrays)
+
+        return jax.vjp(call, arrays)[0], call(arrays)
+
+    assert_same_bits(*platform.run(both, arrays, inputs.device_sizes(150, 0, 43)))
 
 
 @pytest.mark.parametrize("name", ["x", "gates", "w_in", "b_in", "w_out", "b_out"])

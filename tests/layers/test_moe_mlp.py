@@ -173,6 +173,17 @@ def test_residuals_that_are_only_multiplied_are_fp8():
     assert sum(leaf.size for leaf in large if leaf.dtype == E4M3) < 1.1 * one_copy_of_each
 
 
+def test_the_gradient_of_w_out_needs_only_the_hidden_rows():
+    shapes = (4096, 512), (2, 512, 768), (2, 384, 512)
+
+    def residuals(x, w_in, w_out):
+        return jax.tree.leaves(jax.vjp(lambda w: moe_mlp(x, w_in, w, [2000, 2000]), w_out)[1])
+
+    saved = jax.eval_shape(residuals, *(jax.ShapeDtypeStruct(shape, BF16) for shape in shapes))
+    large = [(leaf.shape[1:], leaf.dtype) for leaf in saved if leaf.size > 4096 * 32]
+    assert large == [((384, 128), E4M3)]
+
+
 @pytest.mark.cpu
 def test_tokens_are_quantized_along_their_rows_only_for_a_gradient(rng):
     arrays, dy = make_inputs(rng, hidden=200)

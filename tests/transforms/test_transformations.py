@@ -204,9 +204,9 @@ def primitive_counts(jaxpr):
 @pytest.mark.parametrize(
     ("names", "quantizers", "products"),
     [
-        ((), 11, 7),
+        ((), 10, 7),
         (("preactivation",), 10, 6),
-        (("input", "preactivation", "hidden", "weights"), 7, 6),
+        (("input", "preactivation", "hidden", "weights"), 6, 6),
     ],
 )
 def test_checkpoint_keeps_named_residuals(backend, rng, names, quantizers, products):

@@ -7,8 +7,8 @@ Either projection may be left out. Without routes, the input and the result are 
 routes, an up projection takes tokens and a down projection gives tokens. Sending and collecting
 are the exchange with other devices, if there is one.
 
-Only the input and the preactivation are saved. Buffers in between hold garbage in their dead rows,
-so only the operations may read them.
+The input and the preactivation are saved, and without gates the hidden rows too. Buffers in between
+hold garbage in their dead rows, so only the operations may read them.
 """
 
 import dataclasses
@@ -90,6 +90,7 @@ class _Saved(NamedTuple):
     tokens: jax.Array | Operand | None  # for wgrad, as they were received
     rows: Operand | None  # or else their sorted rows, columnwise
     preactivation: tuple[jax.Array, ...]
+    hidden: Operand | None  # columnwise, for wgrad; or else they are computed again
     gates: jax.Array | None
     b_out: jax.Array | None  # for the gradient of the gates
     dgrad_weights: tuple[tuple[Operand, ...], ...]  # of each projection
@@ -137,10 +138,17 @@ def _forward(
     for_dx, for_dh = (demand.wanted.x is not None, demand.of_hidden) if demand else (False, False)
     for_dw_up = bool(demand and _wants("master", demand.wanted.up))
     for_dw_down = bool(demand and _wants("master", demand.wanted.down))
-    keeps = (for_dh or for_dw_down) if down else (for_dh and layer.activation is not None)
+    # Saved hidden rows let wgrad free its copy of `dy` before dgrad runs, which lowers the peak.
+    # With gates they are computed again anyway, for the gates' gradient.
+    saves_hidden = bool(up) and for_dw_down and gates is None
+    if down:
+        keeps = for_dh or (for_dw_down and not saves_hidden)
+    else:
+        keeps = for_dh and layer.activation is not None
     up_weights = [projection.quantized_weights(layer, w, for_dx) for w in up]
     down_weights = [projection.quantized_weights(layer, w, for_dh) for w in down]
-    hidden_forms = forms(layer, bounds, rowwise=True)._replace(activation=layer.activation)
+    hidden_forms = forms(layer, bounds, rowwise=True, columnwise=saves_hidden)
+    hidden_forms = hidden_forms._replace(activation=layer.activation)
 
     def multiply(
         layer: Layer, rows: Rows, weights: Projection, pairs: Any, source: Any, **options: Any
@@ -156,7 +164,7 @@ def _forward(
                 ProjectionInputs(rows.rowwise, operands, bounds, biases, source), spec
             )
 
-    saved_tokens = saved_rows = None
+    saved_tokens = saved_rows = saved_hidden = None
     if up:
         saves_rows = for_dw_up and not _repeats_tokens(layer, groups)
         tokens = exchange.send(layer.exchange, x, groups.slots)
@@ -189,6 +197,8 @@ def _forward(
         dtype = x.dtype if gates is None else ungated_dtype(x.dtype)
         options = GemmSpec(dtype, define_dead=routes is None)
         rows = as_rows(hidden, hidden_forms, bounds)
+        if saves_hidden:
+            saved_hidden = checkpoint_name(rows.columnwise, f"{layer.name}_hidden")
         (y,), _ = multiply(layer.down, rows, down, down_weights, None, gemm=options)
         if routes is not None:
             y = exchange.collect(
@@ -201,6 +211,7 @@ def _forward(
         saved_tokens,
         saved_rows,
         preactivation if keeps else (),
+        saved_hidden,
         gates,
         down[0].bias if down and demand and demand.wanted.gates is not None else None,
         tuple(tuple(w for _, w in pairs) for pairs in (up_weights, down_weights)),
@@ -274,9 +285,10 @@ def _backward_down(
     wanted, (bounds, routes, *_), gates = demand.wanted, groups, saved.gates
     rows = _sorted_gradient(layer, demand, saved, groups, dy)
     gradients: tuple[QuantizeResult, ...] = ()
-    hidden, dgates = Rows(), None
+    hidden, dgates = saved.hidden, None
     if saved.preactivation:
-        hidden_forms = forms(layer, bounds, columnwise=_wants("master", wanted.down))
+        recomputes = hidden is None and _wants("master", wanted.down)
+        hidden_forms = forms(layer, bounds, columnwise=recomputes)
         inputs = HiddenInputs(saved.preactivation, None, runs.each(bounds), routes, gates)
         spec = HiddenSpec(
             layer.activation, specs, hidden_forms, _gates_hidden(demand), wanted.gates is not None
@@ -293,13 +305,14 @@ def _backward_down(
             )
         else:
             gradients, activated, dgates = ops.hidden_gradient(inputs, spec)
-        hidden = as_rows(activated, hidden_forms, bounds)
+        if recomputes:
+            hidden = as_rows(activated, hidden_forms, bounds).columnwise
     if dgates is not None:
         if saved.b_out is not None:
             dgates += _bias_share_of_gates(saved.b_out, groups, dy).astype(dgates.dtype)
         dgates = meshes.shard_like(dgates.astype(wanted.gates.dtype), wanted.gates)
     down = projection.parameter_gradients(
-        layer, hidden.columnwise, (rows,), bounds, wanted.down, saved.models[1]
+        layer, hidden, (rows,), bounds, wanted.down, saved.models[1]
     )
     return gradients, dgates, down
 

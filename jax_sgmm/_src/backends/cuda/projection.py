@@ -65,7 +65,7 @@ def project(inputs: ProjectionInputs, spec: ProjectionSpec) -> ProjectionResult 
     products: tuple[jax.Array, ...] = (arrays["out"][0],) if "out" in arrays else ()
     if fusions.activation:
         activated = QuantizeResult(Parts(arrays["hidden"], arrays["hidden_scale"], None))
-    elif hidden and (hidden.activation or hidden.rowwise):
+    elif hidden and (hidden.activation or hidden.rowwise or hidden.columnwise):
         activated = quantize(QuantizeInputs.of(products, runs.each(inputs.bounds)), hidden)
     else:
         activated = QuantizeResult(plain=products[0] if hidden else None)
@@ -78,6 +78,10 @@ def dgrad_through_hidden(
     """See `ops.dgrad_through_hidden`."""
     a, gemm, weights = dgrad.a, dgrad_spec.gemm, _as_contracted(dgrad.weights, dgrad=True)
     if not weights or a.data.shape[1] % PIECE or runs.count(dgrad.bounds) > 1:
+        return None
+    # The epilogue holds `dy` and the preactivation's gradient at once. Only a layer with gates has
+    # saved little enough for that not to raise its peak memory.
+    if inputs.gates is None:
         return None
     (b,) = weights
     # Plain operands under a recipe are still to be quantized, by the GEMM.
@@ -155,9 +159,10 @@ def _best_plan(
     a, hidden = inputs.a, spec.hidden
     halves = "" if len(inputs.weights) == 1 else "b_along_k" if spec.dgrad else "b_along_n"
     may_gather = inputs.source is not None and a.format == BLOCKWISE_1X128
-    activations = (
-        [hidden.activation] if hidden and hidden.rowwise == a.format == BLOCKWISE_1X128 else []
-    )
+    activations = []
+    if hidden and hidden.rowwise == a.format == BLOCKWISE_1X128:
+        # The epilogue writes only the rowwise form.
+        activations = [] if hidden.columnwise or hidden.plain else [hidden.activation]
     for gathers, activation in itertools.product(
         [True, False][not may_gather :], [*activations, None]
     ):
