@@ -201,6 +201,11 @@ def primitive_counts(jaxpr):
     return sum(map(primitive_counts, jax.extend.core.subjaxprs(jaxpr)), counts)
 
 
+def step_that_keeps(names):
+    policy = jax.checkpoint_policies.save_only_these_names(*(f"moe_mlp_{name}" for name in names))
+    return value_and_gradients(jax.checkpoint(mlp, policy=policy))
+
+
 @pytest.mark.parametrize(
     ("names", "quantizers", "products"),
     [
@@ -209,15 +214,16 @@ def primitive_counts(jaxpr):
         (("input", "preactivation", "hidden", "weights"), 6, 6),
     ],
 )
-def test_checkpoint_keeps_named_residuals(backend, rng, names, quantizers, products):
-    policy = jax.checkpoint_policies.save_only_these_names(*(f"moe_mlp_{name}" for name in names))
-    step = value_and_gradients(jax.checkpoint(mlp, policy=policy))
-    args = arguments(rng)
-    counts = primitive_counts(jax.make_jaxpr(step)(*args).jaxpr)
+def test_checkpoint_keeps_named_residuals(rng, names, quantizers, products):
+    counts = primitive_counts(jax.make_jaxpr(step_that_keeps(names))(*arguments(rng)).jaxpr)
     assert (counts["jax_sgmm_quantize"], counts["jax_sgmm_product"]) == (quantizers, products)
-    if len(names) != 1:
-        expected = backend.run(value_and_gradients(mlp), *args)
-        assert_trees_close(backend.run(step, *args), expected)
+
+
+@pytest.mark.parametrize("names", [(), ("input", "preactivation", "hidden", "weights")])
+def test_checkpoint_changes_no_gradient(backend, rng, names):
+    args = arguments(rng)
+    expected = backend.run(value_and_gradients(mlp), *args)
+    assert_trees_close(backend.run(step_that_keeps(names), *args), expected)
 
 
 def test_forward_mode_and_its_transpose(backend, rng):

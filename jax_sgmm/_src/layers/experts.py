@@ -141,6 +141,7 @@ def _forward(
     # Saved hidden rows let wgrad free its copy of `dy` before dgrad runs, which lowers the peak.
     # With gates they are computed again anyway, for the gates' gradient.
     saves_hidden = bool(up) and for_dw_down and gates is None
+    activates_in_gemm = bool(up and down) and not saves_hidden
     if down:
         keeps = for_dh or (for_dw_down and not saves_hidden)
     else:
@@ -181,18 +182,20 @@ def _forward(
             up_weights,
             _source(layer, tokens, groups),
             gemm=GemmSpec(x.dtype, define_dead=is_result and routes is None),
-            hidden=hidden_forms if down else None,
-            keeps_products=keeps or not down,
+            hidden=hidden_forms if activates_in_gemm else None,
+            keeps_products=keeps or not activates_in_gemm,
         )
     else:
         preactivation = (x,)
-        hidden = ops.quantize_forms(QuantizeInputs(x, bounds=runs.each(bounds)), hidden_forms)
     if down or layer.activation:
         preactivation = checkpoint_name(
             preactivation, f"{layer.name}_{'preactivation' if up else 'hidden'}"
         )
 
     if down:
+        if not activates_in_gemm:
+            inputs = QuantizeInputs.of(preactivation, runs.each(bounds))
+            hidden = ops.quantize_forms(inputs, hidden_forms)
         # A row is rounded before its gate applies, so float16 would not do for it.
         dtype = x.dtype if gates is None else ungated_dtype(x.dtype)
         options = GemmSpec(dtype, define_dead=routes is None)

@@ -27,8 +27,10 @@ from jax_sgmm._src.core.tiles import TILE
 
 def hidden_gradient(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult | None:
     """See `ops.hidden_gradient`. It declines what the quantizer alone does as fast."""
-    (x, *_), dh, *_ = inputs
+    (x, *up), dh, *_ = inputs
     if dh is None or dh.dtype != ungated_dtype(x.dtype) or dh.shape[1] % PIECE:
+        return None
+    if inputs.gates is None and not (up or spec.hidden.columnwise or spec.hidden.plain):
         return None
 
     def launch(operands: Any, results: Any, **attributes: Any) -> dict[str, jax.Array]:

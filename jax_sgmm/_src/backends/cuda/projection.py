@@ -65,7 +65,7 @@ def project(inputs: ProjectionInputs, spec: ProjectionSpec) -> ProjectionResult 
     products: tuple[jax.Array, ...] = (arrays["out"][0],) if "out" in arrays else ()
     if fusions.activation:
         activated = QuantizeResult(Parts(arrays["hidden"], arrays["hidden_scale"], None))
-    elif hidden and (hidden.activation or hidden.rowwise or hidden.columnwise):
+    elif hidden and (hidden.activation or hidden.rowwise):
         activated = quantize(QuantizeInputs.of(products, runs.each(inputs.bounds)), hidden)
     else:
         activated = QuantizeResult(plain=products[0] if hidden else None)
@@ -159,10 +159,9 @@ def _best_plan(
     a, hidden = inputs.a, spec.hidden
     halves = "" if len(inputs.weights) == 1 else "b_along_k" if spec.dgrad else "b_along_n"
     may_gather = inputs.source is not None and a.format == BLOCKWISE_1X128
-    activations = []
-    if hidden and hidden.rowwise == a.format == BLOCKWISE_1X128:
-        # The epilogue writes only the rowwise form.
-        activations = [] if hidden.columnwise or hidden.plain else [hidden.activation]
+    activations = (
+        [hidden.activation] if hidden and hidden.rowwise == a.format == BLOCKWISE_1X128 else []
+    )
     for gathers, activation in itertools.product(
         [True, False][not may_gather :], [*activations, None]
     ):
