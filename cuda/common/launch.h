@@ -25,15 +25,16 @@ inline int capability_of(int device) {
          device_attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
-// Which GPUs a kernel is built for. sm_90a code runs on compute capability 9.0 alone.
-enum class Target { kAnyGpu, kFp8TensorCores, kHopper };
+// Which GPUs a kernel serves. FP8 `mma.sync` is an instruction only on 8.9 and 12.x; elsewhere the
+// compiler emulates it in float16. sm_90a code runs on compute capability 9.0 alone.
+enum class Target { kAnyGpu, kFp8MmaSync, kHopper };
 
 inline bool runs_on(Target target, int capability) {
   switch (target) {
     case Target::kAnyGpu:
       return capability >= 80;
-    case Target::kFp8TensorCores:
-      return capability >= 89;
+    case Target::kFp8MmaSync:
+      return capability == 89 || capability / 10 == 12;
     case Target::kHopper:
       return capability == 90;
   }
@@ -43,8 +44,12 @@ inline bool runs_on(Target target, int capability) {
 // Adds a kernel to those that `load_kernels` loads.
 bool register_kernel(const void* kernel, Target target);
 
-// Loads every kernel that the current device can run, once for each device.
+// Loads every kernel that serves the current device, once for each device. Throws if the build has
+// no code for one of them.
 void load_kernels();
+
+// Whether `load_kernels` succeeds on a device.
+bool has_code_for(int device);
 
 template <auto kKernel, Target kTarget>
 inline const bool kRegistered = register_kernel(reinterpret_cast<const void*>(kKernel), kTarget);

@@ -166,6 +166,7 @@ NB_MODULE(_kernels, module) {
   module.def("handlers", handlers);
   module.def("launch_counts", launch_counts);
   module.def("driver_version", driver_version);
+  module.def("has_code_for", has_code_for, nb::call_guard<nb::gil_scoped_release>());
   module.def("select_gemm", select_gemm, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg("fusions") = nb::none());
   module.def("sort_scratch_words", sort_scratch_words);

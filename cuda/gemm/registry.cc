@@ -8,10 +8,11 @@ namespace sgmm {
 
 // Each is defined in the file of its kernel.
 using Launcher = void(const Gemm&, cudaStream_t);
-Launcher launch_hopper_fp8_decode, launch_hopper_fp8_projection, launch_hopper_fp8_dact,
-    launch_hopper_fp8, launch_hopper_16bit, launch_hopper_16bit_dact, launch_hopper_fp4_decode,
-    launch_hopper_upcast, launch_mma_decode, launch_mma_fp8, launch_mma_upcast, launch_mma_16bit,
-    launch_portable;
+Launcher launch_mma_decode, launch_mma_fp8, launch_mma_upcast, launch_mma_16bit, launch_portable;
+// A build for other GPUs leaves these null. It can still plan a call for Hopper, but not load it.
+[[gnu::weak]] Launcher launch_hopper_fp8_decode, launch_hopper_fp8_projection,
+    launch_hopper_fp8_dact, launch_hopper_fp8, launch_hopper_16bit, launch_hopper_16bit_dact,
+    launch_hopper_fp4_decode, launch_hopper_upcast;
 bool mma_upcasts(const Operand& a, const Operand& b);
 
 namespace {
@@ -146,7 +147,7 @@ constexpr Kernel kKernels[] = {
     {"hopper_16bit", kHopper, accepts_16bit, one_word, launch_hopper_16bit},
     {"hopper_16bit_dact", kHopper, accepts_16bit_dact, one_word, launch_hopper_16bit_dact},
     {"mma_decode", kAnyGpu, accepts_mma_decode, converted_token_words, launch_mma_decode},
-    {"mma_fp8", kFp8TensorCores, accepts_mma_fp8, one_word, launch_mma_fp8},
+    {"mma_fp8", kFp8MmaSync, accepts_mma_fp8, one_word, launch_mma_fp8},
     {"mma_upcast", kAnyGpu, accepts_mma_upcast, one_word, launch_mma_upcast},
     {"mma_16bit", kAnyGpu, accepts_mma_16bit, one_word, launch_mma_16bit},
     {"portable", kAnyGpu, accepts_portable, one_word, launch_portable},

@@ -25,6 +25,7 @@ def test_lowering_needs_no_gpu(monkeypatch, capability):
     """Only Hopper upcasts MX tokens first, and a plan for it serves a GPU that is not known."""
     monkeypatch.setattr(ffi, "_local_gpus", lambda: [Gpu(capability)] if capability else [])
     monkeypatch.setattr(ffi.kernels, "driver_version", lambda: 13000)
+    monkeypatch.setattr(ffi.kernels, "has_code_for", lambda device: True)
     jax.clear_caches()
     x, w = np.ones((300, 128), F32), np.ones((2, 128, 8), F32)
     product = jax.jit(lambda x, w: jax_sgmm.ragged_dot(x, w, [2, 5], recipe="mxfp8"))
@@ -34,7 +35,7 @@ def test_lowering_needs_no_gpu(monkeypatch, capability):
 
 
 class Gpu:
-    device_kind = "Some GPU"
+    device_kind, local_hardware_id = "Some GPU", 3
 
     def __init__(self, compute_capability):
         self.compute_capability = compute_capability
@@ -47,6 +48,7 @@ class Gpu:
         ("8.0", 13000, F32, None),
         ("12.0", 14010, BF16, None),
         ("7.5", 13000, F32, "compute capability 7.5"),
+        ("8.7", 13000, F32, "no code that loads on Some GPU.*CUDAARCHS=87"),
         ("9.0", 12080, F32, "driver is too old"),
         ("9.0", 13000, np.dtype(np.float64), "float64"),
     ],
@@ -54,6 +56,7 @@ class Gpu:
 def test_a_fallback_gives_its_reason(monkeypatch, capability, driver, dtype, reason):
     monkeypatch.setattr(ffi, "_local_gpus", lambda: [Gpu(capability)])
     monkeypatch.setattr(ffi.kernels, "driver_version", lambda: driver)
+    monkeypatch.setattr(ffi.kernels, "has_code_for", lambda device: capability != "8.7")
     warns = pytest.warns(jax_sgmm.FallbackWarning, match=reason)
     with warns if reason else contextlib.nullcontext():
         assert backends.select("cuda", [dtype]) is (backends.xla if reason else cuda)

@@ -116,7 +116,7 @@ def test_ordinary_inputs_never_warn(capability, rows):
     ],
 )
 def test_the_kernel_on_each_gpu(a, b, rows, kernels):
-    generations = (80, 86, 87), (89, 91, 100, 103, 120, 130), (90,)
+    generations = (80, 86, 87, 100, 103, 110, 130), (89, 120, 121), (90,)
     for capabilities, kernel in zip(generations, kernels, strict=True):
         assert {plan(a, b, rows, one)[0].kernel for one in capabilities} == {kernel}
 

@@ -112,7 +112,7 @@ class Fp8Mainloop {
 void launch_mma_fp8(const Gemm& gemm, cudaStream_t stream) {
   with_fp8_format(gemm.a.dtype, [&](auto a) {
     with_fp8_format(gemm.b.dtype, [&](auto b) {
-      launch_mma<Fp8Mainloop<decltype(a)::value, b.value>, Target::kFp8TensorCores>(gemm, stream);
+      launch_mma<Fp8Mainloop<decltype(a)::value, b.value>, Target::kFp8MmaSync>(gemm, stream);
     });
   });
 }

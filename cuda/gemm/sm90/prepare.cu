@@ -74,18 +74,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-constexpr int kCounterWords = 4;  // keeps what follows aligned
-
-int pitch_of(const BlockScales& scales) { return ceil_div(scales.rows, 4) * 4; }
-
-// The size of an operand's transposed scales. Those of tiles are usually in order already.
-int64_t transposed_words(const Operand& operand) {
-  const BlockScales& scales = operand.scales;
-  const bool in_order = scales.cols == 1 && pitch_of(scales) == scales.rows;
-  if (!scales.present() || (in_order && !operand.gather.present())) return 0;
-  return int64_t{operand.batch} * scales.cols * pitch_of(scales);
-}
-
 Transposition plan(const Operand& operand, float* target) {
   const BlockScales& scales = operand.scales;
   if (transposed_words(operand) == 0) return {scales, {}, nullptr, pitch_of(scales), 0};
@@ -99,10 +87,6 @@ StepScales result_of(const Transposition& job) {
 }
 
 }  // namespace
-
-int64_t step_scale_words(const Gemm& gemm) {
-  return kCounterWords + transposed_words(gemm.a) + transposed_words(gemm.b);
-}
 
 BothStepScales prepare_gemm(const Gemm& gemm, bool with_scales, cudaStream_t stream) {
   Transposition a{}, b{};

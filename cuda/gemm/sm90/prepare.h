@@ -19,8 +19,22 @@ struct BothStepScales {
   StepScales a, b;
 };
 
+constexpr int kCounterWords = 4;  // keeps what follows aligned
+
+inline int pitch_of(const BlockScales& scales) { return ceil_div(scales.rows, 4) * 4; }
+
+// The size of an operand's transposed scales. Those of tiles are usually in order already.
+inline int64_t transposed_words(const Operand& operand) {
+  const BlockScales& scales = operand.scales;
+  const bool in_order = scales.cols == 1 && pitch_of(scales) == scales.rows;
+  if (!scales.present() || (in_order && !operand.gather.present())) return 0;
+  return int64_t{operand.batch} * scales.cols * pitch_of(scales);
+}
+
 // The scratch of a GEMM whose block scales, if it has any, are made MN-major.
-int64_t step_scale_words(const Gemm& gemm);
+inline int64_t step_scale_words(const Gemm& gemm) {
+  return kCounterWords + transposed_words(gemm.a) + transposed_words(gemm.b);
+}
 
 BothStepScales prepare_gemm(const Gemm& gemm, bool with_scales, cudaStream_t stream);
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import importlib
 import re
 from collections.abc import Iterable, Mapping
@@ -98,7 +99,19 @@ def obstacle(dtypes: Iterable[np.dtype] = ()) -> str | None:
             return f"{gpu.device_kind} has compute capability {gpu.compute_capability}, below 8.0"
         if kernels.driver_version() // 1000 < kernels.runtime_version // 1000:
             return f"the NVIDIA driver is too old for CUDA {kernels.runtime_version // 1000}"
+        if not _has_code_for(gpu):
+            return (
+                f"this build has no code that loads on {gpu.device_kind}, of compute capability "
+                f"{gpu.compute_capability}. Install jax_sgmm again on this machine, or elsewhere "
+                f"with CUDAARCHS={capability_of(gpu)} in the environment"
+            )
     return None
+
+
+@functools.cache
+def _has_code_for(gpu: Any) -> bool:
+    assert kernels is not None
+    return bool(kernels.has_code_for(gpu.local_hardware_id))
 
 
 def launch_counts() -> collections.Counter[str]:
