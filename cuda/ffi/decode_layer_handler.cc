@@ -16,7 +16,7 @@ StreamedWeights read_weights(const Call& call, const std::string& name, const Op
   Operand& b = weights.b;
   require(b.layout != Layout::kTiled && b.k == a.k && can_stream(a, b),
           "a weight does not suit the rows that it multiplies");
-  b.group_scale = read_group_vector(call.find(name + "_factor"), b.batch, b.rows);
+  b.group_scale = read_group_vector(call.find(name + "_group_scale"), b.batch, b.rows);
   if (const Buffer* bias = call.find(name + "_bias")) {
     weights.bias = {bias->expect({kF32, kBF16, kF16}, {b.batch, b.rows}).data, bias->dtype, b.rows,
                     1};
@@ -90,7 +90,7 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
   down.activation = {};
   down.rows_per_token = 1;
   down.cols = down.weights[0].b.rows;
-  down.define_dead = !up.ids;
+  down.zero_padding = !up.ids;
   down.chained = true;
   write_to(down, up.ids ? call.get("rows") : out);
 

@@ -11,7 +11,7 @@ using enum DType;
 
 Bounds check_m_grouped(const Call& call, const Operand& a, const Operand& b) {
   const Bounds bounds = call.bounds(a.rows);
-  require(a.layout == Layout::kKMajor && a.batch == 1, "'a' must be one K_LAST matrix");
+  require(a.layout == Layout::kKMajor && a.batch == 1, "'a' must be one K_MAJOR matrix");
   require(b.layout != Layout::kTiled && b.batch == bounds.groups,
           "'b' must have one matrix for each group");
   require(a.k == b.k, "the contracted axes of 'a' and 'b' must be equally long");
@@ -30,7 +30,7 @@ Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
                 ? operand->batch == bounds.tiles() && operand->k == kTile
                 : operand->layout == Layout::kMnMajor && operand->batch == 1 &&
                       operand->k == bounds.rows,
-            "'a' and 'b' must be TILED or K_FIRST, over the same ragged axis");
+            "'a' and 'b' must be TILED or MN_MAJOR, over the same ragged axis");
   }
   require(int64_t{groups} * a.rows <= kLongestAxis, "the result has too many rows");
   return bounds;
@@ -42,7 +42,7 @@ Hidden read_hidden(const Call& call, const Gemm& gemm) {
   Hidden hidden{read_activation(call)};
   const int halves = hidden.activation.gated ? 2 : 1, cols = gemm.b.rows / halves;
   require(hidden.present() && gemm.grouping == Grouping::kM && gemm.b.rows % (128 * halves) == 0 &&
-              !gemm.define_dead && !gemm.accumulate,
+              !gemm.zero_padding && !gemm.accumulate,
           "'hidden' needs an activation of whole blocks, and leaves dead rows undefined");
   hidden.data = data->expect({kE4M3}, {gemm.a.rows, cols}).as<uint8_t>();
   hidden.scales = call.get("hidden_scale").expect({kF32}, {gemm.a.rows, cols / 128}).as<uint32_t>();
@@ -57,7 +57,7 @@ std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
               job.activation.family != Activation::Family::kNone,
           "'x' must be a preactivation whose hidden rows have the shape of the result");
   require(!gemm.bias.values && !gemm.a.group_scale.values && !gemm.b.group_scale.values &&
-              !gemm.accumulate && !gemm.define_dead && !job.dbias && !job.define_tiles,
+              !gemm.accumulate && !gemm.zero_padding && !job.dbias && !job.zero_unused_tiles,
           "with 'x', nothing else applies to the result, and dead rows stay undefined");
   require(!job.sinks[0].rowwise.data == !job.sinks[1].rowwise.data || !job.activation.gated,
           "with 'x', both halves of the gradient must be rowwise, or neither");
@@ -89,12 +89,6 @@ void read_out(const Call& call, Gemm& gemm) {
         call.get("out_second").expect({out.dtype}, {out.shape[0], out.shape[1]}).data;
 }
 
-// Programs exported by version 0.1.0 can name only the portable kernel, by a flag.
-std::string_view named_kernel(const Call& call) {
-  if (call.has_attribute("kernel")) return call.attribute<std::string_view>("kernel");
-  return call.attribute<bool>("portable") ? "portable" : "";
-}
-
 // A call may ask for the kernels of an earlier GPU, which this one can run too.
 int assumed_capability(const Call& call) {
   const int actual = capability_of(current_device());
@@ -117,7 +111,7 @@ Halves halves_named(std::string_view name) {
 std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   const Halves halves =
       halves_named(call.has_attribute("halves") ? call.attribute<std::string_view>("halves") : "");
-  Gemm gemm{call.choice<Grouping>("ragged", {"rows", "contraction"}), read_operand(call, "a"),
+  Gemm gemm{call.choice<Grouping>("grouping", {"m", "k"}), read_operand(call, "a"),
             read_operand(call, "b", halves)};
   gemm.halves = halves;
   if (halves == Halves::kOfBAlongN || halves == Halves::kOfBAlongK) {
@@ -133,15 +127,15 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   }
   gemm.bounds =
       gemm.grouping == Grouping::kM ? check_m_grouped(call, a, b) : check_k_grouped(call, a, b);
-  a.group_scale = read_group_vector(call.find("a_factor"), gemm.bounds.groups, a.rows);
-  b.group_scale = read_group_vector(call.find("b_factor"), gemm.bounds.groups, b.rows);
+  a.group_scale = read_group_vector(call.find("a_group_scale"), gemm.bounds.groups, a.rows);
+  b.group_scale = read_group_vector(call.find("b_group_scale"), gemm.bounds.groups, b.rows);
   gemm.bias = read_group_vector(call.find("bias"), gemm.bounds.groups, b.rows);
   const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
   gemm.scratch = scratch.as<int>();
   gemm.fast_accum = call.attribute<bool>("fast_accum");
   gemm.full_precision = call.attribute<bool>("full_precision");
   gemm.plane_pairs = plane_pairs_of(a, b, gemm.full_precision);
-  gemm.define_dead = call.attribute<bool>("define_dead");
+  gemm.zero_padding = call.attribute<bool>("zero_padding");
   const Buffer* add_to = call.find("add_to");
   gemm.accumulate = add_to;
   const std::optional<HiddenGradient> dact = read_dact(call, gemm);
@@ -150,7 +144,7 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   read_out(call, gemm);
   if (add_to) {
     add_to->expect({gemm.out_dtype}, {gemm.out_rows(), gemm.out_pitch});
-    require(!gemm.define_dead && halves != Halves::kOfOut,
+    require(!gemm.zero_padding && halves != Halves::kOfOut,
             "'add_to' is one array, whose dead rows stay as they are");
     // XLA aliases the two, unless one is a slice that had to be aligned.
     if (add_to->data != gemm.out) {
@@ -159,8 +153,8 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
                  "copying 'add_to'");
     }
   }
-  const Kernel* kernel =
-      select_kernel(gemm, assumed_capability(call), named_kernel(call), scratch.shape[0]);
+  const Kernel* kernel = select_kernel(
+      gemm, assumed_capability(call), call.attribute<std::string_view>("kernel"), scratch.shape[0]);
   require(kernel,
           "no kernel, or not the one that was named, can serve this GEMM with this 'scratch' on "
           "this GPU");

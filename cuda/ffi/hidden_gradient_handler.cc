@@ -66,7 +66,7 @@ HiddenGradient read_hidden_gradient(const Call& call) {
         call.get("gate_sums").expect({kF32}, {rows, ceil_div(job.cols, kTile)}).as<float>();
   }
   job.gate_hidden = call.attribute<bool>("gate_hidden");
-  job.define_tiles = call.attribute<bool>("define_tiles");
+  job.zero_unused_tiles = call.attribute<bool>("zero_unused_tiles");
   job.sinks[kOfGateHalf] = read_sink(call, job, "dx", x.shape[1]);
   if (up) job.sinks[kOfUpHalf] = read_sink(call, job, "dup", job.cols);
   if (joined) job.sinks[kOfUpHalf] = second_half_of(job.sinks[kOfGateHalf], job);

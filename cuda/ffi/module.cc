@@ -76,7 +76,8 @@ XLA_FFI_Error* entry_point(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-// Exported programs freeze these names: a change to a call's meaning needs a new version.
+// A release that changes what a call means gives these names a new suffix, so that a program
+// exported by an earlier release fails by name.
 nb::dict handlers() {
   const auto stages = [](XLA_FFI_Handler* execute) {
     nb::dict bundle;
@@ -85,13 +86,13 @@ nb::dict handlers() {
     return bundle;
   };
   nb::dict named;
-  named["jax_sgmm_quantize_v1"] = stages(entry_point<run_quantize>);
-  named["jax_sgmm_quantize_packed_v1"] = stages(entry_point<run_quantize_packed>);
-  named["jax_sgmm_product_v1"] = stages(entry_point<run_gemm>);
-  named["jax_sgmm_hidden_gradient_v1"] = stages(entry_point<run_hidden_gradient>);
-  named["jax_sgmm_sort_v1"] = stages(entry_point<run_sort>);
-  named["jax_sgmm_combine_v1"] = stages(entry_point<run_combine>);
-  named["jax_sgmm_decode_layer_v1"] = stages(entry_point<run_decode_layer>);
+  named["jax_sgmm_quantize_v2"] = stages(entry_point<run_quantize>);
+  named["jax_sgmm_quantize_packed_v2"] = stages(entry_point<run_quantize_packed>);
+  named["jax_sgmm_gemm_v2"] = stages(entry_point<run_gemm>);
+  named["jax_sgmm_hidden_gradient_v2"] = stages(entry_point<run_hidden_gradient>);
+  named["jax_sgmm_sort_v2"] = stages(entry_point<run_sort>);
+  named["jax_sgmm_combine_v2"] = stages(entry_point<run_combine>);
+  named["jax_sgmm_decode_layer_v2"] = stages(entry_point<run_decode_layer>);
   return named;
 }
 

@@ -13,7 +13,7 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
   const Buffer* buffer = call.find(side + "_scale");
   if (!buffer) return {};
   const int block_rows = call.attribute<int32_t>(side + "_block_rows");
-  const int block_k = call.attribute<int32_t>(side + "_block_depth");
+  const int block_k = call.attribute<int32_t>(side + "_block_k");
   require(bits_of(operand.dtype) <= 8, "only FP8 and FP4 operands have block scales");
   for (const int extent : {block_rows, block_k / 16}) {
     require(extent > 0 && extent <= (1 << 16) && std::has_single_bit(unsigned(extent)) &&
@@ -30,8 +30,8 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
 }  // namespace
 
 Layout layout_named(std::string_view name) {
-  if (name == "K_LAST") return Layout::kKMajor;
-  if (name == "K_FIRST") return Layout::kMnMajor;
+  if (name == "K_MAJOR") return Layout::kKMajor;
+  if (name == "MN_MAJOR") return Layout::kMnMajor;
   if (name == "TILED") return Layout::kTiled;
   Call::refuse("layout", name, "is not known");
 }

@@ -67,7 +67,7 @@ Output read_output(const Call& call, const std::string& axis, int groups, int ba
     output.scales = scales->data;
     output.scale_dtype = scales->dtype;
   }
-  if (const Buffer* scales = call.find(axis + "_line_scale")) {
+  if (const Buffer* scales = call.find(axis + "_row_scale")) {
     output.group_scale = scales->expect({kF32}, {scaled_groups, out_rows, 1}).as<float>();
     output.group_scale_per_row = true;
     output.group_scale_count = int64_t{scaled_groups} * out_rows;
@@ -109,8 +109,8 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   }
   job.bounds = ragged ? call.bounds(rows) : Bounds{nullptr, batch, rows};
   const int groups = job.bounds.groups;
-  job.outputs[0] = read_output(call, "last", groups, batch, batch, rows, job.cols);
-  job.outputs[1] = read_output(call, "first", groups, ragged ? job.tiles() : batch, groups,
+  job.outputs[0] = read_output(call, "rowwise", groups, batch, batch, rows, job.cols);
+  job.outputs[1] = read_output(call, "columnwise", groups, ragged ? job.tiles() : batch, groups,
                                job.cols, ragged ? kTile : rows);
   require(!ragged || !job.outputs[0].square, "a square block would span groups");
   if (const Buffer* plain = call.find("plain")) {
@@ -120,7 +120,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
     job.dbias = dbias->expect({kF32}, {groups, job.cols}).as<float>();
     job.tile_sums = call.get("tile_sums").expect({kF32}, {job.tiles(), job.cols}).as<float>();
   }
-  job.define_dead = call.attribute<bool>("define_dead");
+  job.zero_padding = call.attribute<bool>("zero_padding");
   call.require_all_read();
   launch_quantize(job, stream);
   return gather ? "quantize_gathered" : "quantize";
@@ -142,7 +142,7 @@ std::string_view run_quantize_packed(const Call& call, cudaStream_t stream) {
     job.source.dy = dy->expect({x.dtype}, {job.tiles, kElements}).data;
   }
   for (const int axis : {0, 1}) {
-    const std::string name = axis == 0 ? "last" : "first";
+    const std::string name = axis == 0 ? "rowwise" : "columnwise";
     if (!call.find(name)) continue;
     job.data[axis] = call.get(name).expect({job.element}, {job.tiles, kElements}).as<uint8_t>();
     job.scales[axis] =

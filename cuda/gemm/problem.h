@@ -101,7 +101,7 @@ struct Gemm {
   void* out;  // may be null if there is a `hidden`, and is if there is a `dact`
   DType out_dtype;
   int out_pitch;
-  bool fast_accum, full_precision, define_dead;
+  bool fast_accum, full_precision, zero_padding;
   int* scratch;     // a counter of tiles; from word 4 on, room to rearrange scales
   bool accumulate;  // adds to what `out` holds
   Halves halves;

@@ -184,7 +184,7 @@ bool keeps_format(const Quantization& job) {
   const auto same = [&](const Output& output) {
     return !output.data || (is_local_e4m3(output) && output.block == job.source.block);
   };
-  return job.source.scatter && !job.source.weights && !job.define_dead && !job.plain &&
+  return job.source.scatter && !job.source.weights && !job.zero_padding && !job.plain &&
          !job.dbias && same(job.outputs[kRowwise]) && same(job.outputs[kColumnwise]);
 }
 
@@ -193,7 +193,7 @@ bool keeps_format(const Quantization& job) {
 Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
   const bool quantized = job.source.scales;
   require(!quantized || keeps_format(job), "E4M3 tokens can only be sorted, in their own format");
-  if (!job.source.gather.present() || job.source.weights || job.define_dead) return job;
+  if (!job.source.gather.present() || job.source.weights || job.zero_padding) return job;
   Output &rows = job.outputs[kRowwise], &columns = job.outputs[kColumnwise];
   // With one row for each token, one pass for both axes reads the least.
   if (job.source.rows_per_token == 1 && rows.data && columns.data && !quantized) return job;

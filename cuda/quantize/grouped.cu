@@ -101,10 +101,10 @@ template <DType kType, bool kGathering>
 __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4)
     quantize(const __grid_constant__ Quantization job, const bool measuring) {
   auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
-  const bool defining = job.define_dead && job.bounds.spans && !measuring;
+  const bool defining = job.zero_padding && job.bounds.spans && !measuring;
   if (defining && blockIdx.x < kZeroingCtas) {
     const Worker worker = warp_among_ctas(kZeroingCtas);
-    define_dead_rows(job.bounds, job.outputs[kRowwise], worker);
+    zero_padding_rows(job.bounds, job.outputs[kRowwise], worker);
     if (job.plain) fill_dead_rows(job.bounds, job.plain, bytes_of(kType, job.cols), 0, worker);
   }
   const bool writing_unused = defining && job.outputs[kColumnwise].data;

@@ -156,7 +156,8 @@ __device__ void write_rows(const SharedTile<kType>& tile, Axis axis, const Outpu
 }
 
 // Dead rows look like rows of zeros: zero elements and the smallest scale.
-__device__ inline void define_dead_rows(const Bounds& bounds, const Output& output, Worker worker) {
+__device__ inline void zero_padding_rows(const Bounds& bounds, const Output& output,
+                                         Worker worker) {
   if (!output.data) return;
   fill_dead_rows(bounds, output.data, bytes_of(output.element, output.pitch), 0, worker);
   if (!output.scales) return;

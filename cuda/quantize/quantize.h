@@ -54,7 +54,7 @@ struct Quantization {
   void* plain;
   float* dbias;
   float* tile_sums;  // scratch for dbias, [tiles, cols]
-  bool define_dead;
+  bool zero_padding;
 
   __host__ __device__ int tiles_per_member() const { return ceil_div(bounds.rows, kTile); }
   __host__ __device__ int tiles() const {
@@ -100,12 +100,12 @@ struct HiddenGradient {
   int x_pitch;
   Activation activation;
   Bounds bounds;
-  int cols;            // of h; a multiple of 16
-  const void* dh;      // in the `ungated_dtype`; null in the epilogue of the GEMM that gives it
-  const float* gates;  // one for each row; null stands for ones, with no `gate_sums`
-  bool define_tiles;   // whether unused tiles between the groups become zeros
-  bool gate_hidden;    // whether the hidden value is gates * h, or h
-  float* gate_sums;    // [rows, strips]: the dot product of h and dh over each 128 columns
+  int cols;                // of h; a multiple of 16
+  const void* dh;          // in the `ungated_dtype`; null in the epilogue of the GEMM that gives it
+  const float* gates;      // one for each row; null stands for ones, with no `gate_sums`
+  bool zero_unused_tiles;  // whether unused tiles between the groups become zeros
+  bool gate_hidden;        // whether the hidden value is gates * h, or h
+  float* gate_sums;        // [rows, strips]: the dot product of h and dh over each 128 columns
   Sink sinks[kValues];
   float *dbias, *tile_sums;
 

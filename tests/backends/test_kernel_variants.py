@@ -251,7 +251,7 @@ def test_dispatch_of_fp8_tokens(platform, rng, recipe, choices, width):
     def run(x, ids):
         routes, bounds = ops.sort_by_expert(ids, 3)
         tokens = exchange.send(exchange.Exchange(format=fmt), x, None)
-        spec, results = QuantizeSpec(fmt, fmt, define_dead=False), []
+        spec, results = QuantizeSpec(fmt, fmt, zero_padding=False), []
         for source in (tokens, dequantize(tokens, BF16)):
             rows = as_rows(ops.dispatch(DispatchInputs(source, routes, bounds), spec), spec, bounds)
             live = (jnp.arange(ids.size) < bounds[-1, 1])[:, None]

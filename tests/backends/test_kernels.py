@@ -30,7 +30,7 @@ def test_lowering_needs_no_gpu(monkeypatch, capability):
     x, w = np.ones((300, 128), F32), np.ones((2, 128, 8), F32)
     product = jax.jit(lambda x, w: jax_sgmm.ragged_dot(x, w, [2, 5], recipe="mxfp8"))
     text = product.trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
-    assert "jax_sgmm_product_v1" in text
+    assert "jax_sgmm_gemm_v2" in text
     assert ("300x128xbf16" in text) == (capability in ("9.0", None))
 
 
@@ -78,10 +78,11 @@ def gemm_call(**changes):
         "bounds": np.array([[0, 3], [3, 8]], np.int32),
         "out": ShapeDtypeStruct((8, 8), F32),
         "scratch": ShapeDtypeStruct((1,), np.int32),
-        "ragged": "rows",
-        "a_layout": "K_LAST",
-        "b_layout": "K_LAST",
-    } | dict.fromkeys(("fast_accum", "full_precision", "define_dead", "portable"), False)
+        "grouping": "m",
+        "kernel": "",
+        "a_layout": "K_MAJOR",
+        "b_layout": "K_MAJOR",
+    } | dict.fromkeys(("fast_accum", "full_precision", "zero_padding"), False)
     parts |= changes
 
     def of_kind(*kinds):
@@ -103,7 +104,7 @@ def test_a_handler_answers_a_bad_call_with_an_error(gpu):
         ({"bias": np.ones((2, 5), F32)}, "buffer 'bias'"),
         ({"baias": np.ones((2, 8), F32)}, "'baias' has no meaning"),
         ({"bounds": None}, "'bounds' is missing"),
-        ({"ragged": "columns"}, "'ragged' has an unknown value"),
+        ({"grouping": "n"}, "'grouping' has an unknown value"),
     ]
     for changes, message in bad_calls:
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
@@ -114,10 +115,10 @@ def test_a_handler_answers_a_bad_call_with_an_error(gpu):
     np.testing.assert_array_equal(gemm_call(), 16)
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_kernels_clamp_the_bounds_that_they_are_given(gpu, portable):
+@pytest.mark.parametrize("kernel", ["", "mma_16bit"])
+def test_kernels_clamp_the_bounds_that_they_are_given(gpu, kernel):
     bounds = np.array([[-(2**31), 3], [3, 2**31 - 1]], np.int32)
-    np.testing.assert_array_equal(gemm_call(bounds=bounds, portable=portable), 16)
+    np.testing.assert_array_equal(gemm_call(bounds=bounds, kernel=kernel), 16)
 
 
 def test_the_self_check_passes():

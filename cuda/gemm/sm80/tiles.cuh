@@ -65,7 +65,7 @@ class Grid {
 
 __device__ inline void zero_dead_rows(const Gemm& gemm) {
   constexpr int kZeroingCtas = 256;
-  if (gemm.grouping == Grouping::kM && gemm.define_dead && blockIdx.x < kZeroingCtas) {
+  if (gemm.grouping == Grouping::kM && gemm.zero_padding && blockIdx.x < kZeroingCtas) {
     fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
                    warp_among_ctas(kZeroingCtas));
   }

@@ -64,7 +64,7 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
     if (blockIdx.x % Cta::kClusterSize == 0) shared.queue.schedule(gemm, params.claiming);
   } else {
     if constexpr (Cta::kRelaying) shared.cta.relay(shared.queue);
-    if (gemm.grouping != Grouping::kM || !gemm.define_dead) return;
+    if (gemm.grouping != Grouping::kM || !gemm.zero_padding) return;
     fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
                    {int(blockIdx.x), int(gridDim.x)});
   }

@@ -169,7 +169,7 @@ Plan make_plan(const StreamedGemm& gemm, int token_bytes) {
           .token_bytes = token_bytes,
           .token_lines = lines,
           .tiles = ceil_div(gemm.cols, Tile::cols(gemm)),
-          .zeroing_ctas = gemm.define_dead ? int(std::clamp<int64_t>(out_bytes >> 18, 1, 64)) : 0,
+          .zeroing_ctas = gemm.zero_padding ? int(std::clamp<int64_t>(out_bytes >> 18, 1, 64)) : 0,
           .least_stretch = least_stretch,
           .resident = resident,
           .early = gemm.chained || (Format::kQuantized && !resident)};
@@ -245,7 +245,7 @@ void launch_mma_decode(const Gemm& gemm, cudaStream_t stream) {
                    .out_pitch = gemm.out_pitch,
                    .scratch = gemm.scratch,
                    .accumulate = gemm.accumulate,
-                   .define_dead = gemm.define_dead},
+                   .zero_padding = gemm.zero_padding},
                   stream);
 }
 

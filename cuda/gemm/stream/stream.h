@@ -36,7 +36,7 @@ struct StreamedGemm {
   DType out_dtype;
   int cols, out_pitch;
   void* scratch;  // of `streamed_scratch_words`, against quantized weights
-  bool accumulate, define_dead;
+  bool accumulate, zero_padding;
   bool chained;  // whether the previous kernel is a streaming GEMM, whose result is `a`
 };
 

@@ -31,7 +31,7 @@ class GemmSpec(NamedTuple):
     out_dtype: np.dtype
     fast_accum: bool = False
     full_precision: bool = True  # False lets float32 operands keep 16 bits of their 24
-    define_dead: bool = True  # False may leave dead rows of the result unwritten
+    zero_padding: bool = True  # False may leave dead rows of the result unwritten
     internal: bool = False  # the library made its operands, so no other call would be faster
 
 
@@ -71,7 +71,7 @@ class QuantizeSpec(NamedTuple):
     half: Half | None = None  # with `up` and `dy`: whose gradient is wanted, "gate" or "up"
     plain: bool = False
     dbias: bool = False
-    define_dead: bool = True  # False may leave dead rows and unused tiles unwritten
+    zero_padding: bool = True  # False may leave dead rows and unused tiles unwritten
 
     @classmethod
     def of_weights(

@@ -181,7 +181,7 @@ def _forward(
             up,
             up_weights,
             _source(layer, tokens, groups),
-            gemm=GemmSpec(x.dtype, define_dead=is_result and routes is None),
+            gemm=GemmSpec(x.dtype, zero_padding=is_result and routes is None),
             hidden=hidden_forms if activates_in_gemm else None,
             keeps_products=keeps or not activates_in_gemm,
         )
@@ -198,7 +198,7 @@ def _forward(
             hidden = ops.quantize_forms(inputs, hidden_forms)
         # A row is rounded before its gate applies, so float16 would not do for it.
         dtype = x.dtype if gates is None else ungated_dtype(x.dtype)
-        options = GemmSpec(dtype, define_dead=routes is None)
+        options = GemmSpec(dtype, zero_padding=routes is None)
         rows = as_rows(hidden, hidden_forms, bounds)
         if saves_hidden:
             saved_hidden = checkpoint_name(rows.columnwise, f"{layer.name}_hidden")
@@ -208,7 +208,7 @@ def _forward(
                 layer.exchange, ops.combine(y, routes, gates, x.dtype), groups.slots
             )
     else:
-        spec = QuantizeSpec(activation=layer.activation, plain=True, define_dead=routes is None)
+        spec = QuantizeSpec(activation=layer.activation, plain=True, zero_padding=routes is None)
         y = ops.quantize_forms(QuantizeInputs.of(preactivation, runs.each(bounds)), spec).plain
     return y, _Saved(
         saved_tokens,
@@ -228,7 +228,7 @@ def _preactivation_forms(
     """The forms that are needed of the gradient of each array of the preactivation."""
     x, _, up, _ = demand.wanted
     if not up:
-        return (QuantizeSpec(plain=x is not None, define_dead=False),)
+        return (QuantizeSpec(plain=x is not None, zero_padding=False),)
     parts = [(w,) for w in up] if len(saved.preactivation) == 2 else [up]
     return tuple(
         forms(
@@ -302,7 +302,7 @@ def _backward_down(
             weights, source = saved.dgrad_weights[1], _source(layer, dy, groups)
             gradients, activated, dgates = ops.dgrad_through_hidden(
                 ProjectionInputs(rows.rowwise, weights, bounds, (None,), source),
-                projection.dgrad_spec(layer, wanted.down, GemmSpec(dtype, define_dead=False)),
+                projection.dgrad_spec(layer, wanted.down, GemmSpec(dtype, zero_padding=False)),
                 inputs,
                 spec,
             )
@@ -340,7 +340,7 @@ def _backward_up(
         x = _sorted(saved.tokens, groups, forms(layer, bounds, columnwise=True)).columnwise
     up = projection.parameter_gradients(layer, x, gradients, bounds, wanted.up, saved.models[0])
     if wanted.x is not None:
-        options = GemmSpec(demand.dtype, define_dead=routes is None)
+        options = GemmSpec(demand.dtype, zero_padding=routes is None)
         spec = projection.dgrad_spec(layer, wanted.up, options)
         like = wanted.x if routes is None else None
         dx = projection.dgrad(gradients, saved.dgrad_weights[0], bounds, spec, like)

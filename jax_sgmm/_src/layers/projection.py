@@ -160,7 +160,7 @@ def forms(
         of_columns,
         plain=(rowwise and not of_rows) or (columnwise and not of_columns),
         dbias=dbias,
-        define_dead=bool(of_columns) and runs.count(bounds) > 1,
+        zero_padding=bool(of_columns) and runs.count(bounds) > 1,
     )
 
 

@@ -107,7 +107,7 @@ def _by_choice(routes: Routes) -> Routes:
 def _to_rows(per_choice: jax.Array, routes: Routes, bounds: jax.Array) -> jax.Array:
     """Sort an array that has a row for each choice."""
     inputs = DispatchInputs(per_choice, _by_choice(routes), bounds)
-    rows = ops.dispatch(inputs, QuantizeSpec(plain=True, define_dead=False)).plain
+    rows = ops.dispatch(inputs, QuantizeSpec(plain=True, zero_padding=False)).plain
     assert rows is not None
     return rows
 

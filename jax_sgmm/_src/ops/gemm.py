@@ -170,7 +170,7 @@ class Gemm(Operation[GemmInputs]):
             bias = jnp.where(lax.axis_index(partial_sums) == 0, bias, 0)
         local = inputs._replace(bias=bias, add_to=None if adds_last else inputs.add_to)
         if other_groups:
-            spec = spec._replace(define_dead=True)
+            spec = spec._replace(zero_padding=True)
         if empty:
             result = self._bias_alone(self.results(inputs).shape, runs.merged(bounds), bias)
         elif self.mode is Mode.WGRAD:
@@ -209,7 +209,7 @@ class Gemm(Operation[GemmInputs]):
         fmt, rowwise = pair[side], columns == self.mode.value
         zero_tiles = not rowwise and bounds is not None and runs.count(bounds) > 1
         spec = QuantizeSpec(
-            fmt if rowwise else None, None if rowwise else fmt, define_dead=zero_tiles
+            fmt if rowwise else None, None if rowwise else fmt, zero_padding=zero_tiles
         )
         bounds = None if bounds is None else runs.each(bounds)
         along_rows, along_columns = (
@@ -259,7 +259,7 @@ class Gemm(Operation[GemmInputs]):
     def _derivative(
         self, mode: Mode, dtype: np.dtype, unreduced: frozenset[str] = frozenset()
     ) -> "Gemm":
-        spec = self.spec._replace(out_dtype=dtype, define_dead=True)
+        spec = self.spec._replace(out_dtype=dtype, zero_padding=True)
         frozen = self.frozen and mode is not Mode.WGRAD
         transposed = self.transposed and mode is Mode.WGRAD
         return Gemm(mode, spec, self.formats, frozen, unreduced, self.shards, transposed)

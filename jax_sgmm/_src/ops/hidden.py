@@ -101,7 +101,7 @@ def _gated(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult:
         assert rows is not None
         return jnp.where(live, upcast(rows), 0)
 
-    hidden = masked(_activated(inputs, spec, QuantizeSpec(plain=True, define_dead=False)).plain)
+    hidden = masked(_activated(inputs, spec, QuantizeSpec(plain=True, zero_padding=False)).plain)
     row_gates = masked(at_rows(gates, routes)[:, None]).astype(hidden.dtype)
     dgates = None
     if dh is not None:

@@ -14,23 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_sgmm._src.core.activations import Activation
-from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.operands import Operand
 
 TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM, SORT, COMBINE, HIDDEN_GRADIENT, DECODE_LAYER = (
-    "jax_sgmm_quantize_v1",
-    "jax_sgmm_quantize_packed_v1",
-    "jax_sgmm_product_v1",
-    "jax_sgmm_sort_v1",
-    "jax_sgmm_combine_v1",
-    "jax_sgmm_hidden_gradient_v1",
-    "jax_sgmm_decode_layer_v1",
+    "jax_sgmm_quantize_v2",
+    "jax_sgmm_quantize_packed_v2",
+    "jax_sgmm_gemm_v2",
+    "jax_sgmm_sort_v2",
+    "jax_sgmm_combine_v2",
+    "jax_sgmm_hidden_gradient_v2",
+    "jax_sgmm_decode_layer_v2",
 )
 LEAST_CAPABILITY, HOPPER = 80, 90
-
-# Exported programs freeze the words that the targets take, so ours are translated here.
-ROWWISE, COLUMNWISE = "last", "first"
-M_GROUPED, K_GROUPED = "rows", "contraction"
-LAYOUTS = {Layout.K_MAJOR: "K_LAST", Layout.MN_MAJOR: "K_FIRST", Layout.TILED: "TILED"}
 
 # JAX keys its caches by this, and keeps it apart for each thread.
 _assumed_capability = jax.make_user_context(None)
@@ -153,7 +148,7 @@ def operand_buffers(name: str, operand: Operand) -> dict[str, jax.Array | None]:
     return {
         name: operand.data,
         f"{name}_scale": operand.scale,
-        f"{name}_factor": operand.group_scale,
+        f"{name}_group_scale": operand.group_scale,
     }
 
 
@@ -161,9 +156,9 @@ def operand_attributes(name: str, operand: Operand, planes: int = 1) -> dict[str
     """The attributes that go with `operand_buffers`."""
     rows, k = operand.block or (0, 0)
     return {
-        f"{name}_layout": LAYOUTS[operand.layout],
+        f"{name}_layout": operand.layout.name,
         f"{name}_block_rows": np.int32(rows),
-        f"{name}_block_depth": np.int32(k or 0),
+        f"{name}_block_k": np.int32(k or 0),
         **({f"{name}_planes": np.int32(planes)} if planes > 1 else {}),
     }
 

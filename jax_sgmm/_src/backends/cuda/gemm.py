@@ -57,7 +57,7 @@ def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     if unpadded and (fused := plan_here(a, b, m_grouped, spec, fusions)):
         operands = {"add_to": add_to.reshape(-1, rows_of(b))}
         return launch_gemm(
-            m_grouped, inputs, spec._replace(define_dead=False), fused, fusions, operands
+            m_grouped, inputs, spec._replace(zero_padding=False), fused, fusions, operands
         )["out"]
     product = _gemm(m_grouped, inputs._replace(add_to=None), spec._replace(out_dtype=F32))
     return (product + add_to.astype(F32)).astype(spec.out_dtype)
@@ -104,10 +104,10 @@ def launch_gemm(
         **({"halves": fusions.halves} if fusions.halves else {}),
         **(ffi.activation_attributes(fusions.activation) if fusions.activation else {}),
         **attributes,
-        ragged=ffi.M_GROUPED if m_grouped else ffi.K_GROUPED,
+        grouping="m" if m_grouped else "k",
         fast_accum=bool(spec.fast_accum),
         full_precision=spec.full_precision,
-        define_dead=spec.define_dead,
+        zero_padding=spec.zero_padding,
         kernel=named_kernel() or "",
     )
     if (out := arrays.get("out")) is not None:

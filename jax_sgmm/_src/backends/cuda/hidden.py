@@ -48,7 +48,7 @@ def suits_epilogue(inputs: HiddenInputs, spec: HiddenSpec, fmt: Format | None) -
         and len({forms.rowwise for forms in spec.gradients}) == 1
         and all(
             {forms.rowwise, forms.columnwise} <= {None, fmt}
-            and not ((fmt and forms.plain) or forms.dbias or forms.define_dead)
+            and not ((fmt and forms.plain) or forms.dbias or forms.zero_padding)
             for forms in (*spec.gradients, spec.hidden)
         )
     )
@@ -84,7 +84,7 @@ def hidden_gradient_by(
         {"x": x, "up": up[0] if up else None, "gates": row_gates, "bounds": bounds},
         results,
         gate_hidden=spec.gate_hidden,
-        define_tiles=any(forms.define_dead for forms in wanted.values()),
+        zero_unused_tiles=any(forms.zero_padding for forms in wanted.values()),
     )
 
     def collect(name: str) -> QuantizeResult:

@@ -28,7 +28,7 @@ def quantize_packed(inputs: PackedInputs, spec: PackedSpec) -> QuantizeResult:
         flat = PackedInputs(value.plain.ravel(), None, members)
         return quantize_packed(flat, spec._replace(activation=None))
     tiles, results = x.size // TILE**2, {}
-    for axis in [ffi.ROWWISE] * spec.rowwise + [ffi.COLUMNWISE] * spec.columnwise:
+    for axis in ["rowwise"] * spec.rowwise + ["columnwise"] * spec.columnwise:
         results[axis] = ShapeDtypeStruct((tiles, TILE**2), spec.element)
         results[f"{axis}_scale"] = ShapeDtypeStruct((tiles, TILE**2 // 32), E8M0)
     arrays = ffi.call(
@@ -46,6 +46,6 @@ def quantize_packed(inputs: PackedInputs, spec: PackedSpec) -> QuantizeResult:
         Parts(arrays[axis].ravel(), arrays[f"{axis}_scale"].ravel(), None)
         if axis in arrays
         else None
-        for axis in (ffi.ROWWISE, ffi.COLUMNWISE)
+        for axis in ("rowwise", "columnwise")
     )
     return QuantizeResult(rowwise, columnwise)

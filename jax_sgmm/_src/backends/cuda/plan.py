@@ -215,4 +215,4 @@ def _registry_type(operand: Operand, conversion: Conversion) -> tuple[Any, ...]:
     rows, k = matrix[::-1] if operand.layout is Layout.MN_MAJOR else matrix
     shape = conversion.planes, batch // conversion.planes, rows, k
     scales = None if operand.scale is None else (operand.scale.dtype.name, *(operand.block or ()))
-    return operand.data.dtype.name, ffi.LAYOUTS[operand.layout], shape, scales
+    return operand.data.dtype.name, operand.layout.name, shape, scales

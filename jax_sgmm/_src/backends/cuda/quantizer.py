@@ -52,7 +52,7 @@ def _quantize_value(
     """Quantize an already activated `value`: the second pass for inputs that cannot be fused."""
     result = QuantizeResult()
     if spec.rowwise or spec.columnwise:
-        cast = QuantizeSpec(spec.rowwise, spec.columnwise, define_dead=spec.define_dead)
+        cast = QuantizeSpec(spec.rowwise, spec.columnwise, zero_padding=spec.zero_padding)
         result = launch_quantize(QuantizeInputs(value, bounds=bounds), cast)
     return result._replace(plain=value if spec.plain else None, dbias=dbias)
 
@@ -102,8 +102,8 @@ def launch_quantize(
     if bounds is not None:
         columnwise = _Extent(tiles, wide, TILE, groups)
 
-    results = _results(ffi.ROWWISE, spec.rowwise, rowwise, groups) | _results(
-        ffi.COLUMNWISE, spec.columnwise, columnwise, groups
+    results = _results("rowwise", spec.rowwise, rowwise, groups) | _results(
+        "columnwise", spec.columnwise, columnwise, groups
     )
     if spec.plain:
         results["plain"] = ShapeDtypeStruct((batch, rows, wide), x.dtype)
@@ -119,15 +119,15 @@ def launch_quantize(
         },
         results,
         for_up=spec.half == "up",
-        define_dead=spec.define_dead,
+        zero_padding=spec.zero_padding,
         **ffi.activation_attributes(spec.activation),
-        **_format_attributes(ffi.ROWWISE, spec.rowwise),
-        **_format_attributes(ffi.COLUMNWISE, spec.columnwise),
+        **_format_attributes("rowwise", spec.rowwise),
+        **_format_attributes("columnwise", spec.columnwise),
     )
     index = slice(None) if bounds is None else 0
     return QuantizeResult(
-        _parts(arrays, ffi.ROWWISE, spec.rowwise, index, rows, cols),
-        _parts(arrays, ffi.COLUMNWISE, spec.columnwise, slice(None), cols, columnwise.length),
+        _parts(arrays, "rowwise", spec.rowwise, index, rows, cols),
+        _parts(arrays, "columnwise", spec.columnwise, slice(None), cols, columnwise.length),
         arrays["plain"][index, :, :cols] if spec.plain else None,
         arrays["dbias"][:, :cols] if spec.dbias else None,
     )
@@ -148,7 +148,7 @@ def _results(
         results[f"{axis}_group_scale"] = ShapeDtypeStruct((groups,), F32)
     match fmt.block:
         case (_, None):
-            results[f"{axis}_line_scale"] = ShapeDtypeStruct((scaled_groups, out_rows, 1), F32)
+            results[f"{axis}_row_scale"] = ShapeDtypeStruct((scaled_groups, out_rows, 1), F32)
         case (int(height), int(width)):
             shape = (batch, ceil_div(out_rows, height), ceil_div(length, width))
             results[f"{axis}_scale"] = ShapeDtypeStruct(shape, fmt.scale_dtype)
@@ -166,7 +166,7 @@ def _parts(
     """An output without its padding."""
     if fmt is None:
         return None
-    scale = arrays.get(f"{axis}_scale", arrays.get(f"{axis}_line_scale"))
+    scale = arrays.get(f"{axis}_scale", arrays.get(f"{axis}_row_scale"))
     if scale is not None and fmt.block is not None:
         scale = scale[index, : ceil_div(out_rows, fmt.block[0])]
     return Parts(arrays[axis][index, :out_rows, :length], scale, arrays.get(f"{axis}_group_scale"))

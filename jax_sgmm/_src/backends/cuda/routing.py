@@ -49,7 +49,7 @@ def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
 def _keeps_format(x: Operand, spec: QuantizeSpec) -> bool:
     """Whether `spec` asks only for live rows in the format of `x`, which the kernels then read."""
     formats = {spec.rowwise, spec.columnwise}
-    return formats <= {None, x.format} and not (spec.plain or spec.dbias or spec.define_dead)
+    return formats <= {None, x.format} and not (spec.plain or spec.dbias or spec.zero_padding)
 
 
 def combine(
