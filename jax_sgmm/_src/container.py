@@ -1,10 +1,10 @@
 """`Quantized`, the pytree of elements and scales: its checks, its value and its GEMM operand."""
 
-import dataclasses
 import functools
 import json
-import numbers
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +14,27 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_sgmm._src.core import checks, cuts, dequantization, groups, meshes, operands, tiles
-from jax_sgmm._src.core.formats import (
-    BF16,
-    ELEMENTS,
-    F32,
-    NARROW_SCALES,
-    Block,
-    Format,
+from jax_sgmm._src.core import (
+    checks,
+    cuts,
+    dequantization,
+    gradient_guards,
+    groups,
+    leaf_checks,
+    meshes,
+    operands,
+    tiles,
 )
-from jax_sgmm._src.core.gradient_guards import constant, rounded_from
+from jax_sgmm._src.core.formats import BF16, ELEMENTS, F32, Block, Format
 from jax_sgmm._src.core.groups import Integers
+from jax_sgmm._src.core.leaf_checks import check_block
 from jax_sgmm._src.core.operands import Layout, Operand, Parts
 from jax_sgmm._src.core.tiles import TILE
 
-SCALES = (*checks.FLOATS, *NARROW_SCALES)
-
+# The names of the leaves, which pickles and Orbax checkpoints hold.
 _LEAVES = ("data", "scale", "group_scale", "group_sizes", "value")
+
+Leaves = tuple[jax.Array | None, ...]
 
 
 class Structure(NamedTuple):
@@ -42,8 +46,9 @@ class Structure(NamedTuple):
     differentiable: bool = False
 
 
-@jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+StaticPart = Structure | cuts.Tracked[Structure]
+
+
 class Quantized:
     """A matrix or a stack of matrices, with value `data * scale * group_scale`.
 
@@ -62,9 +67,6 @@ class Quantized:
         [[2.0, 2.0, 3.0, 3.0]]
     """
 
-    data: jax.Array
-    scale: jax.Array | None
-    group_scale: jax.Array | None
     group_sizes: jax.Array | None
     value: jax.Array | None  # with differentiable=True, the array that gradients go to
     _structure: Structure
@@ -81,40 +83,72 @@ class Quantized:
         elements = checks.typed_array("data", data, tuple(ELEMENTS))
         checks.check_rank("data", elements.shape, "[R, K]", "[G, R, K]")
         block = check_block(block)
-        sizes = _check_sizes(group_sizes, elements.shape)
-        scales = _check_scale(scale, block, elements.shape)
-        group_scales = _check_group_scale(group_scale, sizes, elements.shape)
-        leaves = jax.tree.map(jnp.asarray, (elements, scales, group_scales, sizes))
-        self._fill(Structure(block), leaves)
+        sizes = leaf_checks.check_sizes(group_sizes, elements.shape)
+        scales = leaf_checks.check_scale(scale, block, elements.shape)
+        group_scales = leaf_checks.check_group_scale(group_scale, sizes, elements.shape)
+        self._fill(Structure(block), (jnp.asarray(elements), scales, group_scales, sizes))
 
-    def _fill(self, structure: Structure, leaves: Any) -> None:
+    def _fill(self, structure: Structure, leaves: Leaves) -> None:
         vars(self).update(zip(_LEAVES, (*leaves, None), strict=False), _structure=structure)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure | cuts.Tracked]:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"cannot assign to {name}: a Quantized is immutable")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"cannot delete {name}: a Quantized is immutable")
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: field for name, field in vars(self).items() if name != "_flattened"}
+
+    @functools.cached_property
+    def _flattened(self) -> tuple[Leaves, StaticPart]:
+        """The leaves and the static part, which `jit` reads in every call."""
         names = _LEAVES if self._structure.differentiable else _LEAVES[:-1]
-        keyed = [(jax.tree_util.GetAttrKey(name), vars(self)[name]) for name in names]
+        leaves = tuple(vars(self)[name] for name in names)
         extent, origin = _extent(self), vars(self).get("_origin")
         if extent is None or not (origin or cuts.can_hide_a_cut(extent, self.block)):
-            return keyed, self._structure
-        return keyed, cuts.Tracked(self._structure, origin or extent, origin is not None)
+            return leaves, self._structure
+        return leaves, cuts.track(self._structure, origin or extent, origin is not None)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, jax.Array | None]], StaticPart]:
+        leaves, static = self._flattened
+        return list(zip(map(jax.tree_util.GetAttrKey, _LEAVES), leaves, strict=False)), static
 
     @classmethod
-    def tree_unflatten(cls, structure: Structure | cuts.Tracked, leaves: Any) -> "Quantized":
-        # Unchecked, since transformations pass placeholders and extra leading axes.
+    def tree_unflatten(cls, static: StaticPart, leaves: Iterable[jax.Array | None]) -> "Quantized":
+        # Shapes and dtypes are checked on use, since transformations pass placeholders and extra
+        # leading axes.
         quantized = object.__new__(cls)
-        quantized._fill(_bare(structure), leaves)
-        if isinstance(structure, cuts.Tracked):
+        quantized._fill(_untracked(static), tuple(leaves))
+        gradient_guards.refuse_as_parameters(parts_of(quantized))
+        if isinstance(static, cuts.Tracked):
             extent = _extent(quantized)
-            if extent and cuts.is_displaced(structure.origin, extent, quantized.block):
-                vars(quantized)["_origin"] = structure.origin
+            if extent and cuts.is_displaced(static.origin, extent, quantized.block):
+                vars(quantized)["_origin"] = static.origin
         return quantized
 
-    def __getattribute__(self, name: str) -> Any:
-        attribute = super().__getattribute__(name)
-        # The gradient goes to `value`, so arithmetic on the parts would silently lose it.
-        if name in Parts._fields and attribute is not None and isinstance(self.value, Tracer):
-            return rounded_from(attribute, self.value)
-        return attribute
+    @property
+    def data(self) -> jax.Array:
+        """The elements, with the contracted axis last."""
+        return self._guarded(parts_of(self).data)
+
+    @property
+    def scale(self) -> jax.Array | None:
+        """One factor for each block of `data`."""
+        scale = parts_of(self).scale
+        return None if scale is None else self._guarded(scale)
+
+    @property
+    def group_scale(self) -> jax.Array | None:
+        """A further factor for the whole array, for each group, or for each row of a stack."""
+        group_scale = parts_of(self).group_scale
+        return None if group_scale is None else self._guarded(group_scale)
+
+    def _guarded(self, part: jax.Array) -> jax.Array:
+        # The gradient goes to `value`, so arithmetic on a part would silently lose it.
+        if isinstance(self.value, Tracer):
+            return gradient_guards.rounded_from(part, self.value)
+        return part
 
     @property
     def block(self) -> Block | None:
@@ -140,7 +174,7 @@ class Quantized:
         """The view with the last two axes swapped. No data moves."""
         structure = self._structure._replace(transposed=not self._structure.transposed)
         view = object.__new__(type(self))
-        vars(view).update(vars(self), _structure=structure)
+        vars(view).update(self.__getstate__(), _structure=structure)
         return view
 
     def dequantize(self, dtype: DTypeLike | None = jnp.float32) -> jax.Array:
@@ -162,6 +196,14 @@ class Quantized:
 
 Quantized.__module__ = Structure.__module__ = "jax_sgmm.quantized"  # the name that pickles hold
 
+# An `attrgetter` runs no Python code, so a `Quantized` costs a jitted call about what a tuple does.
+jax.tree_util.register_pytree_with_keys(
+    Quantized,
+    Quantized.tree_flatten_with_keys,
+    Quantized.tree_unflatten,
+    flatten_func=operator.attrgetter("_flattened"),
+)
+
 
 def structure_of(quantized: Quantized) -> Structure:
     """The static part of `quantized`, for the rest of the library."""
@@ -182,8 +224,8 @@ def format_of(quantized: Quantized) -> Format:
     return Format(data.dtype, block, scale_dtype, "power_of_two" if blockwise else None)
 
 
-def _bare(structure: Structure | cuts.Tracked) -> Structure:
-    return structure.structure if isinstance(structure, cuts.Tracked) else structure
+def _untracked(static: StaticPart) -> Structure:
+    return static.structure if isinstance(static, cuts.Tracked) else static
 
 
 def _extent(quantized: Quantized) -> cuts.Extent | None:
@@ -193,16 +235,17 @@ def _extent(quantized: Quantized) -> cuts.Extent | None:
 
 
 def check_leaves(name: str, quantized: Quantized) -> None:
-    """Refuse a matrix or stack whose leaves were sliced or sharded out of step with its blocks."""
+    """Refuse a matrix or stack whose leaves were cast, or were cut inside its blocks."""
     block, _, length, _ = structure_of(quantized)
     parts, sizes = parts_of(quantized), quantized.group_sizes
+    leaf_checks.check_dtypes(name, parts, sizes, quantized.value)
     cuts.check_shapes(name, parts, sizes, quantized.value, block, length)
     if (origin := vars(quantized).get("_origin")) and (extent := _extent(quantized)):
         cuts.check_origin(name, origin, extent, block)
 
 
-def _serialize(structure: Structure | cuts.Tracked) -> bytes:
-    return json.dumps(_bare(structure)._asdict()).encode()
+def _serialize(static: StaticPart) -> bytes:
+    return json.dumps(_untracked(static)._asdict()).encode()
 
 
 def _deserialize(serialized: bytes) -> Structure:
@@ -218,77 +261,13 @@ export.register_pytree_node_serialization(
 )
 
 
-def check_block(block: Any) -> Block | None:
-    """`block` as a tuple of Python integers."""
-    if block is None:
-        return None
-    usage = f"block must be a pair (r, k) of positive integers, where k may be None, not {block!r}"
-    if not isinstance(block, tuple | list | np.ndarray):
-        raise TypeError(usage)
-    if len(block) != 2:
-        raise ValueError(usage)
-    extents = block[:1] if block[1] is None else block
-    if not all(isinstance(extent, numbers.Integral) for extent in extents):
-        raise TypeError(usage)
-    if min(extents) < 1:
-        raise ValueError(usage)
-    return int(block[0]), None if block[1] is None else int(block[1])
-
-
-def _check_sizes(group_sizes: Integers | None, shape: tuple[int, ...]) -> Any:
-    if group_sizes is None:
-        return None
-    if len(shape) == 3:
-        raise ValueError(
-            f"group_sizes splits the rows of a matrix, but data is a stack of shape {shape}, whose "
-            "members are its groups; leave group_sizes out"
-        )
-    return groups.check_sizes(group_sizes, shape[0])
-
-
-def _check_scale(scale: Any, block: Block | None, shape: tuple[int, ...]) -> Any:
-    if scale is None and block is None:
-        return None
-    if scale is None:
-        raise ValueError(f"block={block} was given without scale; pass both or neither")
-    if block is None:
-        raise ValueError(
-            "scale needs block=(r, k), the extent of one of its entries; pass a scale for whole "
-            "matrices as group_scale"
-        )
-    scale, expected = checks.scale_array("scale", scale, SCALES), cuts.scale_shape(shape, block)
-    checks.check_shape("scale", scale.shape, expected, f"for data {shape} and block={block}")
-    return scale
-
-
-def _check_group_scale(group_scale: Any, sizes: Any, shape: tuple[int, ...]) -> Any:
-    if group_scale is None:
-        return None
-    group_scale = checks.scale_array("group_scale", group_scale, SCALES).astype(F32)
-    if len(shape) == 3:
-        allowed = [(), shape[:1], shape[:2]]
-    else:
-        allowed = [()] if sizes is None else [(), sizes.shape]
-    if group_scale.shape not in allowed:
-        hint = "; one scale for each group needs group_sizes" if len(allowed) == 1 else ""
-        raise ValueError(
-            f"group_scale must have shape {checks.one_of(allowed)} for data {shape}, but has "
-            f"{group_scale.shape}{hint}"
-        )
-    return (
-        jnp.broadcast_to(group_scale, shape[:1])
-        if len(shape) == 3 and not group_scale.ndim
-        else group_scale
-    )
-
-
 def is_tiled(quantized: Quantized) -> bool:
     """Whether it was quantized along a ragged axis."""
     return structure_of(quantized).ragged_length is not None
 
 
 def own_bounds(quantized: Quantized) -> jax.Array | None:
-    """The bounds of the sizes that it was made with."""
+    """The first and the end row of each group, by the `group_sizes` that it was made with."""
     if quantized.group_sizes is None:
         return None
     length = structure_of(quantized).ragged_length
@@ -299,7 +278,8 @@ def own_bounds(quantized: Quantized) -> jax.Array | None:
 
 def as_operand(quantized: Quantized) -> Operand:
     """Its data and scales as a GEMM's operand: as stored, whatever the view, with no gradient."""
-    parts, fmt = meshes.untagged(constant(parts_of(quantized))), format_of(quantized)
+    parts = meshes.untagged(gradient_guards.constant(parts_of(quantized)))
+    fmt = format_of(quantized)
     if is_tiled(quantized):
         return operands.from_tiles(parts, fmt)
     if quantized.ndim == 3:
@@ -317,14 +297,14 @@ def exact_dtype(quantized: Quantized) -> np.dtype:
     return BF16 if exact and parts_of(quantized).group_scale is None else F32
 
 
-def exact_value(matrix: Any) -> Any:
+def exact_value(matrix: jax.Array | Quantized) -> jax.Array:
     """The value of a `Quantized` in its `exact_dtype`, and anything else as it is."""
     return matrix.dequantize(exact_dtype(matrix)) if isinstance(matrix, Quantized) else matrix
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(quantized: Quantized, dtype: np.dtype) -> jax.Array:
-    """`Quantized.dequantize`."""
+    """`Quantized.dequantize`. Leading axes beyond its own, as of stacked layers, are mapped."""
     if quantized.ndim > (3 if quantized.group_sizes is None else 2):
         return jax.vmap(lambda member: _dequantize(member, dtype))(quantized)
     check_leaves("the Quantized", quantized)
@@ -341,7 +321,9 @@ def _straight_through(rounded: jax.Array, value: jax.Array) -> jax.Array:
 
 
 @_straight_through.defjvp
-def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _straight_through_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     return _straight_through(*primals), tangents[1]
 
 

@@ -1,5 +1,8 @@
 """The `Quantized` container."""
 
+import pickle
+import sys
+
 import inputs
 import jax
 import numpy as np
@@ -102,3 +105,27 @@ def test_a_member_of_a_stack_keeps_a_group_scale_for_each_row(cpu, rng):
     dequantized, product = jax.jit(jax.vmap(use))(stored)
     np.testing.assert_allclose(dequantized, value, rtol=1e-6)
     np.testing.assert_allclose(product.mT, value, rtol=1e-6)
+
+
+@pytest.mark.parametrize("k", [256, 200], ids=["whole blocks", "a partial block"])
+def test_passing_it_to_a_compiled_function_runs_no_python_code(cpu, rng, k):
+    def python_calls(weights):
+        function, calls = jax.jit(lambda weights: 0), []
+        function(weights), function(weights)
+        sys.setprofile(lambda frame, event, _: calls.append(event))
+        try:
+            function(weights)
+        finally:
+            sys.setprofile(None)
+        return calls.count("call")
+
+    weights = [inputs.stored(rng, (2, 8, k), E4M3, (1, 128))[0].mT for _ in range(3)]
+    assert python_calls(weights) == python_calls([(w.data, w.scale) for w in weights])
+
+
+def test_use_as_a_pytree_changes_neither_its_pickle_nor_its_views(cpu, rng):
+    stored, _ = inputs.stored(rng, (2, 7, 200), E4M3, (1, 128))
+    before = pickle.dumps(stored)
+    jax.tree.leaves(stored)
+    assert pickle.dumps(stored) == before
+    assert jax.tree.map(np.asarray, stored.mT).shape == (2, 200, 7)

@@ -6,7 +6,9 @@ the pytree's static part carries the extent that the blocks were laid out for.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Hashable
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 
@@ -16,6 +18,8 @@ from jax_sgmm._src.core.formats import Block
 from jax_sgmm._src.core.operands import Parts
 from jax_sgmm._src.core.tiles import TILE
 
+Static = TypeVar("Static", bound=Hashable)
+
 _REMEDY = (
     "Cut data and scales together at multiples of the block, split only the experts, or let jit "
     "shard it in place of shard_map; or cut its .dequantize() and quantize each piece."
@@ -23,22 +27,23 @@ _REMEDY = (
 
 
 class Extent(NamedTuple):
-    """The last two dimensions of `data` and of `scale`, and the number of group scales by row."""
+    """The sizes of a `Quantized` that a cut can change."""
 
-    data: tuple[int, int]
-    scale: tuple[int, int] | None
-    groups: int | None
+    data: tuple[int, ...]  # the last two dimensions
+    scale: tuple[int, ...] | None  # the last two dimensions
+    groups: int | None  # how many groups of rows there are, if each has a scale of its own
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Tracked:
+class Tracked(Generic[Static]):
     """The static part of a `Quantized`, with the extent that its scales were made for.
 
-    It equals the bare structure, so that trees of specs or of other sizes still match. Only a bad
-    cut tells two apart, which keeps `jit` from reusing the trace of a sound array for it.
+    It compares equal to `structure`, so that trees of specs or of other sizes still match. After a
+    bad cut it is `displaced` and differs from those of uncut arrays, so that `jit` traces again
+    and the cut is refused.
     """
 
-    structure: Any
+    structure: Static
     origin: Extent
     displaced: bool
 
@@ -56,24 +61,34 @@ class Tracked:
         return repr(self.structure) + (f" cut from {self.origin.data}" if self.displaced else "")
 
 
+@functools.lru_cache(maxsize=1024)
+def track(structure: Static, origin: Extent, displaced: bool) -> Tracked[Static]:
+    """A shared `Tracked`, which the cache of `jit` finds by identity and not by `__eq__`."""
+    return Tracked(structure, origin, displaced)
+
+
 def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """The shape of the scales for data of `shape`."""
     rows, columns = block
     return (*shape[:-2], ceil_div(shape[-2], rows), ceil_div(shape[-1], columns) if columns else 1)
 
 
-def _last(leaf: Any, count: int) -> Any:
+def _last_dimensions(leaf: object, count: int) -> tuple[int, ...] | None:
     shape = getattr(leaf, "shape", None)
     if not isinstance(shape, tuple) or len(shape) < count:
         return None
     return shape[-count:] if all(isinstance(size, int) for size in shape[-count:]) else None
 
 
-def extent_of(parts: Parts, row_sizes: Any) -> Extent | None:
+def extent_of(parts: Parts, row_sizes: jax.Array | None) -> Extent | None:
     """The extent of these leaves, or None for placeholders such as specs."""
-    data, groups = _last(parts.data, 2), _last(parts.group_scale, 1)
-    by_row = groups is not None and groups == _last(row_sizes, 1) and groups[0] > 1
-    return data and Extent(data, _last(parts.scale, 2), groups[0] if by_row else None)
+    data = _last_dimensions(parts.data, 2)
+    if data is None:
+        return None
+    group_scales, groups = _last_dimensions(parts.group_scale, 1), None
+    if group_scales and group_scales == _last_dimensions(row_sizes, 1) and group_scales[0] > 1:
+        groups = group_scales[0]
+    return Extent(data, _last_dimensions(parts.scale, 2), groups)
 
 
 def can_hide_a_cut(extent: Extent, block: Block | None) -> bool:
@@ -92,12 +107,15 @@ def _axis_off_the_blocks(origin: Extent, now: Extent, block: Block | None) -> in
         return None
     for axis in (-2, -1):
         unit = block[axis]
-        (short, few), (long, many) = sorted((x.data[axis], x.scale[axis]) for x in (origin, now))  # type: ignore[index]
-        if not (unit and short % unit and long % unit and 0 < few < many):
+        # A split and a join are the same relation between a short axis and a long one.
+        (short, short_scales), (long, long_scales) = sorted(
+            [(origin.data[axis], origin.scale[axis]), (now.data[axis], now.scale[axis])]
+        )
+        if not (unit and short % unit and long % unit and 0 < short_scales < long_scales):
             continue
-        if long % short or many % few:
+        if long % short or long_scales % short_scales:
             continue
-        pieces, scale_pieces = long // short, many // few
+        pieces, scale_pieces = long // short, long_scales // short_scales
         # Outside `shard_map`, a finer cut of the data may just be a slice of its last blocks.
         if pieces == scale_pieces or (pieces % scale_pieces == 0 and _in_shard_map()):
             return axis
@@ -105,13 +123,14 @@ def _axis_off_the_blocks(origin: Extent, now: Extent, block: Block | None) -> in
 
 
 def _rows_left_their_groups(origin: Extent, now: Extent) -> bool:
+    """Whether `shard_map` split the rows, but left the sizes and scales of their groups whole."""
     rows, before = now.data[0], origin.data[0]
     same_groups = now.groups is not None and now.groups == origin.groups
     return same_groups and 0 < rows < before and before % rows == 0 and _in_shard_map()
 
 
 def is_displaced(origin: Extent, now: Extent, block: Block | None) -> bool:
-    """Whether the scales no longer lie where `now` says, so that `origin` must be remembered."""
+    """Whether going from `origin` to `now` left some scales with the wrong elements."""
     if origin == now:
         return False
     return (
@@ -138,12 +157,17 @@ def check_origin(name: str, origin: Extent, now: Extent, block: Block | None) ->
 
 
 def check_shapes(
-    name: str, parts: Parts, sizes: Any, value: Any, block: Block | None, ragged_length: int | None
+    name: str,
+    parts: Parts,
+    sizes: jax.Array | None,
+    value: jax.Array | None,
+    block: Block | None,
+    ragged_length: int | None,
 ) -> None:
     """Require leaves whose shapes go together. With `ragged_length` they are tiled."""
     shape = parts.data.shape
 
-    def require(leaf_name: str, leaf: Any, *allowed: tuple[int, ...]) -> None:
+    def require(leaf_name: str, leaf: jax.Array | None, *allowed: tuple[int, ...]) -> None:
         if leaf is not None and leaf.shape not in allowed:
             raise ValueError(
                 f"the leaves of {name} were cut differently: with block={block} and data of shape "
@@ -154,6 +178,7 @@ def check_shapes(
     groups = [] if sizes is None else [sizes.shape]
     scales = [] if block is None else [scale_shape(shape, block)]
     if ragged_length is not None:
+        assert sizes is not None
         count = sizes.shape[0]
         require("data", parts.data, (tiles.tile_count(ragged_length, count), shape[1], TILE))
         if block is not None and block[1] is None:
