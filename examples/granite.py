@@ -140,7 +140,8 @@ def _block(
     attended, cache = _attend(config, block, normed, start, cache)
     x += config.residual_multiplier * attended
     normed = _normalize(config, x, block.experts_norm).astype(cache.dtype)
-    ids, gates = jax_sgmm.route(_linear(normed, block.router), config.num_experts_per_tok)
+    logits = _linear(normed, block.router)
+    ids, gates = jax_sgmm.route(logits, config.num_experts_per_tok, normalize=True)
     return x + config.residual_multiplier * block.experts(normed, ids, gates).astype(x.dtype), cache
 
 

@@ -6,7 +6,7 @@ import pytest
 from checks import assert_equal, assert_within
 from jax.sharding import PartitionSpec as P
 from oracle import BF16, F32, F64
-from routers import MODELS, reference_balance
+from routers import MODELS, reference_balance, sigmoid, softmax
 from sharded import assert_trees_close, make_mesh, run_sharded
 
 from jax_sgmm import balance_loss, route
@@ -55,6 +55,42 @@ def test_scores_that_underflow_still_normalize(platform, scoring):
     ids, gates = platform.run(lambda x: route(x, 2, bias=bias, scoring=scoring), logits)
     assert_equal(ids, [[1, 2]])
     assert_within(gates, np.array([[np.e, 1]]) / (np.e + 1), 1e-5)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_a_lone_gate_is_its_score_and_has_a_gradient(cpu, rng, scoring):
+    logits = rng.normal(size=EXPERTS).astype(F32)
+    score = {"softmax": softmax, "sigmoid": sigmoid}[scoring](logits.astype(F64)).max()
+    gate, slope = cpu.run(jax.value_and_grad(lambda x: route(x, 1, scoring=scoring)[1][0]), logits)
+    assert gate == pytest.approx(score, 1e-5)
+    assert slope[logits.argmax()] == pytest.approx(score * (1 - score), 1e-4)
+    assert cpu.run(lambda x: route(x, 1, scoring=scoring, normalize=True)[1], logits) == 1
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("options", [{}, {"normalize": False}, {"groups": 2, "top_groups": 1}])
+def test_masked_experts_have_gates_of_zero(platform, scoring, options):
+    def loss(logits):
+        ids, gates = route(logits, 2, bias=[9, 8, 0, 0], scoring=scoring, **options)
+        return gates[:, 0].sum() + balance_loss(logits, ids, scoring=scoring), (ids, gates)
+
+    off = -np.inf
+    logits = np.array([[off, off, 1, 2], [off] * 4, [np.inf, off, off, off]], F32)
+    (total, (ids, gates)), gradient = platform.run(jax.value_and_grad(loss, has_aux=True), logits)
+    assert_equal(ids, [[0, 1]] * 3)
+    assert_equal(gates, [[0, 0], [0, 0], [1, 0]])
+    # The second token is left out, and the third has its whole score on half of the choices.
+    assert total == pytest.approx(1 + 4 * 0.5 * 0.5)
+    assert np.isfinite(gradient).all() and not gradient[1].any()
+
+
+def test_a_nan_logit_is_not_hidden(cpu):
+    assert np.isnan(cpu.run(lambda x: route(x, 2)[1], np.full(4, np.nan, F32))).all()
+
+
+def test_a_masked_expert_of_a_kept_group_comes_before_other_groups(cpu):
+    options = {"bias": [0, 0, 0, 9, 9, -np.inf], "groups": 2, "top_groups": 1}
+    assert_equal(cpu.run(lambda x: route(x, 3, **options)[0], np.zeros(6, F32)), [3, 4, 5])
 
 
 def test_a_masked_expert_comes_after_an_unlikely_one(cpu):
