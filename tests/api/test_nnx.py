@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from oracle import BF16, F32, F64
 from programs import run_python
 from routers import MODELS, reference_balance
-from sharded import assert_trees_close, make_mesh
+from sharded import assert_trees_close, make_mesh, run_sharded
 
 from jax_sgmm import ClampedSwiGLU, Parallel, interop
 
@@ -113,8 +113,105 @@ def test_parallel_places_the_parameters(cpu, rng, kind):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"k": 9}, "k must be"), ({"parallel": Parallel(experts="a")}, "set_mesh")],
+    [
+        ({"k": 9}, "k must be"),
+        ({"parallel": Parallel(experts="a")}, "set_mesh"),
+        ({"parallel": Parallel(width="b", mesh=make_mesh("auto", a=2))}, "width.*has only"),
+        ({"parallel": Parallel(experts="a", mesh=make_mesh("auto", a=8))}, "do not divide 4"),
+    ],
 )
 def test_bad_options_are_refused_at_once(cpu, options, words):
     with pytest.raises(ValueError, match=words):
         nnx.eval_shape(lambda: MoE(8, 8, 4, **({"k": 2} | options), rngs=nnx.Rngs(0)))
+
+
+def test_the_router_of_one_choice_learns_from_the_result(cpu, rng):
+    def result(router):
+        return MoE.from_experts(experts, 1, router=router)(x)[0].sum()
+
+    (experts, router), x = plain_experts(rng), inputs.normal(rng, (5, 8))
+    assert cpu.run(jax.grad(result), router).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel_init": nnx.initializers.lecun_normal()}])
+def test_the_fan_in_is_that_of_one_expert(cpu, options):
+    arrays = cpu.run(lambda: MoE(64, 32, 16, 2, rngs=nnx.Rngs(0), **options).experts.arrays())
+    (gate, up), down = arrays["w_in"], arrays["w_out"]
+    assert [gate.std(), up.std(), down.std()] == pytest.approx([1 / 8, 1 / 8, 32**-0.5], 0.02)
+    assert len({matrix.tobytes() for matrix in (*gate, *up)}) == 32
+
+
+@pytest.mark.parametrize("kind", ["explicit", "auto"])
+def test_each_device_draws_its_own_experts(cpu, kind):
+    def build():
+        return nnx.state(MoE(64, 64, 512, 2, parallel=Parallel(experts="e"), rngs=nnx.Rngs(0)))
+
+    with jax.set_mesh(make_mesh(kind, e=8)):
+        scratch = cpu.temporary_bytes(build)
+    one_devices_share = 3 * 512 * 64 * 64 * 4 // 8
+    assert scratch < one_devices_share
+
+
+def plain_experts(rng, **biases):
+    w_in, w_out = inputs.normal(rng, (4, 8, 12), BF16), inputs.normal(rng, (4, 6, 8), BF16)
+    return interop.Experts(w_in, w_out, **biases), inputs.normal(rng, (8, 4), BF16)
+
+
+@pytest.mark.parametrize(("options", "dtype"), [({}, BF16), ({"param_dtype": F32}, F32)])
+def test_loaded_arrays_are_cast_to_a_given_param_dtype(cpu, rng, options, dtype):
+    experts, router = plain_experts(rng, b_out=np.ones((4, 8), BF16))
+    module = MoE.from_experts(experts, 2, router=router, **options)
+    assert [leaf.dtype for leaf in jax.tree.leaves(nnx.state(module, nnx.Param))] == [dtype] * 4
+    assert_equal(module.experts.w_in[...], experts.w_in)
+
+
+def test_the_options_add_to_loaded_experts(cpu, rng):
+    experts, router = plain_experts(rng, b_out=np.ones((4, 8), BF16))
+    options = {"shared_width": 2, "kernel_init": nnx.initializers.ones, "rngs": nnx.Rngs(0)}
+    module = MoE.from_experts(experts, 2, router=router, use_bias=True, dtype=F32, **options)
+    arrays = module.experts.arrays()
+    assert {array.dtype for array in arrays.values()} == {F32}
+    assert arrays["b_in"].shape == (4, 12) and not arrays["b_in"].any()
+    assert_equal(arrays["b_out"], 1)
+    assert_equal(module.shared.w_out[...], np.ones((1, 2, 8)))
+    assert_equal(module.router[...], router)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"shared_width": 8}, "shared_width.*rngs="),
+        ({"router": None}, "router=, or rngs="),
+        ({"kernel_init": nnx.initializers.ones}, "kernel_init has nothing to draw"),
+        ({"use_bias": False}, "the experts have biases"),
+        ({"router_bias": np.ones(4)}, "router_bias must be True or False"),
+        ({"param_dtype": np.int8}, "param_dtype must be"),
+    ],
+)
+def test_from_experts_refuses_an_option_that_cannot_take_effect(cpu, rng, options, words):
+    experts, router = plain_experts(rng, b_out=np.ones((4, 8), BF16))
+    with pytest.raises((TypeError, ValueError), match=words):
+        MoE.from_experts(experts, 2, **({"router": router} | options))
+
+
+@pytest.mark.parametrize(("kind", "recipe"), [("explicit", "nvfp4"), ("auto", "mxfp4")])
+def test_parallel_splits_quantized_experts(cpu, rng, kind, recipe):
+    (gate, gates), (down, downs) = (
+        inputs.stored_weights(rng, 4, k, n, recipe) for k, n in ((32, 64), (64, 32))
+    )
+    experts, x = interop.Experts((gate, gate), down), inputs.normal(rng, (6, 32))
+    mesh = make_mesh(kind, e=2, t=2, f=2)
+    with jax.set_mesh(mesh):
+        parallel = Parallel(experts="e", width="t", fsdp="f")
+        module = MoE.from_experts(experts, 4, router=np.zeros((32, 4), F32), parallel=parallel)
+        stored = module.experts.w_out.get_value()
+        assert stored.data.sharding.spec == stored.scale.sharding.spec == P("e", "f", "t")
+        graph, state = nnx.split(module)
+        specs = nnx.get_partition_spec(state)
+        assert specs.experts.w_out.get_value()[0] == "e"
+        y, _ = run_sharded(
+            lambda state, x: nnx.merge(graph, state)(x)[0], mesh, (specs, P()), (state, x)
+        )
+    ids, quarters = np.tile(np.arange(4), (6, 1)), np.full((6, 4), 0.25)
+    expected, _ = oracle.layer(x, ids, quarters, np.concatenate([gates, gates], axis=-1), downs)
+    assert_within(np.asarray(y), expected, 1e-3)
