@@ -1,13 +1,12 @@
 """Serve one layer's experts straight from a safetensors checkpoint.
 
 python examples/serve_checkpoint.py path/to/model --layer 3
-python examples/serve_checkpoint.py fp8 model-00001-of-00007.safetensors --layer 0
-python examples/serve_checkpoint.py mxfp4                     # a small random checkpoint
-
-A family (fp8, mxfp4 or nvfp4) may come first. Unquantized weights are quantized to it as they load.
+python examples/serve_checkpoint.py path/to/model --recipe mxfp4  # quantizes as it loads
+python examples/serve_checkpoint.py                               # a small random checkpoint
 """
 
 import argparse
+import json
 import tempfile
 from pathlib import Path
 
@@ -19,18 +18,19 @@ import safetensors.numpy
 import jax_sgmm
 from jax_sgmm import interop
 
-FAMILIES = {"fp8": "blockwise", "mxfp4": "mxfp4", "nvfp4": "nvfp4"}
+RECIPES = ("blockwise", "mxfp4", "nvfp4")
 TOKENS = 64
 
 
-def write_random_layer(path: Path, layer: int) -> Path:
+def write_random_layer(folder: Path, layer: int) -> Path:
     rng, prefix = np.random.default_rng(0), f"model.layers.{layer}.mlp.experts"
     shapes = {f"{prefix}.gate_up_proj": (4, 256, 256), f"{prefix}.down_proj": (4, 256, 128)}
     tensors = {
         name: rng.normal(0, 0.06, shape).astype(jnp.bfloat16) for name, shape in shapes.items()
     }
-    safetensors.numpy.save_file(tensors, path)
-    return path
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"hidden_act": "silu"}))
+    return folder
 
 
 @jax.jit
@@ -44,17 +44,14 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument(
-        "source", nargs="+", help="a family, a folder or files; or a family and those"
-    )
+    parser.add_argument("paths", nargs="*", help="a model's folder, or its safetensors files")
     parser.add_argument("--layer", type=int, default=0)
+    parser.add_argument("--recipe", choices=RECIPES, help="for weights that are stored unquantized")
     arguments = parser.parse_intermixed_args(argv)
-    recipe = FAMILIES.get(arguments.source[0])
-    paths = arguments.source[1:] if recipe else arguments.source
     with tempfile.TemporaryDirectory() as folder:
-        paths = paths or write_random_layer(Path(folder, "model.safetensors"), arguments.layer)
+        paths = arguments.paths or write_random_layer(Path(folder), arguments.layer)
         try:
-            experts = interop.load_experts(paths, arguments.layer, recipe=recipe)
+            experts = interop.load_experts(paths, arguments.layer, recipe=arguments.recipe)
         except (OSError, ValueError) as error:
             raise SystemExit(f"Cannot load the checkpoint: {error}") from error
 

@@ -95,14 +95,14 @@ def test_a_checkpoint_is_served_from_its_folder_or_all_its_files(
     with platform.launching("product"):
         serve([str(tmp_path), "--layer", "1"])
     of_folder = capsys.readouterr().out
-    serve(["mxfp4", *files, "--layer", "1"])
+    serve([*files, "--layer", "1"])
     assert "Loaded 12 experts" in of_folder and capsys.readouterr().out == of_folder
     with pytest.raises(SystemExit, match="add the shard"):
-        serve(["mxfp4", files[0], "--layer", "1"])
+        serve([files[0], "--layer", "1"])
 
 
 def test_serving_runs_without_a_checkpoint(cpu, example, capsys):
-    example("serve_checkpoint").main(["nvfp4"])
+    example("serve_checkpoint").main(["--recipe", "nvfp4"])
     assert "Served 64 tokens" in capsys.readouterr().out
 
 
