@@ -1,8 +1,8 @@
 """A small byte-level language model around `jax_sgmm.nnx.MoE`, and the text that it reads."""
 
 import pydoc_data.topics
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 
+from jax_sgmm import Parallel, Recipe
 from jax_sgmm.nnx import MoE
 
 VOCABULARY = 256
@@ -33,13 +34,15 @@ class Config(NamedTuple):
 class Block(nnx.Module):
     """A causal convolution mixes positions, which leaves nearly all the learning to the experts."""
 
-    def __init__(self, config: Config, rngs: nnx.Rngs, **options: Any):
+    def __init__(self, config: Config, rngs: nnx.Rngs, recipe: Recipe, parallel: Parallel | None):
         shape, sizes = (CONVOLUTION_WIDTH, config.width), config[:4]
         self.taps = nnx.Param(nnx.initializers.normal(0.5)(rngs.params(), shape))
         self.norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.moe = MoE(*sizes, normalize=False, dtype=jnp.bfloat16, rngs=rngs, **options)
+        self.moe = MoE(
+            *sizes, normalize=False, dtype=jnp.bfloat16, rngs=rngs, recipe=recipe, parallel=parallel
+        )
 
-    def __call__(self, x: jax.Array, w_quantized: Any) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: jax.Array, w_quantized: Sequence) -> tuple[jax.Array, jax.Array]:
         past = jnp.pad(x, ((0, 0), (CONVOLUTION_WIDTH - 1, 0), (0, 0)))
         mixed = sum(tap * past[:, i : i + x.shape[1]] for i, tap in enumerate(self.taps[...]))
         y, load = self.moe(self.norm(x + mixed), w_quantized=w_quantized)
@@ -47,17 +50,20 @@ class Block(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
-    def __init__(self, config: Config, rngs: nnx.Rngs, **options: Any):
-        """`options` are those of `MoE`."""
+    def __init__(self, config: Config, rngs: nnx.Rngs, recipe: Recipe, parallel: Parallel | None):
         self.embed = nnx.Embed(VOCABULARY, config.width, rngs=rngs)
-        self.blocks = nnx.List([Block(config, rngs, **options) for _ in range(config.layers)])
+        self.blocks = nnx.List(
+            [Block(config, rngs, recipe, parallel) for _ in range(config.layers)]
+        )
         self.norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.head = nnx.Linear(config.width, VOCABULARY, rngs=rngs)
 
-    def quantize_weights(self) -> list[Any]:
+    def quantize_weights(self) -> list[Sequence]:
         return [block.moe.quantize_weights() for block in self.blocks]
 
-    def __call__(self, windows: jax.Array, quantized: list[Any]) -> tuple[jax.Array, jax.Array]:
+    def __call__(
+        self, windows: jax.Array, quantized: list[Sequence]
+    ) -> tuple[jax.Array, jax.Array]:
         """The loss on each byte of `windows` but the first, and the routers' penalty."""
         # A lookup's gradient would add in no fixed order on a GPU.
         x, penalty = jax.nn.one_hot(windows[:, :-1], VOCABULARY) @ self.embed.embedding[...], 0

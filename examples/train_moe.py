@@ -13,7 +13,6 @@ import functools
 import re
 import zlib
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,11 +48,12 @@ jit = functools.partial(
 )
 
 Curve = dict[int, float]
+State = tuple[nnx.State, optax.OptState]  # the parameters and the optimizer's moments
 Text = tuple[np.ndarray, np.ndarray]
 
 
 class Trainer:
-    """The compiled steps for one recipe. A state is the parameters and the optimizer's moments."""
+    """The compiled steps for one recipe."""
 
     def __init__(
         self, config: Config, recipe: Recipe, parallel: Parallel | None, microbatches: int
@@ -70,7 +70,7 @@ class Trainer:
             rngs = nnx.Rngs(jax.random.key(seed))
             return LanguageModel(config, rngs, recipe=recipe, parallel=parallel)
 
-        def start(seed: int) -> Any:
+        def start(seed: int) -> State:
             params = nnx.state(build(seed))
             return params, self.optimizer.init(params)
 
@@ -82,7 +82,7 @@ class Trainer:
         self.start, self.update = jit(start, **placed), jit(self._update, **placed)
         self.summed_loss = jit(self._summed_loss)
 
-    def _update(self, state: Any, windows: jax.Array) -> Any:
+    def _update(self, state: State, windows: jax.Array) -> State:
         """One step, whose microbatches share one quantization of the weights."""
         params, moments = state
         quantized = nnx.merge(self.graph, params).quantize_weights()
@@ -106,11 +106,8 @@ class Trainer:
 
     def train(self, text: Text, seed: int, name: str, saves: ocp.CheckpointManager | None) -> Curve:
         """The held-out loss by step. Each evaluation is saved, and the last save is resumed."""
-        (training, held_out), config, state, curve = text, self.config, self.start(seed), {}
-        if done := (saves and saves.latest_step()) or 0:
-            wanted = {"state": ocp.args.StandardRestore(state), "curve": ocp.args.JsonRestore()}
-            saved = saves.restore(done, args=ocp.args.Composite(**wanted))
-            state, curve = saved.state, dict(saved.curve)
+        (training, held_out), config = text, self.config
+        done, state, curve = resume(saves, self.start(seed))
         remaining = range(done + 1, config.steps + 1)
         with tqdm(remaining, name, config.steps, initial=done, mininterval=1) as steps:
             for step in steps:
@@ -132,7 +129,16 @@ class Trainer:
         return curve
 
 
-def open_saves(folder: Path, settings: dict[str, Any]) -> ocp.CheckpointManager:
+def resume(saves: ocp.CheckpointManager | None, start: State) -> tuple[int, State, Curve]:
+    """The last saved step with its state and curve, or step 0 with `start`."""
+    if saves is None or (step := saves.latest_step()) is None:
+        return 0, start, {}
+    wanted = {"state": ocp.args.StandardRestore(start), "curve": ocp.args.JsonRestore()}
+    saved = saves.restore(step, args=ocp.args.Composite(**wanted))
+    return step, saved.state, dict(saved.curve)
+
+
+def open_saves(folder: Path, settings: dict[str, object]) -> ocp.CheckpointManager:
     """The checkpoints of a run, which only a run with the same `settings` may resume."""
     options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
     try:
