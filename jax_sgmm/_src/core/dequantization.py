@@ -6,6 +6,7 @@ import operator
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from jax_sgmm._src.core import tiles
@@ -75,6 +76,10 @@ def dequantize_with_headroom(
     data, scales = operand.data.astype(dtype), _broadcast_scales(operand, dtype, bounds)
     if not scales or operand.layout is Layout.MN_MAJOR:
         return functools.reduce(operator.mul, scales, data), None
+    if operand.format is not None and operand.format.rule is not None:
+        # The library quantized it from float32, which rounding alone can have left, to 2^128.
+        largest = np.finfo(dtype).max
+        return lax.clamp(-largest, functools.reduce(operator.mul, scales, data), largest), None
     peaks = [jnp.maximum(jnp.abs(scale).max(axis=-1, keepdims=True), 1) for scale in scales]
     large = functools.reduce(operator.mul, peaks) > 2.0**127 / _HEADROOM
     powers = jnp.broadcast_to(jnp.where(large, _HEADROOM, 1).astype(dtype), (*data.shape[:-1], 1))

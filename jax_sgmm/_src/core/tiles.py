@@ -12,6 +12,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jax_sgmm._src.core import meshes
 
@@ -29,8 +31,9 @@ def tile_count(rows: int, groups: int) -> int:
 def tile_bounds(bounds: jax.Array) -> jax.Array:
     """Each group's first tile and the tile after its last, as `[G, 2]`."""
     start, end = bounds[:, 0], bounds[:, 1]
-    first = start // TILE + jnp.arange(len(bounds), dtype=jnp.int32)
-    return jnp.stack([first, first - (start - end) // TILE], axis=1)
+    tile = np.int32(TILE)  # `lax.div` compiles sooner than `//`, and no operand is negative
+    first = lax.div(start, tile) + jnp.arange(len(bounds), dtype=jnp.int32)
+    return jnp.stack([first, first + lax.div(end - start + tile - 1, tile)], axis=1)
 
 
 def edges_passed(edges: jax.Array, count: int) -> jax.Array:
@@ -104,5 +107,5 @@ def reduce_tiles(
         total = jnp.where(restart, value, combine(total, value))
         return total, total
 
-    _, totals = jax.lax.scan(step, jnp.zeros_like(per_tile[0]), (per_tile, restarts))
+    _, totals = lax.scan(step, jnp.zeros_like(per_tile[0]), (per_tile, restarts))
     return take_or_zero(totals, jnp.where(after > first, after - 1, len(totals)))

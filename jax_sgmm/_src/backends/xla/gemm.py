@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,8 @@ from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.specs import GemmInputs, GemmSpec
 from jax_sgmm._src.core.tiles import TILE
 
-Step = Callable[[jax.Array, jax.Array], jax.Array]
+GroupStep = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+TileStep = Callable[[jax.Array, jax.Array], jax.Array]
 Value = tuple[jax.Array, jax.Array | None]  # `[R, K]`, and what each row must be multiplied by
 
 
@@ -32,53 +32,69 @@ def _tile_height(rows: int, groups: int) -> int:
     return int(np.clip(1 << (rows // groups // 4).bit_length(), 16, 512))
 
 
-def _zeros(shape: tuple[int, ...], dtype: np.dtype, *operands: Any) -> jax.Array:
+def _zeros(shape: tuple[int, ...], dtype: np.dtype, *operands: object) -> jax.Array:
     """A zero accumulator, which inside `shard_map` varies as `operands` do."""
     axes = frozenset().union(*map(varying_axes, jax.tree.leaves(operands)))
     zeros = jnp.zeros(shape, dtype)
     return lax.pcast(zeros, tuple(axes), to="varying") if axes else zeros
 
 
-def _for_each_group(bounds: jax.Array, step: Step, result: jax.Array) -> jax.Array:
-    """`result = step(g, result)` for each group that has rows, in order."""
+def _index(array: jax.Array, index: jax.Array) -> jax.Array:
+    """`array[index]`. Each handling of a negative index would be a kernel to compile."""
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def _rows_from(matrix: jax.Array, first: jax.Array, count: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(matrix, first, count, allow_negative_indices=False)
+
+
+def _for_each_group(bounds: jax.Array, step: GroupStep, result: jax.Array) -> jax.Array:
+    """`result = step(group, start, end, result)` for each group that has rows, in order."""
     filled = jnp.cumsum(bounds[:, 1] > bounds[:, 0], dtype=jnp.int32)
     groups = tiles.edges_passed(filled, len(bounds))
-    return _repeat(filled[-1], lambda i, result: step(groups[i], result), result)
+
+    def visit(position: jax.Array, result: jax.Array) -> jax.Array:
+        group = _index(groups, position)
+        return step(group, _index(bounds[:, 0], group), _index(bounds[:, 1], group), result)
+
+    return lax.fori_loop(jnp.zeros_like(filled[-1]), filled[-1], visit, result)
 
 
-def _repeat(count: jax.Array, step: Step, result: jax.Array) -> jax.Array:
-    return lax.fori_loop(jnp.zeros_like(count), count, step, result)
+def _for_each_tile(
+    start: jax.Array, end: jax.Array, height: int, step: TileStep, result: jax.Array
+) -> jax.Array:
+    """`result = step(first_row, result)` for each tile of the rows from `start` to `end`."""
+    return lax.while_loop(
+        lambda state: state[0] < end,
+        lambda state: (state[0] + height, step(*state)),
+        (start, result),
+    )[1]
 
 
-def _tiles_in(bounds: jax.Array, group: jax.Array, height: int) -> jax.Array:
-    return -((bounds[group, 0] - bounds[group, 1]) // height)
-
-
-def _row_range(
-    bounds: jax.Array, group: jax.Array, tile: jax.Array, height: int
-) -> tuple[jax.Array, jax.Array]:
-    """A tile's first row, and a `[height, 1]` mask of its rows that belong to the group."""
-    first = bounds[group, 0] + tile * height
-    return first, jnp.arange(height, dtype=jnp.int32)[:, None] < bounds[group, 1] - first
+def _zero_from(count: jax.Array, rows: jax.Array) -> jax.Array:
+    """`rows` with zeros in all but the first `count`."""
+    is_kept = lax.broadcasted_iota(jnp.int32, rows.shape, 0) < count
+    return lax.select(is_kept, rows, lax.full_like(rows, 0))
 
 
 def _matrix_of(stack: Operand, group: jax.Array) -> Operand:
-    data, scale, group_scale = stack.data[group], stack.scale, stack.group_scale
+    data, scale, group_scale = _index(stack.data, group), stack.scale, stack.group_scale
     if group_scale is not None and len(group_scale) > 1:
-        group_scale = group_scale[group][None]
-    scale = None if scale is None else scale[group]
+        group_scale = _rows_from(group_scale, group, 1)
+    scale = None if scale is None else _index(scale, group)
     return dataclasses.replace(stack, data=data, scale=scale, group_scale=group_scale)
 
 
 def _padded_value(matrix: Operand, dtype: np.dtype, height: int) -> Value:
     """A dequantized matrix with a tile of zero rows after it, so that no slice is clamped."""
     value = dequantize_with_headroom(matrix, dtype)
-    return jax.tree.map(lambda array: jnp.pad(array, ((0, height), (0, 0))), value)
+    padding = [(0, height, 0), (0, 0, 0)]
+    return jax.tree.map(lambda array: lax.pad(array, np.zeros((), dtype), padding), value)
 
 
 def _matmul(left: Value, right: Value) -> jax.Array:
     """`left @ right.T`."""
-    product = jnp.matmul(left[0], right[0].T, precision=lax.Precision.HIGHEST)
+    product = lax.dot(left[0], right[0].T, precision=lax.Precision.HIGHEST)
     product = product if left[1] is None else product * left[1]
     return product if right[1] is None else product * right[1].T
 
@@ -99,20 +115,22 @@ def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     height = _tile_height(rows, len(bounds))
     left = _padded_value(a, dtype, height)
 
-    def multiply_group(group: jax.Array, result: jax.Array) -> jax.Array:
+    def multiply_group(
+        group: jax.Array, start: jax.Array, end: jax.Array, result: jax.Array
+    ) -> jax.Array:
         weight = dequantize_with_headroom(_matrix_of(b, group), dtype)
         weight = weight if b.layout is Layout.K_MAJOR else (weight[0].T, None)
 
-        def multiply_tile(tile: jax.Array, result: jax.Array) -> jax.Array:
-            first, live = _row_range(bounds, group, tile, height)
-            tokens = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, first, height), left)
-            product = _matmul(tokens, weight)
+        def multiply_tile(first: jax.Array, result: jax.Array) -> jax.Array:
+            product = _matmul(jax.tree.map(lambda x: _rows_from(x, first, height), left), weight)
             if bias is not None:
-                product += bias[group].astype(dtype)
+                product += _index(bias, group).astype(dtype)
             # The zeros may land on later groups, which then overwrite them.
-            return lax.dynamic_update_slice_in_dim(result, jnp.where(live, product, 0), first, 0)
+            return lax.dynamic_update_slice_in_dim(
+                result, _zero_from(end - first, product), first, 0, allow_negative_indices=False
+            )
 
-        return _repeat(_tiles_in(bounds, group, height), multiply_tile, result)
+        return _for_each_tile(start, end, height, multiply_tile, result)
 
     result = _zeros((rows + height, columns), dtype, a, b, bounds, bias)
     return _finish(_for_each_group(bounds, multiply_group, result)[:rows], inputs.add_to, spec)
@@ -120,19 +138,21 @@ def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
 
 def _tile_reader(
     operand: Operand, bounds: jax.Array, dtype: np.dtype, height: int
-) -> Callable[[jax.Array, jax.Array], Value]:
-    """A function from a group and a tile within it to `[R, height]` values, zero past its end."""
+) -> Callable[[jax.Array, jax.Array, jax.Array], Value]:
+    """A function from a group, a row of it and its end to the `[R, height]` values from that row."""
     if operand.layout is Layout.TILED:
         stack = dequantize_with_headroom(operand, dtype, bounds)
-        first_tile = tiles.tile_bounds(bounds)[:, 0]
-        return lambda group, tile: jax.tree.map(lambda x: x[first_tile[group] + tile], stack)
+
+        def read_tile(group: jax.Array, first: jax.Array, _: jax.Array) -> Value:
+            tile = lax.div(first, np.int32(TILE)) + group
+            return jax.tree.map(lambda x: _index(x, tile), stack)
+
+        return read_tile
     matrix, _ = _padded_value(operand, dtype, height)
-
-    def read(group: jax.Array, tile: jax.Array) -> Value:
-        first, live = _row_range(bounds, group, tile, height)
-        return jnp.where(live, lax.dynamic_slice_in_dim(matrix, first, height), 0).T, None
-
-    return read
+    return lambda _, first, end: (
+        _zero_from(end - first, _rows_from(matrix, first, height)).T,
+        None,
+    )
 
 
 def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
@@ -144,13 +164,16 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     left, right = (_tile_reader(operand, bounds, dtype, height) for operand in (a, b))
     shape = (a.data.shape[1], b.data.shape[1])
 
-    def multiply_group(group: jax.Array, result: jax.Array) -> jax.Array:
-        def add_tile(tile: jax.Array, total: jax.Array) -> jax.Array:
-            return total + _matmul(left(group, tile), right(group, tile))
+    def multiply_group(
+        group: jax.Array, start: jax.Array, end: jax.Array, result: jax.Array
+    ) -> jax.Array:
+        def add_tile(first: jax.Array, total: jax.Array) -> jax.Array:
+            return total + _matmul(left(group, first, end), right(group, first, end))
 
-        zeros = _zeros(shape, dtype, a, b, bounds)
-        total = _repeat(_tiles_in(bounds, group, height), add_tile, zeros)
-        return lax.dynamic_update_index_in_dim(result, total, group, 0)
+        total = _for_each_tile(start, end, height, add_tile, _zeros(shape, dtype, a, b, bounds))
+        return lax.dynamic_update_index_in_dim(
+            result, total, group, 0, allow_negative_indices=False
+        )
 
     zeros = _zeros((len(bounds), *shape), dtype, a, b, bounds)
     result = _for_each_group(bounds, multiply_group, zeros)

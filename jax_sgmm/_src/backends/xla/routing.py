@@ -12,18 +12,25 @@ from jax_sgmm._src.core.activation_math import upcast
 from jax_sgmm._src.core.routes import Routes, at_choices
 
 
+def _scatter(values: jax.Array, index: jax.Array, size: int) -> jax.Array:
+    """Zeros of `size` with `values` at `index`, which lies within it."""
+    zeros = jnp.zeros_like(values, shape=size)
+    return zeros.at[index].set(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
     """The routes and the group bounds for int32 `ids [T, k]`."""
     named = (ids >= 0) & (ids < experts)
     keys, positions = jnp.where(named, ids, experts).ravel(), jnp.arange(ids.size, dtype=jnp.int32)
     keys, choice = lax.sort((keys, positions), num_keys=1, is_stable=True)
-    row = jnp.zeros_like(choice).at[choice].set(positions, unique_indices=True)
+    row = _scatter(positions, choice, ids.size)
     # The last row of each expert marks its end. An expert without rows ends where it starts.
     # All other rows write to a spare last entry.
     following = lax.pad(keys, jnp.int32(experts), [(-1, 1, 0)])
     marks = jnp.where(keys < following, keys + 1, experts + 1)
-    edges = lax.cummax(jnp.zeros_like(keys, shape=experts + 2).at[marks].set(positions + 1)[:-1])
-    routes = Routes(jnp.where(named, row.reshape(ids.shape), -1), choice, choice // ids.shape[1])
+    ends = _scatter(positions + 1, marks, experts + 2)
+    edges, token = lax.cummax(ends[:-1]), lax.div(choice, np.int32(ids.shape[1]))
+    routes = Routes(jnp.where(named, row.reshape(ids.shape), -1), choice, token)
     return routes, jnp.stack([edges[:-1], edges[1:]], axis=1)
 
 
