@@ -1,5 +1,7 @@
 """A `Quantized` that is trained or cast with the rest of a pytree is refused."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,6 +57,29 @@ def test_nor_do_they_in_a_flax_parameter(rng):
     model = nnx.Dict(x=nnx.Param(X), w=nnx.Param(stored_weights(rng, 2, 32, 8, "mxfp4")[0]))
     with pytest.raises(TypeError, match=REFUSAL):
         nnx.grad(lambda model: frozen_loss({k: v.get_value() for k, v in model.items()}))(model)
+
+
+@pytest.mark.parametrize("recipe", ["mxfp4", "mxfp8", "blockwise"])
+@pytest.mark.parametrize("update", [operator.add, operator.sub])
+def test_a_jitted_step_cannot_apply_a_made_up_update(rng, recipe, update):
+    def step(params):
+        return jax.tree.map(update, params, jax.tree.map(jnp.zeros_like, params))
+
+    with pytest.raises(TypeError, match=REFUSAL):
+        jax.jit(step)({"x": X, "w": stored_weights(rng, 2, 32, 8, recipe)[0]})
+
+
+def test_nor_can_optax_decay_it(rng):
+    optax = pytest.importorskip("optax")
+    optimizer = optax.add_decayed_weights(0.1)
+
+    def step(params):
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        updates, _ = optimizer.update(zeros, optimizer.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    with pytest.raises(TypeError, match=REFUSAL):
+        jax.jit(step)(stored_weights(rng, 2, 32, 8, "blockwise")[0])
 
 
 def through_scan(x, w):

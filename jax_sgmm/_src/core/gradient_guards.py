@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 
 import jax
+import jax.numpy as jnp
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import primitives
 
 from jax_sgmm._src.core.meshes import Tree
 
@@ -15,25 +17,44 @@ NO_GRADIENT_FOR_QUANTIZED = (
     "into NaN. To train, differentiate with respect to the unquantized array, through "
     "grouped_dense or quantize(differentiable=True)."
 )
+NO_UPDATE_FOR_QUANTIZED = (
+    "cannot add an update to the data or scales of a Quantized: even zeros turn E8M0 scales into "
+    "NaN. Keep it out of the optimizer's parameters, and pass it to the step as an argument of its "
+    "own. For arithmetic on its value, call .dequantize()."
+)
 
 
 def refuse_as_parameters(parts: Iterable[object]) -> None:
-    """Raise if the data or a scale is an argument that `jax.grad` or `jax.vjp` differentiates.
+    """Raise if the data and scales of a `Quantized` are being differentiated or updated.
 
-    Behind `stop_gradient`, `constant` sees nothing wrong. Yet the optimizer would get a gradient
-    for each part: a zero in E8M0 is NaN, and weight decay shrinks the parts of any format.
+    Behind `stop_gradient`, `constant` sees nothing wrong. Yet the optimizer would update each part:
+    a zero in E8M0 is NaN, and weight decay shrinks the parts of any format. JAX has no public way
+    to ask where a tracer came from, so the two tests below read its attributes.
     """
-    if any(map(_is_differentiated_argument, parts)):
-        raise TypeError(NO_GRADIENT_FOR_QUANTIZED)
+    for part in parts:
+        if not isinstance(part, Tracer):
+            continue
+        if _is_differentiated_argument(part):
+            raise TypeError(NO_GRADIENT_FOR_QUANTIZED)
+        if _is_sum_of_narrow_floats(part):
+            raise TypeError(NO_UPDATE_FOR_QUANTIZED)
 
 
-def _is_differentiated_argument(leaf: object) -> bool:
-    # JAX has no public test for this. Its tracers for reverse mode have a `tangent`, whose `parent`
-    # is the equation that computed it, or None for an argument. Computed values are let through,
-    # since operations such as `optimization_barrier` give even a constant a tangent of zeros.
-    if not (isinstance(leaf, Tracer) and hasattr(type(leaf), "tangent")):
+def _is_differentiated_argument(tracer: Tracer) -> bool:
+    # A tracer of reverse mode has a `tangent`, whose `parent` is the equation that computed it, or
+    # None for an argument. Computed values are let through, since operations such as
+    # `optimization_barrier` give even a constant a tangent of zeros.
+    if not hasattr(type(tracer), "tangent"):
         return False
-    return hasattr(type(leaf.tangent), "parent") and leaf.tangent.parent is None
+    return hasattr(type(tracer.tangent), "parent") and tracer.tangent.parent is None
+
+
+def _is_sum_of_narrow_floats(tracer: Tracer) -> bool:
+    """Whether `jit` traced it as `parameter + update` in FP8 or FP4, which no quantizer does."""
+    equation = tracer.parent if hasattr(type(tracer), "parent") else None
+    if equation is None or equation.primitive not in (primitives.add_p, primitives.sub_p):
+        return False
+    return tracer.dtype.itemsize == 1 and jnp.issubdtype(tracer.dtype, jnp.floating)
 
 
 def constant(tree: Tree, message: str = NO_GRADIENT_FOR_QUANTIZED) -> Tree:
