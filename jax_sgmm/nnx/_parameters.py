@@ -28,6 +28,18 @@ SPLIT_BY: dict[str, tuple[str | None, ...]] = {
 }
 
 
+class FrozenWeight(nnx.Variable):
+    """A variable that holds a `Quantized`. It is no `nnx.Param`, so no optimizer sees it."""
+
+    @property
+    def sharding(self) -> NamedSharding | None:
+        """What its leaves share. On a mesh, `nnx.eval_shape` crashes on a pytree without this."""
+        metadata = self.get_metadata()
+        mesh = metadata.get("mesh") or jax.sharding.get_abstract_mesh()
+        spec = PartitionSpec(*metadata.get("out_sharding", ()))
+        return None if mesh.empty else NamedSharding(mesh, spec)
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Where `parallel` puts the experts' arrays, which its methods take by name."""
@@ -89,7 +101,7 @@ class Placement:
                 for axes, size in zip(stored, leaf.shape, strict=False)
             )
 
-        variable = nnx.Variable(jax.tree.map(lambda x: self._placed(x, split_of(x)), weight))
+        variable = FrozenWeight(jax.tree.map(lambda x: self._placed(x, split_of(x)), weight))
         # Flax keeps one spec for all leaves, so it can name only what splits every one of them.
         by_dimension = zip(*map(split_of, jax.tree.leaves(weight)), strict=False)
         common = tuple(axes[0] if all(axes) else () for axes in by_dimension)
@@ -100,11 +112,13 @@ class Placement:
     def _placed(self, array: jax.Array, split: Split) -> jax.Array:
         if not any(split):
             return jnp.asarray(array)
-        if isinstance(array, jax.core.Tracer):
-            # Flax knows which operation shards a traced array on each type of mesh.
-            return nnx.Variable(array, **self._metadata(split)).get_value()
-        spec, mesh = PartitionSpec(*_spec_entries(split)), self.mesh
-        return jax.device_put(array, NamedSharding(mesh, spec) if isinstance(mesh, Mesh) else spec)
+        if not isinstance(array, jax.core.Tracer):
+            spec, mesh = PartitionSpec(*_spec_entries(split)), self.mesh
+            array = jax.device_put(
+                array, NamedSharding(mesh, spec) if isinstance(mesh, Mesh) else spec
+            )
+        # Under `jit`, Flax knows which operation shards an array on each type of mesh.
+        return nnx.Variable(array, **self._metadata(split)).get_value()
 
     def _metadata(self, split: Split) -> dict:
         if not any(split):

@@ -200,14 +200,17 @@ def test_parallel_splits_quantized_experts(cpu, rng, kind, recipe):
         inputs.stored_weights(rng, 4, k, n, recipe) for k, n in ((32, 64), (64, 32))
     )
     experts, x = interop.Experts((gate, gate), down), inputs.normal(rng, (6, 32))
-    mesh = make_mesh(kind, e=2, t=2, f=2)
+    mesh, parallel = make_mesh(kind, e=2, t=2, f=2), Parallel(experts="e", width="t", fsdp="f")
+
+    def build():
+        return MoE.from_experts(experts, 4, router=np.zeros((32, 4), F32), parallel=parallel)
+
     with jax.set_mesh(mesh):
-        parallel = Parallel(experts="e", width="t", fsdp="f")
-        module = MoE.from_experts(experts, 4, router=np.zeros((32, 4), F32), parallel=parallel)
+        module = build()
         stored = module.experts.w_out.get_value()
         assert stored.data.sharding.spec == stored.scale.sharding.spec == P("e", "f", "t")
         graph, state = nnx.split(module)
-        specs = nnx.get_partition_spec(state)
+        specs = nnx.get_partition_spec(nnx.state(nnx.eval_shape(build)))
         assert specs.experts.w_out.get_value()[0] == "e"
         y, _ = run_sharded(
             lambda state, x: nnx.merge(graph, state)(x)[0], mesh, (specs, P()), (state, x)
