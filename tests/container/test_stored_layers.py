@@ -29,7 +29,8 @@ def restore(name, like):
     checkpoint = pytest.importorskip("orbax.checkpoint")
     blank = jax.tree.map(lambda leaf: jax.device_put(np.zeros(leaf.shape, leaf.dtype)), like)
     with checkpoint.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(SECOND_FORMAT / name, blank)
+        # On the host, since jax 0.10 refuses 4-bit arrays on a named device for their layout.
+        return jax.device_get(checkpointer.restore(SECOND_FORMAT / name, blank))
 
 
 @pytest.mark.parametrize("store", ["pickle", "orbax"])
