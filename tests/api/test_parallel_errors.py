@@ -3,13 +3,14 @@
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 from oracle import F32
 from sharded import make_mesh
 
-from jax_sgmm import Parallel, moe_layer, quantize
+from jax_sgmm import Parallel, grouped_dense, moe_layer, moe_mlp, quantize
 
 pytestmark = pytest.mark.usefixtures("cpu")
 
@@ -97,3 +98,56 @@ def test_inside_shard_map(parallel, words):
     mapped = jax.shard_map(layer, in_specs=P(), out_specs=P(), axis_names={"a"})
     with jax.set_mesh(make_mesh("auto", a=2, b=2)), pytest.raises(ValueError, match=words):
         jax.eval_shape(mapped, ARRAYS)
+
+
+def on_shards(function, specs):
+    """`function(**ARRAYS)` in a `shard_map` over "a", with `specs` for some of them."""
+    in_specs = ({name: specs.get(name, P()) for name in ARRAYS},)
+    mapped = jax.shard_map(
+        lambda arrays: function(**arrays)[None], in_specs=in_specs, out_specs=P("a")
+    )
+    with jax.set_mesh(make_mesh("auto", a=2)):
+        return jax.eval_shape(mapped, ARRAYS)
+
+
+BY_EXPERT = {"w_in": P("a"), "w_out": P("a")}
+BY_WIDTH = {"w_in": P(None, None, "a"), "w_out": P(None, "a")}
+BY_TOKEN = dict.fromkeys(("x", "expert_ids", "gates"), P("a"))
+
+
+@pytest.mark.parametrize(
+    ("parallel", "specs", "words"),
+    [
+        (Parallel(width="a"), {}, "width.*same weights"),
+        (Parallel(experts="a"), {}, "experts.*same weights"),
+        (Parallel(tokens="a", experts="a"), BY_TOKEN, "experts.*same weights"),
+        (Parallel(experts="a"), BY_EXPERT | BY_TOKEN, "experts.*tokens too"),
+        (Parallel(width="a"), BY_WIDTH | BY_TOKEN, "width.*tokens too"),
+    ],
+)
+def test_a_layout_that_the_types_contradict(parallel, specs, words):
+    def layer(w_in, **arrays):
+        return moe_layer(w_in=tuple(jnp.split(w_in, 2, axis=2)), **arrays, parallel=parallel)
+
+    with pytest.raises(ValueError, match=words):
+        on_shards(layer, specs)
+
+
+SORTED_OR_ROUTED = [
+    moe_layer,
+    lambda x, w_in, w_out, **_: moe_mlp(x, w_in, w_out, [1] * 6),
+    lambda x, w_in, w_out, **_: moe_mlp(x, quantize(w_in, axis=1), w_out, [1] * 6),
+    lambda x, w_in, w_out, **_: moe_mlp(x, w_in, w_out, [1] * 6, activation=jax.nn.glu),
+    lambda x, w_in, **_: grouped_dense(x, w_in, [1] * 6, activation="geglu"),
+]
+
+
+@pytest.mark.parametrize("layer", SORTED_OR_ROUTED)
+def test_a_joined_weight_that_is_split_along_its_width(layer):
+    with pytest.raises(ValueError, match=r"w(_in)?=\(gate, up\)"):
+        on_shards(layer, BY_WIDTH)
+
+    def with_own_rows(x, **arrays):
+        return layer(x=jax.lax.pcast(x, "a", to="varying"), **arrays)
+
+    assert on_shards(with_own_rows, BY_WIDTH).shape[:2] == (2, 6)

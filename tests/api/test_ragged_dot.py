@@ -112,3 +112,11 @@ def test_dimensions_of_zero_and_one(backend, rng, rows, k, n, sizes):
     training.assert_step_within(
         actual, expected_dense(arrays, dy, oracle.group_rows(sizes, rows)), 0
     )
+
+
+def test_reduction_order_is_that_of_lax(cpu):
+    x, w = np.ones((3, 4), np.float32), np.ones((2, 4, 8), np.float32)
+    for order in (None, "unordered"):
+        assert ragged_dot(x, w, [1, 1], reduction_order=order)[:, 0].tolist() == [4, 4, 0]
+    with pytest.raises(ValueError, match="reduction_order"):
+        ragged_dot(x, w, [1, 1], reduction_order="linear")

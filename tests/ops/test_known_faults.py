@@ -15,7 +15,7 @@ from inputs import device_sizes
 from oracle import BF16, E2M1, E4M3, F32
 from training import dense_step, expected_dense, ragged_dot_step
 
-from jax_sgmm import Quantized, interop, ragged_dot, scaled_grouped_mm
+from jax_sgmm import Quantized, interop, quantize, ragged_dot, scaled_grouped_mm
 
 STEPS = {
     "ragged_dot": ragged_dot_step("blockwise"),
@@ -219,3 +219,13 @@ def test_4096_groups(backend, rng):
     sizes = inputs.random_sizes(rng, 4096, 9000)
     experiment = Experiment(backend, rng, *ones(9100, 4096, k=16, n=16), sizes, steps=steps)
     assert_equal(experiment(sizes)["w"][:, 0, 0], sizes)
+
+
+@pytest.mark.parametrize("recipe", ["blockwise", "tensorwise"])
+def test_other_sizes_than_an_operand_was_quantized_with(backend, recipe):
+    x, made_with, other = np.ones((300, 16), F32), [100, 50, 150], np.array([100, 150, 50])
+    tiled = quantize(x, recipe, made_with, axis=0)
+    with pytest.raises(ValueError, match=r"group_sizes.*a was quantized"):
+        scaled_grouped_mm(tiled.mT, tiled, other)
+    dw = backend.run(lambda q, sizes: scaled_grouped_mm(q.mT, q, sizes), tiled, other)
+    assert (dw[0] == 100).all() and np.isnan(dw[1:]).all()

@@ -6,6 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.api.activation import CheckedActivation, check_activation
+from jax_sgmm._src.api.shards import check_joined_weight
 from jax_sgmm._src.api.types import (
     Bias,
     Biases,
@@ -61,9 +62,11 @@ def grouped_dense(
     checked, names = check_activation(activation), Names("w", "bias", "w_quantized")
     given, transposed = (w, bias, w_quantized), checks.as_flag("transposed", transposed)
     stage = check_stage(names, given, transposed, tokens.shape[1], checked.takes_halves, formats)
-    checked.width("w", stage, len(tokens), tokens.dtype)
+    width = checked.width("w", stage, len(tokens), tokens.dtype)
     sizes = groups.check_sizes(group_sizes, len(tokens))
     offset = groups.check_offset(group_offset, sizes, "w", expert_count((stage,)))
+    if is_joined(stage, width):
+        check_joined_weight("w", stage[0].weight, (tokens, sizes, offset))
     layer = Layer("grouped_dense", checked.fused, formats)
     return run_dense(layer, checked.function, tokens, (stage,), sizes, offset)
 
@@ -116,7 +119,14 @@ def moe_mlp(
     )
     sizes = groups.check_sizes(group_sizes, len(tokens))
     offset = groups.check_offset(group_offset, sizes, "w_in", expert_count(stages))
+    if is_joined(stages[0], stages[1][0].shape[1]):
+        check_joined_weight("w_in", stages[0][0].weight, (tokens, sizes, offset))
     return run_dense(layer, function, tokens, stages, sizes, offset)
+
+
+def is_joined(first: Stage, width: int) -> bool:
+    """Whether one weight holds the gate's columns and up's, for an activation of this `width`."""
+    return len(first) == 1 and first[0].shape[2] == 2 * width
 
 
 def check_tokens(x: ArrayLike, recipe: RecipeLike) -> tuple[TrainingFormats | None, Any]:

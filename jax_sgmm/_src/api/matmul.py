@@ -130,11 +130,26 @@ def _check_groups(
     if ranks == (2, 3):
         return sizes, groups.check_offset(group_offset, sizes, "b", b.shape[0])
     for name, operand in (("a", a), ("b", b)):
-        count = operand.shape[0] if operand.ndim == 3 else len(sizes)
+        own = None
         if ranks == (2, 2) and isinstance(operand, Quantized) and is_tiled(operand):
-            count = np.shape(operand.group_sizes)[0]  # type: ignore[arg-type]
+            own = operand.group_sizes
+        count = operand.shape[0] if operand.ndim == 3 else len(sizes if own is None else own)
         if count != len(sizes):
             raise ValueError(
                 f"group_sizes has {len(sizes)} groups, but {name} has {count}; make them equal"
             )
+        if own is not None:
+            _check_same_sizes(name, own, sizes, split_length(a, b))
     return sizes, None
+
+
+def _check_same_sizes(name: str, own: jax.Array, sizes: jax.Array, rows: int) -> None:
+    """Refuse other sizes than an operand's `own`, if both are known before the call runs."""
+    if isinstance(own, jax.core.Tracer) or isinstance(sizes, jax.core.Tracer):
+        return
+    ends = np.minimum(np.cumsum(np.maximum(np.asarray(sizes), 0), dtype=np.float64), rows)
+    if not np.array_equal(np.cumsum(np.asarray(own)), ends):
+        raise ValueError(
+            f"group_sizes is {sizes}, but {name} was quantized along its ragged axis with the "
+            f"sizes {own}; pass those, or quantize it again"
+        )

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Sequence
 import jax
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.api.dense import check_mlp
+from jax_sgmm._src.api.dense import check_mlp, is_joined
 from jax_sgmm._src.api.parallel import check_layout, check_parallel, manual_devices
+from jax_sgmm._src.api.shards import check_joined_weight, check_shards
 from jax_sgmm._src.api.types import (
     Bias,
     Biases,
@@ -84,6 +85,9 @@ def moe_layer(
     )
     if parallel is not None:
         check_layout(parallel, layer, function, tokens, stages)
+        check_shards(parallel, (tokens, ids, weights), [b.weight for b in sum(stages, ())])
+    if is_joined(stages[0], stages[1][0].shape[1]):
+        check_joined_weight("w_in", stages[0][0].weight, (tokens, ids), parallel)
     if not isinstance(ids, jax.Array):
         ids = groups.clip_to_int32(ids, -1, LARGEST_ID)
     return run_moe(layer, function, parallel, Tokens(tokens, ids, weights), stages)

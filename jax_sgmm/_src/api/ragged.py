@@ -1,7 +1,5 @@
 """`ragged_dot`, the quantizing replacement for `jax.lax.ragged_dot`."""
 
-from typing import Any
-
 import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -28,6 +26,7 @@ def ragged_dot(
     *,
     recipe: RecipeLike = "blockwise",
     transposed: bool = False,
+    reduction_order: object = None,
 ) -> jax.Array:
     """`lhs[m] @ rhs[g]` for each row m of each group g, quantizing in every derivative too.
 
@@ -42,6 +41,7 @@ def ragged_dot(
         out_sharding: The result's sharding on Explicit mesh axes.
         recipe: How to quantize the operands: a name, a `Recipe` or None.
         transposed: `rhs` is `[G, N, K]`, as is its gradient. It acts as `rhs.mT`, with no copy.
+        reduction_order: None or "unordered", the two that `lax.ragged_dot` can compile.
 
     Example:
         >>> import jax.numpy as jnp
@@ -51,6 +51,11 @@ def ragged_dot(
         [4.0, 4.0, 0.0]
     """
     formats, transposed = optional_formats(recipe), checks.as_flag("transposed", transposed)
+    if getattr(reduction_order, "name", reduction_order) not in (None, "unordered"):
+        raise ValueError(
+            f"reduction_order was {reduction_order!r}, but the kernels add in an order of their "
+            "own; pass None or 'unordered'"
+        )
     dtypes = float_dtypes(formats)
     x = checks.typed_array("lhs", lhs, dtypes)
     checks.check_rank("lhs", x.shape, "[M, K]")
@@ -67,7 +72,7 @@ def ragged_dot(
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 
-def _keeps_all_bits(precision: Any) -> bool:
+def _keeps_all_bits(precision: lax.PrecisionLike) -> bool:
     if isinstance(precision, tuple | list):
         return any([_keeps_all_bits(side) for side in precision])
     if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jax_sgmm._src.container import (
@@ -14,6 +15,7 @@ from jax_sgmm._src.container import (
     as_operand,
     exact_value,
     is_tiled,
+    own_bounds,
     parts_of,
     structure_of,
 )
@@ -64,11 +66,20 @@ def _operand(matrix: Matrix, k_major: bool) -> Operand:
     return Operand(matrix, layout=Layout.K_MAJOR if k_major else Layout.MN_MAJOR)
 
 
-def _split_operand(matrix: Matrix) -> Operand:
-    """An operand `[K, R]` whose first axis the sizes split."""
-    if isinstance(matrix, Quantized):
-        return as_operand(matrix)
-    return Operand(matrix, layout=Layout.MN_MAJOR)
+def _split_operand(matrix: Matrix, bounds: jax.Array) -> Operand:
+    """An operand `[K, R]` whose first axis `bounds` split."""
+    if not isinstance(matrix, Quantized):
+        return Operand(matrix, layout=Layout.MN_MAJOR)
+    operand = as_operand(matrix)
+    if not is_tiled(matrix):
+        return operand
+    # Its tiles were laid out for its own sizes. Traced sizes cannot be refused, so a group whose
+    # rows are not those of its tiles gets a scale of NaN.
+    poison = jnp.where(
+        (own_bounds(matrix) == bounds).all(axis=1, keepdims=True), F32.type(1), np.nan
+    )
+    scale = poison if operand.group_scale is None else operand.group_scale * poison
+    return dataclasses.replace(operand, group_scale=scale)
 
 
 def _multiply(
@@ -82,7 +93,7 @@ def _multiply(
         )
     if a.ndim == 2:
         return Gemm(Mode.WGRAD, spec)(
-            _split_operand(a.mT), _split_operand(b), bounds, **addends._asdict()
+            _split_operand(a.mT, bounds), _split_operand(b, bounds), bounds, **addends._asdict()
         )
     # Ragged columns are the ragged rows of the transposed GEMM, where no bias fits.
     bias, add_to = addends
