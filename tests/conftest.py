@@ -6,12 +6,18 @@
 import collections
 import importlib
 import os
+import shutil
 import zlib
 from pathlib import Path
 
 # Set before JAX and NumPy load: several test processes share the GPU and the cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Most of the time goes into compiling small programs for the CPU, and half of that into optimizing
+# them. The flag applies to a GPU's code too, so a machine with one goes without it.
+if not shutil.which("nvidia-smi"):
+    QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{QUICK} {os.environ.get('XLA_FLAGS', '')}"
 
 import jax
 import numpy as np
@@ -30,6 +36,7 @@ SLOW_FOLDERS = ("layers", "transforms")  # without --stress, the CPU takes half 
 
 def pytest_addoption(parser):
     parser.addoption("--stress", action="store_true", help="run thousands of draws and a soak")
+    parser.addoption("--write-launches", action="store_true", help="rewrite launches.txt")
     parser.addoption("--part", default="0/1", metavar="I/N", help="run each Nth test from the Ith")
 
 

@@ -109,6 +109,7 @@ def launch_gemm(
         full_precision=spec.full_precision,
         zero_padding=spec.zero_padding,
         kernel=named_kernel() or "",
+        planned=plan.kernel,  # for readers of the program; the handler chooses for its own GPU
     )
     if (out := arrays.get("out")) is not None:
         arrays["out"] = out.reshape(batch, -1, out.shape[1])[:, :rows, :cols]
