@@ -33,8 +33,8 @@ def _server(device: jax.Device, recipe: RecipeName | None) -> str:
 
     capability = cuda.capability_of(device)
     tokens, weights = jax.eval_shape(operands)
-    plan = cuda.plan_gemm(tokens, weights, cuda.Request(True, capability))
-    return "{} (tokens: {.value}; weights: {.value})".format(plan.kernel, *plan.conversions)
+    kernel = cuda.choose_kernel(tokens, weights, cuda.Request(True, capability))
+    return "{} (tokens: {.value}; weights: {.value})".format(kernel.name, *kernel.conversions)
 
 
 def _error(device: jax.Device, recipe: RecipeName | None) -> float:

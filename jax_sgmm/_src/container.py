@@ -44,6 +44,7 @@ class Structure(NamedTuple):
     transposed: bool = False
     ragged_length: int | None = None  # if the data is tiled, the length of its contracted axis
     differentiable: bool = False
+    made_for: str | None = None  # for a square weight from `quantize_weights`, which copy it is
 
 
 StaticPart = Structure | cuts.Tracked[Structure]
@@ -172,10 +173,7 @@ class Quantized:
     @property
     def mT(self) -> "Quantized":
         """The view with the last two axes swapped. No data moves."""
-        structure = self._structure._replace(transposed=not self._structure.transposed)
-        view = object.__new__(type(self))
-        vars(view).update(self.__getstate__(), _structure=structure)
-        return view
+        return restructured(self, transposed=not self._structure.transposed)
 
     def dequantize(self, dtype: DTypeLike | None = jnp.float32) -> jax.Array:
         """The value as an ordinary array, computed in float32 and rounded to `dtype`."""
@@ -210,6 +208,13 @@ def structure_of(quantized: Quantized) -> Structure:
     return quantized._structure
 
 
+def restructured(quantized: Quantized, **changes: Any) -> Quantized:
+    """The same leaves, with `changes` to the static part."""
+    view = object.__new__(type(quantized))
+    vars(view).update(quantized.__getstate__(), _structure=quantized._structure._replace(**changes))
+    return view
+
+
 def parts_of(quantized: Quantized) -> Parts:
     """The data and scales of `quantized`, without the guard that users get on their gradient."""
     return Parts(*(vars(quantized)[name] for name in Parts._fields))
@@ -236,7 +241,7 @@ def _extent(quantized: Quantized) -> cuts.Extent | None:
 
 def check_leaves(name: str, quantized: Quantized) -> None:
     """Refuse a matrix or stack whose leaves were cast, or were cut inside its blocks."""
-    block, _, length, _ = structure_of(quantized)
+    block, length = quantized.block, structure_of(quantized).ragged_length
     parts, sizes = parts_of(quantized), quantized.group_sizes
     leaf_checks.check_dtypes(name, parts, sizes, quantized.value)
     cuts.check_shapes(name, parts, sizes, quantized.value, block, length)

@@ -23,9 +23,8 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core.dequantization import dequantize
 from jax_sgmm._src.core.recipes import RECIPES
-from jax_sgmm._src.core.specs import DispatchInputs, GemmSpec, QuantizeSpec
-from jax_sgmm._src.layers import exchange
-from jax_sgmm._src.layers.projection import as_rows
+from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
+from jax_sgmm._src.layers.rows import Forms, Groups, dispatched
 from jax_sgmm.interop import quantize_packed
 
 # Every width of instruction and count of slabs, an empty group, two tiles in a group, dead rows.
@@ -250,10 +249,10 @@ def test_dispatch_of_fp8_tokens(platform, rng, recipe, choices, width):
 
     def run(x, ids):
         routes, bounds = ops.sort_by_expert(ids, 3)
-        tokens = exchange.send(exchange.Exchange(format=fmt), x, None)
+        tokens = ops.quantize_tokens(x, fmt)
         spec, results = QuantizeSpec(fmt, fmt, zero_padding=False), []
         for source in (tokens, dequantize(tokens, BF16)):
-            rows = as_rows(ops.dispatch(DispatchInputs(source, routes, bounds), spec), spec, bounds)
+            rows = dispatched(source, Forms(spec), Groups(bounds, bounds, routes))
             live = (jnp.arange(ids.size) < bounds[-1, 1])[:, None]
             gram = ops.Gemm(ops.Mode.WGRAD, GemmSpec(F32), None)
             rowwise = jnp.where(live, dequantize(rows.rowwise, F32), 0)

@@ -88,9 +88,7 @@ def gemm_call(**changes):
     def of_kind(*kinds):
         return {name: part for name, part in parts.items() if isinstance(part, kinds)}
 
-    results = ffi.call(
-        ffi.GEMM, of_kind(np.ndarray), of_kind(ShapeDtypeStruct), **of_kind(str, bool)
-    )
+    results = ffi.call(ffi.GEMM, of_kind(np.ndarray), of_kind(ShapeDtypeStruct), of_kind(str, bool))
     return np.asarray(results["out"])
 
 

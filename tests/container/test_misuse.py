@@ -140,3 +140,11 @@ def test_cast_group_sizes_are_refused():
     tokens = sgmm.Quantized(np.ones((8, 4), E4M3), group_scale=[1, 2], group_sizes=SIZES)
     with pytest.raises(TypeError, match="the group_sizes of"):
         cast(tokens, "group_sizes", BF16).dequantize()
+
+
+def test_cast_prepared_weights_are_refused():
+    w = np.ones((2, 32, 8), F32)
+    shapes = jax.eval_shape(sgmm.quantize_weights, w)
+    prepared = jax.tree.map(lambda leaf: np.ones(leaf.shape, BF16), shapes)
+    with pytest.raises(TypeError, match="the data of w_quantized"):
+        sgmm.grouped_dense(X, w, SIZES, w_quantized=prepared)

@@ -163,3 +163,32 @@ def test_microbatches_share_one_reduction(rng):
     with jax.set_mesh(mesh):
         total = jax.jit(lambda dw: jax.sharding.reshard(dw + dw, P()))(results["w_in"])
     assert_trees_close(total, 2 * training.expected_layer(arrays, dy, ids)["w_in"].astype(F32))
+
+
+@pytest.mark.parametrize("way", ["auto", "typed"])
+def test_w_quantized_whose_blocks_the_width_would_cut(rng, way):
+    def prepared(w_in, w_out, **rest):
+        pairs = tuple(map(quantize_weights, w_in)), quantize_weights(w_out)
+        return moe_layer(w_in=w_in, w_out=w_out, w_quantized=pairs, **rest)
+
+    arrays, _, ids = training.layer_inputs(rng, 8, 2, 2, 16, 128, bias=False)
+    arrays, parallel, mesh = (
+        training.split_halves(arrays),
+        Parallel(width="a"),
+        make_mesh(WAYS[way], a=2),
+    )
+    specs = {name: specs_of(parallel)[name] for name in arrays}, P()
+    both = (layer_in(way, parallel, layer=layer) for layer in (prepared, moe_layer))
+    assert_trees_close(*(run_sharded(f, mesh, specs, (arrays, ids))[0] for f in both), 0)
+
+
+def test_the_advice_for_a_function_with_a_split_width_works():
+    def step(parallel):
+        def layer(**arrays):
+            return moe_layer(**arrays | {"parallel": parallel, "activation": jax.nn.glu})
+
+        return lower("typed", Parallel(width="a"), 64, layer=layer)
+
+    with pytest.warns(SlowPathWarning, match="Name no width"):
+        step(None)
+    step(Parallel(tokens="a"))

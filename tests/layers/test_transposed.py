@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import pickle
 import re
 
 import inputs
@@ -312,3 +313,16 @@ def test_errors_for_weights_that_are_quantized_the_other_way():
         jax.eval_shape(lambda: call(quantize(W, axis=-2)))
     with pytest.raises(ValueError, match=r"quantize_weights\(w, recipe, transposed=True\)"):
         jax.eval_shape(lambda: call(W, w_quantized=quantize_weights(W)))
+
+
+def test_w_quantized_of_a_square_weight_is_for_one_kind_of_call(cpu, rng):
+    x, w = np.ones((4, 16), F32), inputs.integers(rng, (1, 16, 16), F32)
+    plain, turned = quantize_weights(w), quantize_weights(w, transposed=True)
+    for pair, transposed in ((plain, True), (turned, False), (plain[::-1], False)):
+        with pytest.raises(ValueError, match="w_quantized holds the copy for"):
+            grouped_dense(x, w, [4], w_quantized=pair, transposed=transposed)
+    # A pair that an earlier release stored has no mark.
+    stored = quantize(w.mT, axis=1), quantize(w, axis=1)
+    for pair in (pickle.loads(pickle.dumps(turned)), stored):
+        y = grouped_dense(x, w, [4], w_quantized=pair, transposed=True)
+        np.testing.assert_array_equal(y, x @ w[0].T)

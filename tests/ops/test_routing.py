@@ -7,7 +7,6 @@ from checks import assert_equal
 from oracle import BF16, F16, F32, F64
 
 from jax_sgmm._src import ops
-from jax_sgmm._src.core.routes import Routes
 
 
 @pytest.mark.parametrize(
@@ -48,8 +47,7 @@ def test_combine_reads_only_live_rows(platform, rng, rows_dtype, dtype, choices,
     rows[15 * choices :], gates[dead], row_of_choice[dead] = np.nan, np.nan, -1
 
     def run(rows, row_of_choice, gates):
-        routes = Routes(row_of_choice, None, None)
-        return [ops.combine(rows, routes, weights, dtype) for weights in (gates, None)]
+        return [ops.combine(rows, row_of_choice, weights, dtype) for weights in (gates, None)]
 
     actual = platform.run(run, rows, row_of_choice, gates, launches=["combine"])
     for result, exact in zip(actual, expected, strict=True):

@@ -85,9 +85,8 @@ def test_an_export_with_a_quantized_can_be_serialized(rng, recipe):
         return sgmm.ragged_dot(x, w, SIZES, recipe=None), sgmm.quantize(x, "mxfp8", SIZES, axis=0)
 
     x, (w, value) = arguments()[0], stored_weights(rng, G, K, 8, recipe)
-    y, tiled = jax.export.deserialize(jax.export.export(jax.jit(function))(x, w).serialize()).call(
-        x, w
-    )
+    exported = jax.export.export(jax.jit(function), platforms=["cpu"])(x, w)
+    y, tiled = jax.export.deserialize(exported.serialize()).call(x, w)
     np.testing.assert_allclose(y, oracle.dense(x, value, oracle.group_rows(SIZES, M))[0], atol=1e-4)
     assert_equal(tiled.dequantize()[:14], x[:14])
 

@@ -90,20 +90,25 @@ def test_a_batch_of_batches(platform, rng):
     training.assert_step_within(actual, expected, 1e-3)
 
 
+@pytest.mark.parametrize("recipe", ["blockwise", None])
 @pytest.mark.parametrize("name", LAYERS)
-def test_memory_holds_one_weight_gradient(platform, name):
-    members, rows, experts, hidden = 40, 128, 4, 8192
+@pytest.mark.cpu_every(2)
+def test_a_batch_takes_the_memory_of_its_tokens(platform, name, recipe):
+    members, rows, experts, hidden, width = 40, 128, 64, 2048, 768
     shapes = {
-        "w_in": (experts, hidden, 2 * hidden),
-        "w_out": (experts, hidden, hidden),
-        "b_in": (experts, 2 * hidden),
+        "w_in": (experts, hidden, 2 * width),
+        "w_out": (experts, width, hidden),
+        "b_in": (experts, 2 * width),
     }
     weights = {key: jax.ShapeDtypeStruct(shape, BF16) for key, shape in shapes.items()}
-    x = jax.ShapeDtypeStruct((members, rows, hidden), BF16)
-    sizes = jax.ShapeDtypeStruct((members, experts), np.int32)
-    gradient = jax.grad(batch_loss(loss_of(name, "blockwise")), (0, 1))
-    one_for_each_member = members * weights["w_in"].size * BF16.itemsize
-    assert platform.temporary_bytes(gradient, x, weights, sizes) < one_for_each_member / 2
+
+    def memory(loss, *leading):
+        x = jax.ShapeDtypeStruct((*leading, hidden), BF16)
+        sizes = jax.ShapeDtypeStruct((*leading[:-1], experts), np.int32)
+        return platform.temporary_bytes(jax.grad(loss, (0, 1)), x, weights, sizes)
+
+    loss = loss_of(name, recipe)
+    assert memory(batch_loss(loss), members, rows) < 1.5 * memory(loss, members * rows)
 
 
 @pytest.mark.parametrize("name", LAYERS)

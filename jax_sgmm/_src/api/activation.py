@@ -9,8 +9,8 @@ import numpy as np
 from jax_sgmm._src.api.types import LayerActivation
 from jax_sgmm._src.core.activations import Activation, find_activation, output_width
 from jax_sgmm._src.core.operands import swap_axes_if
+from jax_sgmm._src.layers.layer import Projection
 from jax_sgmm._src.layers.row_function import RowFunction
-from jax_sgmm._src.layers.stages import Stage
 
 
 class CheckedActivation(NamedTuple):
@@ -24,10 +24,10 @@ class CheckedActivation(NamedTuple):
         """Whether the weight before it may be `(gate, up)`."""
         return self.function is not None or (self.fused is not None and self.fused.gated)
 
-    def width(self, name: str, stage: Stage, rows: int, dtype: np.dtype) -> int:
+    def width(self, name: str, up: Projection, rows: int, dtype: np.dtype) -> int:
         """The width of its result for `rows` rows of the product with the weight called `name`."""
-        (count, k, columns), transposed = stage[0].shape, stage[0].transposed
-        columns *= len(stage)
+        (count, k, columns), transposed = up[0].shape, up[0].transposed
+        columns *= len(up)
         if (function := self.function) is None:
             shape = swap_axes_if(transposed, (count, k, columns))
             return output_width(self.fused, name, shape, -2 if transposed else -1)

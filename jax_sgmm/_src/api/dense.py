@@ -1,7 +1,5 @@
 """`grouped_dense` and `moe_mlp`, the layers on rows that are already sorted by expert."""
 
-from typing import Any
-
 import jax
 from jax.typing import ArrayLike
 
@@ -16,14 +14,16 @@ from jax_sgmm._src.api.types import (
     Weight,
     Weights,
 )
-from jax_sgmm._src.api.weights import Names, check_stage
-from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.api.weights import Names, check_projection
+from jax_sgmm._src.core import checks, groups, meshes
 from jax_sgmm._src.core.groups import Integers
+from jax_sgmm._src.core.operands import swap_axes_if
 from jax_sgmm._src.core.recipes import RecipeLike, TrainingFormats, float_dtypes, optional_formats
-from jax_sgmm._src.layers.dense import run_dense
-from jax_sgmm._src.layers.projection import Layer
+from jax_sgmm._src.layers import local
+from jax_sgmm._src.layers.layer import Layer, Projection
+from jax_sgmm._src.layers.local import Projections
+from jax_sgmm._src.layers.parallel import dense as on_mesh
 from jax_sgmm._src.layers.row_function import RowFunction
-from jax_sgmm._src.layers.stages import Stage, expert_count
 
 
 def grouped_dense(
@@ -61,14 +61,10 @@ def grouped_dense(
     formats, tokens = check_tokens(x, recipe)
     checked, names = check_activation(activation), Names("w", "bias", "w_quantized")
     given, transposed = (w, bias, w_quantized), checks.as_flag("transposed", transposed)
-    stage = check_stage(names, given, transposed, tokens.shape[1], checked.takes_halves, formats)
-    width = checked.width("w", stage, len(tokens), tokens.dtype)
-    sizes = groups.check_sizes(group_sizes, len(tokens))
-    offset = groups.check_offset(group_offset, sizes, "w", expert_count((stage,)))
-    if is_joined(stage, width):
-        check_joined_weight("w", stage[0].weight, (tokens, sizes, offset))
+    up = check_projection(names, given, transposed, tokens.shape[1], checked.takes_halves, formats)
+    width = checked.width("w", up, len(tokens), tokens.dtype)
     layer = Layer("grouped_dense", checked.fused, formats)
-    return run_dense(layer, checked.function, tokens, (stage,), sizes, offset)
+    return _run("w", layer, checked.function, tokens, (up, ()), width, group_sizes, group_offset)
 
 
 def moe_mlp(
@@ -114,27 +110,36 @@ def moe_mlp(
     """
     formats, tokens = check_tokens(x, recipe)
     given = (w_in, w_out), (b_in, b_out), w_quantized
-    layer, function, stages = check_mlp(
-        tokens, len(tokens), *given, transposed, activation, formats
-    )
-    sizes = groups.check_sizes(group_sizes, len(tokens))
-    offset = groups.check_offset(group_offset, sizes, "w_in", expert_count(stages))
-    if is_joined(stages[0], stages[1][0].shape[1]):
-        check_joined_weight("w_in", stages[0][0].weight, (tokens, sizes, offset))
-    return run_dense(layer, function, tokens, stages, sizes, offset)
+    layer, function, both = check_mlp(tokens, len(tokens), *given, transposed, activation, formats)
+    width = both[1][0].shape[1]
+    return _run("w_in", layer, function, tokens, both, width, group_sizes, group_offset)
 
 
-def is_joined(first: Stage, width: int) -> bool:
-    """Whether one weight holds the gate's columns and up's, for an activation of this `width`."""
-    return len(first) == 1 and first[0].shape[2] == 2 * width
+def _run(
+    name: str,
+    layer: Layer,
+    function: RowFunction | None,
+    x: jax.Array,
+    projections: Projections,
+    width: int,
+    group_sizes: Integers,
+    group_offset: Integers | None,
+) -> jax.Array:
+    """Check the groups, and run a layer whose first weight is `name` and activates to `width`."""
+    sizes = groups.check_sizes(group_sizes, len(x))
+    offset = groups.check_offset(group_offset, sizes, name, projections[0][0].shape[0])
+    check_joined_weight(name, projections[0], width, (x, sizes, offset))
+    has_mesh = not meshes.mesh_of((x, projections, sizes, offset)).empty
+    on_rows = on_mesh.on_rows if has_mesh else local.on_rows
+    return local.run_dense(layer, function, x, projections, sizes, offset, on_rows)
 
 
-def check_tokens(x: ArrayLike, recipe: RecipeLike) -> tuple[TrainingFormats | None, Any]:
+def check_tokens(x: ArrayLike, recipe: RecipeLike) -> tuple[TrainingFormats | None, jax.Array]:
     """The formats of `recipe`, and `x` as an array that they apply to."""
     formats = optional_formats(recipe)
-    x = checks.typed_array("x", x, float_dtypes(formats))
-    checks.check_rank("x", x.shape, "[tokens, features]")
-    return formats, x
+    tokens = checks.typed_array("x", x, float_dtypes(formats))
+    checks.check_rank("x", tokens.shape, "[tokens, features]")
+    return formats, tokens
 
 
 def check_mlp(
@@ -142,13 +147,13 @@ def check_mlp(
     rows: int,
     weights: tuple[Weights, Weight],
     biases: tuple[Biases | None, Bias | None],
-    prepared: Any,
+    prepared: object,
     transposed: bool,
     activation: LayerActivation | None,
     formats: TrainingFormats | None,
     fsdp: int = 1,
-) -> tuple[Layer, RowFunction | None, tuple[Stage, Stage]]:
-    """An MLP on `rows` rows like those of `x`: the layer, any function in it, and its stages.
+) -> tuple[Layer, RowFunction | None, Projections]:
+    """An MLP on `rows` rows like those of `x`: the layer, any function in it, and its weights.
 
     The weights are shards of H over `fsdp` devices.
     """
@@ -167,20 +172,20 @@ def check_mlp(
     inner, outer = zip(weights, biases, prepared, strict=True)
     names = Names("w_in", "b_in", "w_quantized[0]"), Names("w_out", "b_out", "w_quantized[1]")
     origin = f" (H over the {fsdp} devices of parallel's fsdp)" * (fsdp > 1)
-    first = check_stage(
+    first = check_projection(
         names[0], inner, transposed, x.shape[-1] // fsdp, checked.takes_halves, formats, origin
     )
     width = checked.width("w_in", first, rows, x.dtype)
     origin = _origin_of_width(first, checked)
-    second = check_stage(names[1], outer, transposed, width, False, formats, origin, fsdp)
-    shape = second[0].weight.shape
+    second = check_projection(names[1], outer, transposed, width, False, formats, origin, fsdp)
+    shape = swap_axes_if(transposed, second[0].shape)
     checks.check_shape(
-        "w_out", shape, (expert_count((first,)), *shape[1:]), "to have the experts of w_in"
+        "w_out", shape, (first[0].shape[0], *shape[1:]), "to have the experts of w_in"
     )
     return Layer("moe_mlp", checked.fused, formats), checked.function, (first, second)
 
 
-def _origin_of_width(first: Stage, activation: CheckedActivation) -> str:
+def _origin_of_width(first: Projection, activation: CheckedActivation) -> str:
     """How the hidden rows come by their width, for an error message."""
     columns = first[0].shape[2]
     if activation.function is not None:

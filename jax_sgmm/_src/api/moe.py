@@ -4,9 +4,10 @@ import math
 from collections.abc import Hashable, Sequence
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.api.dense import check_mlp, is_joined
+from jax_sgmm._src.api.dense import check_mlp
 from jax_sgmm._src.api.parallel import check_layout, check_parallel, manual_devices
 from jax_sgmm._src.api.shards import check_joined_weight, check_shards
 from jax_sgmm._src.api.types import (
@@ -17,12 +18,12 @@ from jax_sgmm._src.api.types import (
     Weight,
     Weights,
 )
-from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core import checks, groups, meshes
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.parallel import Parallel
 from jax_sgmm._src.core.recipes import RecipeLike, float_dtypes, optional_formats
-from jax_sgmm._src.layers.moe import LARGEST_ID, run_moe
-from jax_sgmm._src.layers.moe_shard import Tokens
+from jax_sgmm._src.layers import local
+from jax_sgmm._src.layers.parallel import moe as on_mesh
 
 
 def moe_layer(
@@ -80,14 +81,16 @@ def moe_layer(
     parallel = check_parallel(parallel, axis_name, (tokens, given))
     rows = ids.size * manual_devices(parallel, "experts") * manual_devices(parallel, "width")
     checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[-1]), "[T * k, H]")
-    layer, function, stages = check_mlp(
+    layer, function, (up, down) = check_mlp(
         tokens, rows, *given, transposed, activation, formats, manual_devices(parallel, "fsdp")
     )
     if parallel is not None:
-        check_layout(parallel, layer, function, tokens, stages)
-        check_shards(parallel, (tokens, ids, weights), [b.weight for b in sum(stages, ())])
-    if is_joined(stages[0], stages[1][0].shape[1]):
-        check_joined_weight("w_in", stages[0][0].weight, (tokens, ids), parallel)
-    if not isinstance(ids, jax.Array):
-        ids = groups.clip_to_int32(ids, -1, LARGEST_ID)
-    return run_moe(layer, function, parallel, Tokens(tokens, ids, weights), stages)
+        check_layout(parallel, layer, function, tokens, (up, down))
+        check_shards(parallel, (tokens, ids, weights), up + down)
+    check_joined_weight("w_in", up, down[0].shape[1], (tokens, ids), parallel)
+    if ids.dtype != np.int32:
+        ids = groups.clip_to_int32(ids, -1, np.iinfo(np.int32).max)
+    args = local.Tokens(tokens, ids, weights), (up, down)
+    if parallel is None and meshes.mesh_of(args).empty:
+        return local.run_moe(layer, function, *args)
+    return on_mesh.run_moe(layer, function, parallel or Parallel(), *args)

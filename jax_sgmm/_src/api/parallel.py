@@ -1,17 +1,17 @@
 """The checks of `parallel` against the mesh and a layer's arrays."""
 
 import itertools
-from typing import Any
+from collections.abc import Hashable
 
 import jax
 
 from jax_sgmm._src.core import collectives, meshes
 from jax_sgmm._src.core.parallel import Parallel, named_axes
-from jax_sgmm._src.layers import layout as layouts
-from jax_sgmm._src.layers.layout import MeshLayout
-from jax_sgmm._src.layers.projection import Layer, Projection, projections_of
+from jax_sgmm._src.layers.layer import Layer, joins_halves
+from jax_sgmm._src.layers.local import Projections
+from jax_sgmm._src.layers.parallel import layout as layouts
+from jax_sgmm._src.layers.parallel.layout import MeshLayout
 from jax_sgmm._src.layers.row_function import RowFunction
-from jax_sgmm._src.layers.stages import Stage
 
 
 def manual_devices(parallel: Parallel | None, field: str) -> int:
@@ -21,7 +21,7 @@ def manual_devices(parallel: Parallel | None, field: str) -> int:
     )
 
 
-def check_parallel(parallel: Any, axis_name: Any, arrays: Any) -> Parallel | None:
+def check_parallel(parallel: object, axis_name: Hashable | None, arrays: object) -> Parallel | None:
     """The layout that the user asked for, whose axes are those of the mesh of `arrays`."""
     if axis_name is not None:
         if parallel is not None:
@@ -59,7 +59,7 @@ def check_parallel(parallel: Any, axis_name: Any, arrays: Any) -> Parallel | Non
     return parallel
 
 
-def _unknown_axis(field: str, axis: Any, names: tuple[Any, ...]) -> str:
+def _unknown_axis(field: str, axis: Hashable, names: tuple[Hashable, ...]) -> str:
     if names:
         return f"parallel's {field} names the axis {axis!r}, but the mesh has only {names}"
     return (
@@ -73,11 +73,11 @@ def check_layout(
     layer: Layer,
     function: RowFunction | None,
     x: jax.Array,
-    stages: tuple[Stage, Stage],
+    projections: Projections,
 ) -> None:
     """Refuse a layout that cannot work for these arrays."""
-    layout, fsdp = layouts.named_layout(parallel, (x, stages)), named_axes(parallel)["fsdp"]
-    up, down = projections = jax.eval_shape(projections_of, stages)
+    layout, fsdp = layouts.named_layout(parallel, (x, projections)), named_axes(parallel)["fsdp"]
+    up, down = projections = layouts.without_w_quantized(projections)
     entries = layout.tokens
     if any(entries[x.ndim - 1 :]):
         raise ValueError(
@@ -113,14 +113,14 @@ def _check_width(
     layer: Layer,
     function: RowFunction | None,
     layout: MeshLayout,
-    projections: tuple[Projection, ...],
+    projections: Projections,
 ) -> None:
     if function is not None:
         raise ValueError(
             "parallel's width splits the rows that activation needs whole; name a built-in "
             "activation, or leave width out"
         )
-    if layouts.joins_halves(layer, projections[0]) and layout.manual:
+    if joins_halves(layer, projections[0]) and layout.manual:
         raise ValueError(
             "parallel's width splits w_in, and a shard of a joined weight does not hold both "
             "halves; inside shard_map pass w_in=(gate, up)"

@@ -10,8 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api.types import WeightPair
-from jax_sgmm._src.api.weights import weight_axes
-from jax_sgmm._src.container import Quantized, check_block
+from jax_sgmm._src.api.weights import copy_label, weight_axes
+from jax_sgmm._src.container import Quantized, check_block, restructured
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.activations import (
     ActivationLike,
@@ -252,7 +252,15 @@ def quantize_weights(
     spec = QuantizeSpec.of_weights(of_forward, of_dgrad, transposed)
     copies, _ = run_quantize(lax.stop_gradient(stack), None, None, spec, directions, False)
     copies = [copy.mT if transposed else copy for copy in copies]
-    return copies[0] if of_forward else None, copies[-1].mT if of_dgrad else None
+
+    def marked(copy: Quantized, role: str) -> Quantized:
+        is_square = stack.shape[1] == stack.shape[2]
+        return restructured(copy, made_for=copy_label(role, transposed)) if is_square else copy
+
+    return (
+        marked(copies[0], "forward") if of_forward else None,
+        marked(copies[-1].mT, "dgrad") if of_dgrad else None,
+    )
 
 
 def _check_input(name: str, array: Any, group_sizes: Integers | None) -> tuple[Any, Any]:

@@ -72,7 +72,7 @@ def ragged_dot(
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
 
-def _keeps_all_bits(precision: lax.PrecisionLike) -> bool:
+def _keeps_all_bits(precision: object) -> bool:
     if isinstance(precision, tuple | list):
         return any([_keeps_all_bits(side) for side in precision])
     if precision is None or isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

@@ -8,6 +8,7 @@ from jax import lax
 
 from jax_sgmm._src.core import collectives
 from jax_sgmm._src.core.parallel import WEIGHT_FIELDS, Parallel, named_axes
+from jax_sgmm._src.layers.layer import Projection
 
 
 def _varying_axes(tree: object) -> set[str]:
@@ -17,9 +18,17 @@ def _varying_axes(tree: object) -> set[str]:
     return {axis for axis in axes if lax.axis_size(axis) > 1}
 
 
-def check_shards(parallel: Parallel, tokens: object, weights: object) -> None:
+def _stacks(weights: Projection) -> list[object]:
+    """The weights without their biases."""
+    return [w.forward if w.frozen else w.master for w in weights]
+
+
+def check_shards(parallel: Parallel, tokens: object, weights: Projection) -> None:
     """Refuse shards that are not split as `parallel` says. `tokens` has the ids and gates too."""
-    named, of_tokens, of_weights = named_axes(parallel), *map(_varying_axes, (tokens, weights))
+    named, of_tokens, of_weights = (
+        named_axes(parallel),
+        *map(_varying_axes, (tokens, _stacks(weights))),
+    )
     for field in WEIGHT_FIELDS:
         for axis in filter(collectives.is_bound, named[field]):
             # The types track an axis if they show its own index to vary.
@@ -38,15 +47,17 @@ def check_shards(parallel: Parallel, tokens: object, weights: object) -> None:
 
 
 def check_joined_weight(
-    name: str, weight: object, rows: object, parallel: Parallel | None = None
+    name: str, up: Projection, width: int, rows: object, parallel: Parallel | None = None
 ) -> None:
     """Refuse a weight `[gate | up]` that is split along its width, so that shards lack a half.
 
-    Devices with the same `rows` (tokens, sizes, ids and offset) but other weights have such a split,
-    unless `parallel` names that axis.
+    `width` is that after the activation. Devices with other weights but the same `rows` (tokens,
+    sizes, ids and offset) have such a split, unless `parallel` names that axis.
     """
+    if len(up) == 2 or up[0].shape[2] != 2 * width:
+        return
     named = sum(named_axes(parallel or Parallel()).values(), ())
-    for axis in _varying_axes(weight) - _varying_axes(rows) - set(named):
+    for axis in _varying_axes(_stacks(up)) - _varying_axes(rows) - set(named):
         raise ValueError(
             f"{name} differs between the devices along {axis!r}, which have the same rows. If that "
             f"splits its width, a shard does not hold both halves: pass {name}=(gate, up). If each "

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_sgmm._src.core.formats import ELEMENTS
+from jax_sgmm._src.core.jax_workarounds import before_4bit_bitcast
 
 Carry = TypeVar("Carry")
 
@@ -67,8 +68,7 @@ def _pairs_up(leaf: Any) -> bool:
 
 def _to_bytes(stack: jax.Array) -> jax.Array:
     """Under `jit` this moves no data, and nor does its inverse."""
-    if jax.__version_info__ < (0, 11):  # whose constant folding garbles a bitcast of 4 bits
-        stack = lax.optimization_barrier(stack)
+    stack = before_4bit_bitcast(stack)
     pairs = jnp.reshape(stack, (*stack.shape[:-1], stack.shape[-1] // 2, 2))
     return lax.bitcast_convert_type(pairs, jnp.uint8)
 

@@ -1,23 +1,25 @@
 """The checks of a layer's weights, biases and `w_quantized`."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import lax
 
 from jax_sgmm._src.api.matmul import check_operand
-from jax_sgmm._src.container import Quantized, check_leaves, parts_of, structure_of
+from jax_sgmm._src.container import Quantized, as_operand, check_leaves, parts_of, structure_of
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.formats import Format
-from jax_sgmm._src.core.operands import swap_axes_if
+from jax_sgmm._src.core.operands import Layout, swap_axes_if
 from jax_sgmm._src.core.recipes import TrainingFormats, float_dtypes
-from jax_sgmm._src.layers.stages import Branch, Stage
+from jax_sgmm._src.layers.layer import Projection, Weights
 
 Given = tuple[Any, Any, Any]  # a weight, its bias and its `w_quantized`, unchecked
 
 
 class Names(NamedTuple):
-    """What the user calls the parts of a stage."""
+    """What the user calls the parts of a projection."""
 
     weight: str
     bias: str
@@ -44,7 +46,7 @@ def check_weight(
     return weight
 
 
-def check_stage(
+def check_projection(
     names: Names,
     given: Given,
     transposed: bool,
@@ -53,15 +55,15 @@ def check_stage(
     formats: TrainingFormats | None,
     origin: str = "",
     shards_of_n: int = 1,
-) -> Stage:
-    """The stage that takes rows of `width`.
+) -> Projection:
+    """The projection that takes rows of `width`.
 
     `origin` says in an error message where `width` comes from. The bias is whole where the weight
     is one of `shards_of_n`.
     """
     weight, bias, prepared = map(checks.unwrap, given)
     if not checks.is_halves(weight):
-        return (_check_branch(names, given, transposed, width, formats, origin, shards_of_n),)
+        return (_check_weights(names, given, transposed, width, formats, origin, shards_of_n),)
     if len(weight) != 2 or not takes_halves:
         raise ValueError(
             f"{names.weight} is a tuple of {len(weight)}, but a tuple must be (gate, up) and needs "
@@ -75,16 +77,17 @@ def check_stage(
             )
     halves: Any = zip(weight, bias or (None, None), prepared or (None, None), strict=True)
     gate, up = (
-        _check_branch(
+        _check_weights(
             Names(*(f"{name}[{i}]" for name in names)), half, transposed, width, formats, origin
         )
         for i, half in enumerate(halves)
     )
-    checks.check_shape(f"{names.weight}[1]", up.weight.shape, gate.weight.shape, "like the gate")
+    of_up, of_gate = (swap_axes_if(transposed, half.shape) for half in (up, gate))
+    checks.check_shape(f"{names.weight}[1]", of_up, of_gate, "like the gate")
     return gate, up
 
 
-def _check_branch(
+def _check_weights(
     names: Names,
     given: Given,
     transposed: bool,
@@ -92,7 +95,7 @@ def _check_branch(
     formats: TrainingFormats | None,
     origin: str,
     shards_of_n: int = 1,
-) -> Branch:
+) -> Weights:
     (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
     why = f"to multiply rows of {width}{origin}"
     weight = check_weight(names.weight, weight, transposed, dtypes, width, why)
@@ -109,7 +112,14 @@ def _check_branch(
         checks.check_shape(names.bias, np.shape(bias), (count, columns * shards_of_n), why)
     if prepared is not None:
         prepared = _check_prepared(names, weight, transposed, prepared, formats)
-    return Branch(weight, bias, prepared, transposed)
+    if isinstance(weight, Quantized):
+        master = weight.value if weight.value is None or transposed else weight.value.mT
+        return Weights(master, bias, as_operand(weight), frozen=True, transposed=transposed)
+    forward, dgrad = (
+        copy and as_operand(copy) for copy in lax.stop_gradient(prepared or (None, None))
+    )
+    dgrad = dgrad and dataclasses.replace(dgrad, layout=Layout.MN_MAJOR)
+    return Weights(weight, bias, forward, dgrad, transposed=transposed)
 
 
 def _check_prepared(
@@ -125,6 +135,8 @@ def _check_prepared(
         raise ValueError(f"{names.prepared} was given, but {reason}; leave it out")
     if not _is_pair(prepared) or not all(isinstance(one, Quantized | None) for one in prepared):
         raise TypeError(f"{names.prepared} must be the pair from {source}, but was {prepared!r}")
+    for quantized in filter(None, prepared):
+        check_leaves(names.prepared, quantized)
     (count, k, n), (forward, backward) = swap_axes_if(transposed, weight.shape), prepared
     if not (
         (forward is None or structure_of(forward).transposed)
@@ -135,9 +147,19 @@ def _check_prepared(
             f"{names.prepared} is {prepared!r}, which does not go with {names.weight} of shape "
             f"{weight.shape} and recipe {formats.name!r}; make it with {source}"
         )
-    for quantized in filter(None, prepared):
-        check_leaves(names.prepared, quantized)
+    for role, copy in (("forward", forward), ("dgrad", backward)):
+        made_for = copy and structure_of(copy).made_for
+        if made_for not in (None, copy_label(role, transposed)):
+            raise ValueError(
+                f"{names.prepared} holds the copy for {made_for!r} where this call needs that for "
+                f"{copy_label(role, transposed)!r}; make it with {source}, and keep its order"
+            )
     return forward, backward
+
+
+def copy_label(role: str, transposed: bool) -> str:
+    """The mark of a square weight's copy for "forward" or "dgrad", which shapes cannot tell."""
+    return f"{role}, transposed=True" if transposed else role
 
 
 def _has_format(quantized: Quantized | None, fmt: Format | None, stored: tuple[int, ...]) -> bool:

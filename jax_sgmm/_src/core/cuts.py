@@ -13,8 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 
 from jax_sgmm._src.core import checks, tiles
-from jax_sgmm._src.core.arithmetic import ceil_div
-from jax_sgmm._src.core.formats import Block
+from jax_sgmm._src.core.formats import Block, scale_shape
 from jax_sgmm._src.core.operands import Parts
 from jax_sgmm._src.core.tiles import TILE
 
@@ -65,12 +64,6 @@ class Tracked(Generic[Static]):
 def track(structure: Static, origin: Extent, displaced: bool) -> Tracked[Static]:
     """A shared `Tracked`, which the cache of `jit` finds by identity and not by `__eq__`."""
     return Tracked(structure, origin, displaced)
-
-
-def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
-    """The shape of the scales for data of `shape`."""
-    rows, columns = block
-    return (*shape[:-2], ceil_div(shape[-2], rows), ceil_div(shape[-1], columns) if columns else 1)
 
 
 def _last_dimensions(leaf: object, count: int) -> tuple[int, ...] | None:

@@ -5,12 +5,15 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jax_sgmm._src.core.arithmetic import ceil_div
+
 E4M3 = np.dtype(jnp.float8_e4m3fn)
 E5M2 = np.dtype(jnp.float8_e5m2)
 E2M1 = np.dtype(jnp.float4_e2m1fn)
 INT4 = np.dtype(jnp.int4)
 E8M0 = np.dtype(jnp.float8_e8m0fnu)
 BF16 = np.dtype(jnp.bfloat16)
+F16 = np.dtype(jnp.float16)
 F32 = np.dtype(jnp.float32)
 FP8 = (E4M3, E5M2)
 # An element times one of these has at most 8 significant bits, so it is exact in bfloat16.
@@ -18,6 +21,12 @@ NARROW_SCALES = (E8M0, E4M3)
 
 Block = tuple[int, int | None]  # rows, and elements along K or None for all of them
 ScaleRule = Literal["power_of_two", "amax", "two_level"]
+
+
+def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    """The shape of an array with one entry for each `block` of an array of `shape`."""
+    rows, columns = block
+    return (*shape[:-2], ceil_div(shape[-2], rows), ceil_div(shape[-1], columns) if columns else 1)
 
 
 class Element(NamedTuple):
@@ -76,11 +85,16 @@ class Format(NamedTuple):
         """Whether the dtypes alone make an element times its block scale exact in bfloat16."""
         return self.scale_dtype is None or self.scale_dtype in NARROW_SCALES
 
+    def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the block scales for data of `shape`."""
+        assert self.block is not None
+        return scale_shape(shape, self.block)
+
     def without_scales(self) -> "Format":
         """The format of the bare elements."""
         return Format(self.element)
 
 
 def ungated_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype for a term that a gate or a further term may shrink. float16 could overflow."""
-    return F32 if dtype == np.float16 else dtype
+    """The dtype for a term that a router weight or a further term may shrink: never float16."""
+    return F32 if dtype == F16 else dtype

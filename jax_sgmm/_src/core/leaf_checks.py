@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.core import checks, cuts, groups
-from jax_sgmm._src.core.formats import ELEMENTS, F32, NARROW_SCALES, Block
+from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.formats import ELEMENTS, F32, NARROW_SCALES, Block, scale_shape
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.operands import Parts
 
@@ -57,7 +57,7 @@ def check_scale(
             "scale needs block=(r, k), the extent of one of its entries; pass a scale for whole "
             "matrices as group_scale"
         )
-    array, expected = checks.scale_array("scale", scale, SCALES), cuts.scale_shape(shape, block)
+    array, expected = checks.scale_array("scale", scale, SCALES), scale_shape(shape, block)
     checks.check_shape("scale", array.shape, expected, f"for data {shape} and block={block}")
     return jnp.asarray(array)
 

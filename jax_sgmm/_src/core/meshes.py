@@ -1,6 +1,5 @@
 """Reading and matching the shardings that JAX keeps in the types of arrays."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -82,23 +81,8 @@ def is_partitioned(tree: object) -> bool:
     return tagged or shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes)) > 1
 
 
-def batch_axes(mesh: Mesh | AbstractMesh) -> Axes:
-    """The Explicit axes that split the batch of an enclosing `vmap`, which `shard_map` leaves."""
-    if not mesh.explicit_axes or mesh.manual_axes:
-        return ()
-    taken: list[str] = []
-
-    def look() -> None:
-        taken.extend(jax.sharding.get_abstract_mesh().manual_axes)
-
-    # With every axis in a batch, `shard_map` refuses to run.
-    with contextlib.suppress(ValueError):
-        jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=(), out_specs=None))
-    return tuple(axis for axis in mesh.explicit_axes if axis not in taken)
-
-
-def sharding_model(array: jax.Array | None) -> jax.Array | None:
-    """`array` as a model for its gradient's sharding, on Auto axes, where types do not tell it."""
+def sharding_hint(array: jax.Array | None) -> jax.Array | None:
+    """`array`, for its gradient to be sharded like, on Auto axes, where types do not tell how."""
     mesh = mesh_of(array)
     return lax.stop_gradient(array) if shard_count(mesh, mesh.auto_axes) > 1 else None
 

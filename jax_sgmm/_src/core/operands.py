@@ -2,8 +2,8 @@
 
 import dataclasses
 import enum
-from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,17 @@ class Parts(NamedTuple):
     data: jax.Array
     scale: jax.Array | None
     group_scale: jax.Array | None
+
+
+def type_of(
+    fmt: Format | None, shape: tuple[int, ...], dtype: np.dtype, layout: Layout = Layout.K_MAJOR
+) -> Operand:
+    """The operand that `fmt` makes of an array of `dtype`, with types in place of its arrays."""
+    array_type: Callable[..., Any] = jax.ShapeDtypeStruct
+    if fmt is None:
+        return Operand(array_type(shape, dtype), layout=layout)
+    scale = fmt.block and array_type(fmt.scale_shape(shape), fmt.scale_dtype)
+    return Operand(array_type(shape, fmt.element), scale, None, fmt, layout)
 
 
 def weight_layout(transposed: bool) -> Layout:

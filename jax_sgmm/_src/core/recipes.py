@@ -33,6 +33,11 @@ class TrainingFormats(NamedTuple):
         return self.forward and self.forward.b, self.dgrad and self.dgrad.b
 
     @property
+    def scales_whole_groups(self) -> bool:
+        """Whether the forward GEMM or dgrad gives all rows of a group one scale."""
+        return any(pair.a.has_group_scale for pair in (self.forward, self.dgrad) if pair)
+
+    @property
     def has_local_scales(self) -> bool:
         """Whether no scale of the tokens covers a whole group, row or column."""
         used = [pair.a for pair in (self.forward, self.dgrad, self.wgrad) if pair]

@@ -10,24 +10,20 @@ from jax_sgmm._src.core import meshes
 
 
 class Routes(NamedTuple):
-    """A stable sort of `T * k` choices into rows. Live rows come first."""
+    """A stable sort of the choices into rows, where choice `t * k + j` is token t's j-th expert.
+
+    For the ids `[[1, 0], [1, -1]]`, the rows are the choices 1, 0 and 2, and then a dead one:
+    `row_of_choice` is `[[1, 0], [2, -1]]`, and `token_of_row` starts with 0, 0 and 1.
+    """
 
     row_of_choice: jax.Array  # [T, k], and -1 for a choice that names no expert
-    choice_of_row: jax.Array  # one for each row; a dead row has any choice
-    token_of_row: jax.Array
+    choice_of_row: jax.Array  # [T * k]; that of a dead row is arbitrary
+    token_of_row: jax.Array  # [T * k]
 
     @property
     def per_token(self) -> int:
         """How many choices each token has."""
         return self.row_of_choice.shape[1]
-
-
-class Choices(NamedTuple):
-    """Which experts of this device the tokens that reach it have chosen."""
-
-    ids: jax.Array  # [T, k]
-    slots: Routes | None = None  # which tokens an all-to-all sends
-    first_row: jax.Array | None = None  # where a window of the sorted rows starts
 
 
 def window(
@@ -56,11 +52,9 @@ def at_rows(per_choice: jax.Array, routes: Routes) -> jax.Array:
     return meshes.take(per_choice.ravel(), routes.choice_of_row)
 
 
-def ids_of_batch(ids: jax.Array, experts: int) -> jax.Array:
-    """Ids `[B, T, k]` as `[B * T, k]`, under which each expert has a run for each member."""
-    member = jnp.arange(len(ids), dtype=jnp.int32)[:, None, None]
-    runs = jnp.where((ids >= 0) & (ids < experts), ids * len(ids) + member, -1)
-    return runs.reshape(-1, ids.shape[2])
+def by_choice(routes: Routes) -> Routes:
+    """The same routes, with each choice as a token of its own."""
+    return Routes(routes.row_of_choice.reshape(-1, 1), routes.choice_of_row, routes.choice_of_row)
 
 
 def ids_of_rows(bounds: jax.Array, rows: int) -> jax.Array:

@@ -19,9 +19,9 @@ class GemmInputs(NamedTuple):
 
     a: Operand
     b: Operand
-    bounds: jax.Array  # [G, 2], or see `runs`
+    bounds: jax.Array  # [G, 2]
     bias: jax.Array | None = None  # [G, N], in any floating dtype
-    model: jax.Array | None = None  # never read: an array that `dw` should be sharded like
+    sharded_like: jax.Array | None = None  # never read; `dw` should be sharded as it is
     add_to: jax.Array | None = None  # like the result, to which it is added in float32
 
 
@@ -102,38 +102,17 @@ class DispatchInputs(NamedTuple):
     x: jax.Array | Operand  # [T, C], plain or already in the rowwise format
     routes: Routes
     bounds: jax.Array
-    gates: jax.Array | None = None  # [T, k]
+    router_weights: jax.Array | None = None  # [T, k], by which the rows are multiplied
 
 
 class ProjectionInputs(NamedTuple):
     """The arrays of a layer's forward GEMM or dgrad."""
 
-    a: Operand
+    a: Operand  # the sorted rows, or with `token_of_row` the tokens that they are gathered from
     weights: tuple[Operand, ...]  # one, or (gate, up)
-    bounds: jax.Array  # see `runs`
+    bounds: jax.Array
     biases: tuple[jax.Array | None, ...]
-    # Where `a` comes from, for a GEMM that gathers: the tokens, and the token of each row.
-    source: tuple[jax.Array | Operand, jax.Array] | None = None
-
-
-class ProjectionSpec(NamedTuple):
-    """The static options of a layer's forward GEMM or dgrad."""
-
-    gemm: GemmSpec
-    formats: TrainingFormats | None
-    frozen: tuple[bool, ...]  # for each weight, whether it is used as it is
-    joined: bool = False
-    dgrad: bool = False
-    hidden: QuantizeSpec | None = None  # the forms that are wanted of the products' activation
-    keeps_products: bool = True
-    shards: Shards = Shards()
-
-
-class ProjectionResult(NamedTuple):
-    """The results of a layer's forward GEMM or dgrad."""
-
-    products: tuple[jax.Array, ...]  # one for each weight, or for joined ones one in all
-    hidden: QuantizeResult
+    token_of_row: jax.Array | None
 
 
 class DecodeInputs(NamedTuple):
@@ -142,44 +121,45 @@ class DecodeInputs(NamedTuple):
     x: jax.Array
     weights: tuple[Operand, ...]  # the up projection's, one or (gate, up), and then the down one's
     biases: tuple[jax.Array | None, ...]
-    bounds: jax.Array | None  # for sorted rows, or else for tokens:
-    ids: jax.Array | None
-    gates: jax.Array | None
+    bounds: jax.Array | None  # if `x` has sorted rows
+    ids: jax.Array | None  # if it has tokens
+    router_weights: jax.Array | None
 
 
 class DecodeSpec(NamedTuple):
     """The static options of a whole layer on few tokens."""
 
     activation: Activation | None
-    token_format: Format | None
+    formats: TrainingFormats | None
+    out_dtype: np.dtype
 
 
 class HiddenInputs(NamedTuple):
-    """The arrays of the backward pass between two projections."""
+    """The arrays of dact."""
 
     preactivation: tuple[jax.Array, ...]  # one array, or (gate, up)
-    dh: jax.Array | None  # absent if only the hidden rows are wanted
+    dh: jax.Array | None  # the hidden rows' gradient; absent if only those rows are wanted
     bounds: jax.Array
     routes: Routes | None
-    gates: jax.Array | None  # [T, k], with `routes`
+    router_weights: jax.Array | None  # [T, k], with `routes`
 
 
 class HiddenSpec(NamedTuple):
-    """The static options of the backward pass between two projections."""
+    """The static options of dact."""
 
     activation: Activation | None
     gradients: tuple[QuantizeSpec, ...]  # the forms wanted for each array of the preactivation
-    hidden: QuantizeSpec  # those wanted of the hidden rows, which are not rowwise
-    gate_hidden: bool  # whether the hidden rows are multiplied by their gates
-    dgates: bool
+    hidden: QuantizeSpec  # the forms wanted of the hidden rows, for wgrad
+    weights_hidden: bool  # whether each hidden row is multiplied by its router weight
+    drouter_weights: bool  # whether the router weights' gradient is wanted
 
 
 class HiddenResult(NamedTuple):
-    """The results of the backward pass between two projections."""
+    """The results of dact."""
 
     gradients: tuple[QuantizeResult, ...]
     hidden: QuantizeResult
-    dgates: jax.Array | None  # [T, k], in float32 or wider
+    drouter_weights: jax.Array | None  # [T, k], in float32 or wider
 
 
 class PackedInputs(NamedTuple):

@@ -76,7 +76,7 @@ def _split_operand(matrix: Matrix, bounds: jax.Array) -> Operand:
     # Its tiles were laid out for its own sizes. Traced sizes cannot be refused, so a group whose
     # rows are not those of its tiles gets a scale of NaN.
     poison = jnp.where(
-        (own_bounds(matrix) == bounds).all(axis=1, keepdims=True), F32.type(1), np.nan
+        jnp.all(bounds == own_bounds(matrix), axis=1, keepdims=True), F32.type(1), np.nan
     )
     scale = poison if operand.group_scale is None else operand.group_scale * poison
     return dataclasses.replace(operand, group_scale=scale)

@@ -8,6 +8,7 @@ from jax_sgmm._src.container import Quantized, as_operand, exact_dtype
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.operands import Operand, weight_layout
 from jax_sgmm._src.ops.gemm import Gemm
+from jax_sgmm._src.transforms.slow_path import warn_if_decode_quantizes
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -25,4 +26,5 @@ def run_ragged_dot(
             return gemm(Operand(x), as_operand(w), bounds)
         # Its gradient passes through this dtype, and must not be rounded on the way.
         w = w.dequantize(checks.promote(exact_dtype(w), w.value.dtype))
-    return gemm(Operand(x), Operand(w, layout=weight_layout(transposed)), bounds)
+    y = gemm(Operand(x), Operand(w, layout=weight_layout(transposed)), bounds)
+    return y if gemm.frozen else warn_if_decode_quantizes(y, gemm.formats, len(x), [w.shape])

@@ -22,7 +22,7 @@ from jax import export, lax
 
 from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
-from jax_sgmm._src.core import checks, meshes, operands, routes, runs, tiles
+from jax_sgmm._src.core import checks, meshes, operands, routes, tiles
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.recipes import FormatPair, TrainingFormats
@@ -144,7 +144,9 @@ class Gemm(Operation[GemmInputs]):
             "bounds": "g! edge!" if one_tiled else "g edge!",
             "bias": "g n",
             "add_to": self.results(inputs).labels,
-            "model": self.results(inputs).labels if self.mode is Mode.WGRAD else " ".join(of_b),
+            "sharded_like": self.results(inputs).labels
+            if self.mode is Mode.WGRAD
+            else " ".join(of_b),
         }
 
     def results(self, inputs: GemmInputs) -> Result:
@@ -172,7 +174,7 @@ class Gemm(Operation[GemmInputs]):
         if other_groups:
             spec = spec._replace(zero_padding=True)
         if empty:
-            result = self._bias_alone(self.results(inputs).shape, runs.merged(bounds), bias)
+            result = self._bias_alone(self.results(inputs).shape, bounds, bias)
         elif self.mode is Mode.WGRAD:
             result = self._k_grouped(backend, split, local, spec)
         else:
@@ -207,11 +209,7 @@ class Gemm(Operation[GemmInputs]):
             return x
         rows, columns = (label.rstrip("!") for label in labels[-2:])
         fmt, rowwise = pair[side], columns == self.mode.value
-        zero_tiles = not rowwise and bounds is not None and runs.count(bounds) > 1
-        spec = QuantizeSpec(
-            fmt if rowwise else None, None if rowwise else fmt, zero_padding=zero_tiles
-        )
-        bounds = None if bounds is None else runs.each(bounds)
+        spec = QuantizeSpec(fmt if rowwise else None, None if rowwise else fmt, zero_padding=False)
         along_rows, along_columns = (
             split.get(label, ()) + getattr(self.shards, label) for label in (rows, columns)
         )
@@ -241,7 +239,7 @@ class Gemm(Operation[GemmInputs]):
             spec = spec._replace(full_precision=keeps_all, internal=True)
         if self.frozen:
             a = relayout.match_upcast(a, b)
-        return backend.m_grouped_gemm(inputs._replace(a=a, b=b, bounds=runs.merged(bounds)), spec)
+        return backend.m_grouped_gemm(inputs._replace(a=a, b=b), spec)
 
     def _k_grouped(
         self, backend: Backend, split: Split, inputs: GemmInputs, spec: GemmSpec
@@ -253,7 +251,7 @@ class Gemm(Operation[GemmInputs]):
         of_a, of_b = self._data_labels(a, b)
         a = relayout.split_by_groups(self._quantize(backend, split, a, 0, of_a, bounds), bounds)
         b = relayout.split_by_groups(self._quantize(backend, split, b, 1, of_b, bounds), bounds)
-        a, b, bounds = runs.merged_along_k(*swap_if(self.transposed, a, b), bounds)
+        a, b = swap_if(self.transposed, a, b)
         return backend.k_grouped_gemm(inputs._replace(a=a, b=b, bounds=bounds), spec)
 
     def _derivative(
@@ -274,8 +272,8 @@ class Gemm(Operation[GemmInputs]):
         if jax.tree.leaves(a_dot):
             terms.append(linear(a_dot, b, bounds))
         if jax.tree.leaves(b_dot):
-            model = None if self.mode is Mode.WGRAD else meshes.sharding_model(b.data)
-            terms.append(linear(a, b_dot, bounds, model=model))
+            sharded_like = None if self.mode is Mode.WGRAD else meshes.sharding_hint(b.data)
+            terms.append(linear(a, b_dot, bounds, sharded_like=sharded_like))
         if bias_dot is not None:
             terms.append(self._spread_bias(bias_dot, bounds, result))
         if tangents.add_to is not None:
@@ -309,27 +307,24 @@ class Gemm(Operation[GemmInputs]):
         x, dy = pair if self.mode is Mode.FORWARD else pair[::-1]
         wgrad = self._derivative(Mode.WGRAD, dtype, unreduced)
         wgrad = dataclasses.replace(wgrad, transposed=b.layout is Layout.K_MAJOR)
-        return wgrad(x, dy, bounds, model=inputs.model)
+        return wgrad(x, dy, bounds, sharded_like=inputs.sharded_like)
 
     def transpose_shared(
         self, inputs: GemmInputs, cotangent: jax.Array, dtype: np.dtype
     ) -> jax.Array | None:
-        """One wgrad for a batch with shared weights, whose members are runs of each group."""
-        size, groups, edges = inputs.bounds.shape
+        """One wgrad for a batch with shared weights, on all its members' rows sorted by group."""
         if self.mode is Mode.WGRAD or inputs.a.data is None or not inputs.a.is_plain:
             return None
-        if export.is_symbolic_dim(size):
+        (size, rows, _), groups = inputs.a.data.shape, inputs.bounds.shape[1]
+        if export.is_symbolic_dim(size) or not (groups and 0 < size * rows <= checks.MAX_DIMENSION):
             return None
-        rows, count = inputs.a.data.shape[1], groups * edges // 2
-        if not (0 < size * count <= checks.MAX_GROUPS and 0 < size * rows <= checks.MAX_DIMENSION):
-            return None
-        ids = routes.ids_of_rows(inputs.bounds.reshape(size, count, 2), rows)
-        order, bounds = xla.sort_by_expert(routes.ids_of_batch(ids, count), size * count)
+        ids = lax.collapse(routes.ids_of_rows(inputs.bounds, rows), 0, 2)
+        order, bounds = xla.sort_by_expert(ids, groups)
         x, dy = (
             meshes.take(lax.collapse(array, 0, 2), order.token_of_row)
             for array in (inputs.a.data, cotangent)
         )
-        merged = GemmInputs(Operand(x), inputs.b, bounds.reshape(groups, size * edges))
+        merged = GemmInputs(Operand(x), inputs.b, bounds)
         return self.transpose(merged, dy, dtype, frozenset())
 
 

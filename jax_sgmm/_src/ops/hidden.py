@@ -1,4 +1,4 @@
-"""The backward pass between a layer's two projections."""
+"""dact: the backward pass from the hidden rows to the preactivation and the router weights."""
 
 import functools
 
@@ -8,107 +8,94 @@ import jax.numpy as jnp
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.activation_math import upcast
-from jax_sgmm._src.core.activations import HALVES, Activation
+from jax_sgmm._src.core.activations import HALVES
+from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.routes import at_choices, at_rows
 from jax_sgmm._src.core.specs import (
     HiddenInputs,
     HiddenResult,
     HiddenSpec,
     ProjectionInputs,
-    ProjectionSpec,
     QuantizeInputs,
     QuantizeResult,
     QuantizeSpec,
 )
-from jax_sgmm._src.ops.projection import project
+from jax_sgmm._src.ops.projection import GemmStep, unfused_dgrad
 from jax_sgmm._src.ops.quantizer import quantize_forms
-from jax_sgmm._src.transforms.composite import composite
+from jax_sgmm._src.transforms.fused import fused
 
 
-def hidden_gradient(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult:
-    """Recompute the hidden rows h, and take `dh` back through their gates and the activation.
+def hidden_gradient(inputs: HiddenInputs, spec: HiddenSpec, use_kernel: bool) -> HiddenResult:
+    """Take `dh` back through the router weights and the activation.
 
-    `dh` is the gradient that a row would get with a gate of 1. So its gate's gradient is `h . dh`,
-    and no expert's output is needed for it.
+    With router weights it also computes the hidden rows `h` again: for wgrad, and for each weight's
+    gradient `h . dh`.
     """
-    unfused = functools.partial(_ungated if inputs.gates is None else _gated, spec=spec)
-    kernels = functools.partial(cuda.hidden_gradient, spec=spec)
-    return composite("hidden_gradient", unfused, inputs, kernels=kernels)
+    if not use_kernel:
+        with jax.named_scope("hidden_gradient"):
+            return _in_steps(inputs, spec)
+    definition, launch = (
+        functools.partial(f, spec=spec) for f in (_in_steps, cuda.hidden_gradient)
+    )
+    return fused("hidden_gradient", definition, launch, inputs)
 
 
-def dgrad_through_hidden(
-    dgrad: ProjectionInputs, dgrad_spec: ProjectionSpec, inputs: HiddenInputs, spec: HiddenSpec
+def dgrad_with_dact(
+    step: GemmStep,
+    dy: Operand,
+    weights: tuple[Operand, ...],
+    token_of_row: jax.Array | None,
+    inputs: HiddenInputs,
+    spec: HiddenSpec,
 ) -> HiddenResult:
-    """`hidden_gradient`, whose `dh` is the result of the down projection's `dgrad`."""
+    """`hidden_gradient` in the epilogue of the dgrad that gives its `dh`."""
 
-    def in_turn(dgrad: ProjectionInputs, inputs: HiddenInputs) -> HiddenResult:
-        with jax.named_scope("dgrad"):
-            (dh,), _ = project(dgrad, dgrad_spec)
-        return hidden_gradient(inputs._replace(dh=dh), spec)
+    def definition(dgrad: ProjectionInputs, inputs: HiddenInputs) -> HiddenResult:
+        return _in_steps(inputs._replace(dh=unfused_dgrad(step, dgrad)), spec)
 
-    def kernels(dgrad: ProjectionInputs, inputs: HiddenInputs) -> HiddenResult | None:
-        return cuda.dgrad_through_hidden(dgrad, dgrad_spec, inputs, spec)
-
-    return composite("dgrad_through_hidden", in_turn, dgrad, inputs, kernels=kernels)
-
-
-def activation_gradients(
-    preactivation: tuple[jax.Array, ...],
-    dy: jax.Array,
-    bounds: jax.Array,
-    activation: Activation | None,
-    wanted: tuple[QuantizeSpec, ...],
-) -> tuple[QuantizeResult, ...]:
-    """The `wanted` forms of the gradient of each array of the preactivation."""
-    if activation is None:
-        return tuple(quantize_forms(QuantizeInputs(dy, bounds=bounds), spec) for spec in wanted)
-    inputs = QuantizeInputs.of(preactivation, bounds)._replace(dy=dy)
-    halves = HALVES if len(preactivation) == 2 else (None,)
-    return tuple(
-        quantize_forms(inputs, spec._replace(activation=activation, half=half))
-        for spec, half in zip(wanted, halves, strict=False)
-    )
+    assert step.kernel is not None
+    launch = functools.partial(cuda.dgrad_with_dact, step.kernel, step.gemms[0].spec, spec)
+    dgrad = ProjectionInputs(dy, weights, inputs.bounds, (), token_of_row)
+    with jax.named_scope("dgrad"):
+        return fused("dgrad_with_dact", definition, launch, dgrad, inputs)
 
 
-def _activated(inputs: HiddenInputs, spec: HiddenSpec, forms: QuantizeSpec) -> QuantizeResult:
-    arrays = QuantizeInputs.of(inputs.preactivation, inputs.bounds)
-    return quantize_forms(arrays, forms._replace(activation=spec.activation))
+def _in_steps(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult:
+    preactivation, dh, bounds, routes, router_weights = inputs
+    if routes is None or router_weights is None or not preactivation:
+        return HiddenResult(_through_activation(inputs, spec), QuantizeResult(), None)
+    rows, dtype = len(preactivation[0]), preactivation[0].dtype
+    live = (jnp.arange(rows, dtype=jnp.int32) < bounds[-1, 1])[:, None]
 
-
-def _gradients(
-    inputs: HiddenInputs, spec: HiddenSpec, dh: jax.Array | None
-) -> tuple[QuantizeResult, ...]:
-    if dh is None:
-        return tuple(QuantizeResult() for _ in spec.gradients)
-    return activation_gradients(
-        inputs.preactivation, dh, inputs.bounds, spec.activation, spec.gradients
-    )
-
-
-def _ungated(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult:
-    return HiddenResult(
-        _gradients(inputs, spec, inputs.dh), _activated(inputs, spec, spec.hidden), None
-    )
-
-
-def _gated(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult:
-    (x, *_), dh, bounds, routes, gates = inputs
-    assert routes is not None and gates is not None
-    live = (jnp.arange(len(x), dtype=jnp.int32) < bounds[-1, 1])[:, None]
-
-    def masked(rows: jax.Array | None) -> jax.Array:
+    def masked(matrix: jax.Array | None) -> jax.Array:
         """Garbage in a dead row would reach a second derivative."""
-        assert rows is not None
-        return jnp.where(live, upcast(rows), 0)
+        assert matrix is not None
+        return jnp.where(live, upcast(matrix), 0)
 
-    hidden = masked(_activated(inputs, spec, QuantizeSpec(plain=True, zero_padding=False)).plain)
-    row_gates = masked(at_rows(gates, routes)[:, None]).astype(hidden.dtype)
-    dgates = None
+    activated = QuantizeSpec(activation=spec.activation, plain=True, zero_padding=False)
+    hidden = masked(quantize_forms(QuantizeInputs.of(preactivation, bounds), activated).plain)
+    row_weights = masked(at_rows(router_weights, routes)[:, None]).astype(hidden.dtype)
+    drouter_weights = None
     if dh is not None:
         dh = masked(dh)
         dots = meshes.replicate((hidden * dh).sum(axis=1))
-        dgates = at_choices(dots, routes.row_of_choice) if spec.dgates else None
-        dh = (dh * row_gates).astype(x.dtype)
-    hidden = (hidden * row_gates if spec.gate_hidden else hidden).astype(x.dtype)
+        drouter_weights = at_choices(dots, routes.row_of_choice) if spec.drouter_weights else None
+        dh = (dh * row_weights).astype(dtype)
+    hidden = (hidden * row_weights if spec.weights_hidden else hidden).astype(dtype)
     forms = quantize_forms(QuantizeInputs(hidden, bounds=bounds), spec.hidden)
-    return HiddenResult(_gradients(inputs, spec, dh), forms, dgates)
+    return HiddenResult(_through_activation(inputs._replace(dh=dh), spec), forms, drouter_weights)
+
+
+def _through_activation(inputs: HiddenInputs, spec: HiddenSpec) -> tuple[QuantizeResult, ...]:
+    """The forms that are wanted of the gradient of each array of the preactivation."""
+    if inputs.dh is None:
+        return tuple(QuantizeResult() for _ in spec.gradients)
+    if spec.activation is None:
+        dh = QuantizeInputs(inputs.dh, bounds=inputs.bounds)
+        return tuple(quantize_forms(dh, forms) for forms in spec.gradients)
+    arrays = QuantizeInputs.of(inputs.preactivation, inputs.bounds)._replace(dy=inputs.dh)
+    halves = HALVES if len(spec.gradients) == 2 else (None,)
+    return tuple(
+        quantize_forms(arrays, forms._replace(activation=spec.activation, half=half))
+        for forms, half in zip(spec.gradients, halves, strict=True)
+    )

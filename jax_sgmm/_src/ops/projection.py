@@ -1,98 +1,167 @@
-"""A layer's GEMMs with their neighbours, which a GPU's kernels may fuse into them."""
+"""The GEMMs of a layer's projections. Each is one fused operation if its step has a kernel."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 
 from jax_sgmm._src.backends import cuda
-from jax_sgmm._src.core import runs
+from jax_sgmm._src.core import meshes, operands
 from jax_sgmm._src.core.formats import ungated_dtype
 from jax_sgmm._src.core.operands import Operand
-from jax_sgmm._src.core.specs import (
-    DecodeInputs,
-    DecodeSpec,
-    GemmInputs,
-    ProjectionInputs,
-    ProjectionResult,
-    ProjectionSpec,
-    QuantizeInputs,
-    QuantizeResult,
-)
-from jax_sgmm._src.ops.gemm import Gemm, Mode
-from jax_sgmm._src.ops.quantizer import quantize_forms
-from jax_sgmm._src.transforms.composite import composite
+from jax_sgmm._src.core.specs import ProjectionInputs, QuantizeInputs, QuantizeSpec
+from jax_sgmm._src.ops.gemm import Gemm
+from jax_sgmm._src.ops.quantizer import quantize
+from jax_sgmm._src.transforms.fused import fused
+
+Products = tuple[jax.Array, ...]
 
 
-def project(inputs: ProjectionInputs, spec: ProjectionSpec, like: Any = None) -> ProjectionResult:
-    """The forward GEMM or the dgrad of one weight or of (gate, up), and any activation after it.
+class GemmStep(NamedTuple):
+    """A GEMM for each weight of a projection, or one `kernel` that does all of them and more."""
 
-    Two `joined` weights act as one that holds the gate's columns and then up's. For `like`, see
-    `primitive.apply`.
+    gemms: tuple[Gemm, ...] = ()
+    kernel: cuda.KernelChoice | None = None
+    keeps_product: bool = True  # False if only its activation is needed
+
+    @property
+    def fusions(self) -> cuda.Fusions:
+        return self.kernel.fusions if self.kernel else cuda.Fusions()
+
+    @property
+    def gathers(self) -> bool:
+        return self.fusions.gathers
+
+    @property
+    def has_halves(self) -> bool:
+        return bool(self.fusions.halves)
+
+    @property
+    def activates(self) -> bool:
+        return self.fusions.activation is not None
+
+    @property
+    def differentiates(self) -> bool:
+        return self.fusions.differentiates
+
+    def __str__(self) -> str:
+        if self.kernel:
+            return f"{self.kernel.name}, with {' and '.join(self.fusions.names)}"
+        return ("", "one GEMM", "two GEMMs")[len(self.gemms)]
+
+
+def forward_gemm(
+    step: GemmStep,
+    a: Operand,
+    weights: tuple[Operand, ...],
+    biases: tuple[jax.Array | None, ...],
+    bounds: jax.Array,
+    token_of_row: jax.Array | None = None,
+) -> tuple[Products, Operand | None]:
+    """`a @ w + bias` for each weight, and the quantized activation if the step fuses that.
+
+    A step with halves gives one product, `[gate | up]`.
     """
-    unfused = functools.partial(_dgrad if spec.dgrad else _forward, spec=spec, like=like)
-    return composite("project", unfused, inputs, kernels=functools.partial(cuda.project, spec=spec))
-
-
-def decode_layer(
-    inputs: DecodeInputs, spec: DecodeSpec, in_stages: Callable[..., jax.Array], *args: Any
-) -> jax.Array:
-    """`in_stages(*args)`, which is the layer on `inputs`. With few tokens it is one call."""
-    return composite(
-        "decode_layer",
-        lambda _, args: in_stages(*args),
-        inputs,
-        args,
-        kernels=lambda inputs, _: cuda.decode_layer(inputs, spec),
-    )
-
-
-def wgrad_of_halves(gemm: Gemm, inputs: GemmInputs) -> tuple[jax.Array, jax.Array]:
-    """The weight gradients of gate and up, from the joined gradient `inputs.b`."""
-
-    def each_half(inputs: GemmInputs) -> tuple[jax.Array, jax.Array]:
-        gate, up = (gemm(inputs.a, half, inputs.bounds) for half in _halves(inputs.b))
-        return gate, up
-
-    if gemm.transposed:  # the kernels split a result only between its columns
-        return each_half(inputs)
-    kernels = functools.partial(cuda.wgrad_of_halves, spec=gemm.spec)
-    return composite("wgrad_of_halves", each_half, inputs, kernels=kernels)
-
-
-def _forward(inputs: ProjectionInputs, spec: ProjectionSpec, like: Any) -> ProjectionResult:
-    products = [
-        Gemm(Mode.FORWARD, spec.gemm, spec.formats, frozen, shards=spec.shards)(
-            inputs.a, w, inputs.bounds, bias=bias, like=like
+    inputs = ProjectionInputs(a, weights, bounds, biases, token_of_row)
+    with jax.named_scope("forward"):
+        if step.kernel is None:
+            return _forward(step, inputs)
+        launch = functools.partial(
+            cuda.forward_gemm, step.kernel, step.gemms[0].spec, step.keeps_product
         )
-        for w, bias, frozen in zip(inputs.weights, inputs.biases, spec.frozen, strict=True)
-    ]
-    hidden = QuantizeResult()
-    if spec.hidden:
-        hidden = quantize_forms(QuantizeInputs.of(products, runs.each(inputs.bounds)), spec.hidden)
-    if spec.joined:
-        products = [jnp.concatenate(products, axis=1)]
-    return ProjectionResult(tuple(products) if spec.keeps_products else (), hidden)
+        return fused("fused_forward", functools.partial(_forward, step), launch, inputs)
 
 
-def _dgrad(inputs: ProjectionInputs, spec: ProjectionSpec, like: Any) -> ProjectionResult:
-    gradients = _halves(inputs.a) if spec.joined else (inputs.a,)
-    return ProjectionResult((sum_of_dgrads(gradients, inputs, spec, like),), QuantizeResult())
-
-
-def sum_of_dgrads(
-    gradients: tuple[Operand, ...], inputs: ProjectionInputs, spec: ProjectionSpec, like: Any
+def dgrad_gemm(
+    step: GemmStep,
+    gradients: tuple[Operand, ...],
+    weights: tuple[Operand, ...],
+    bounds: jax.Array,
+    token_of_row: jax.Array | None = None,
+    like: ShapedArray | None = None,
 ) -> jax.Array:
-    """The sum of each gradient times its weight. `inputs.a` is not read."""
-    dtype, total = spec.gemm.out_dtype, None
-    options = spec.gemm._replace(out_dtype=ungated_dtype(dtype) if gradients[1:] else dtype)
-    for dy, w, frozen in zip(gradients, inputs.weights, spec.frozen, strict=True):
-        gemm = Gemm(Mode.DGRAD, options, spec.formats, frozen, shards=spec.shards)
-        total = gemm(dy, w, inputs.bounds, add_to=total, like=like)
+    """The sum of `gradient @ w.T` over the weights. One gradient for two is `[gate | up]`."""
+    with jax.named_scope("dgrad"):
+        if step.kernel is None:
+            return _sum_of_dgrads(step, gradients, weights, bounds, like)
+        inputs = ProjectionInputs(gradients[0], weights, bounds, (), token_of_row)
+        launch = functools.partial(cuda.dgrad_gemm, step.kernel, step.gemms[0].spec)
+        return fused("fused_dgrad", functools.partial(unfused_dgrad, step), launch, inputs)
+
+
+def wgrad_gemm(
+    step: GemmStep,
+    x: Operand | None,
+    gradients: tuple[Operand | None, ...],
+    bounds: jax.Array,
+    types: tuple[ShapedArray | None, ...],
+    sharded_like: Sequence[jax.Array | None],
+) -> list[jax.Array | None]:
+    """`x.T @ gradient` for each weight that has one of `types`, and None for the others."""
+
+    def each(x: Operand, gradients: tuple[Operand, ...], bounds: jax.Array) -> list:
+        gradients = _halves(gradients[0]) if len(gradients) < len(types) else gradients
+        gemms = iter(step.gemms)
+        return [
+            like and next(gemms)(x, dy, bounds, sharded_like=hint, like=like)
+            for dy, like, hint in zip(gradients, types, sharded_like, strict=True)
+        ]
+
+    if not step.gemms:
+        return [None] * len(types)
+    with jax.named_scope("wgrad"):
+        if step.kernel is None:
+            return each(x, gradients, bounds)  # type: ignore[arg-type]
+        launch = functools.partial(cuda.wgrad_of_halves, step.kernel, step.gemms[0].spec)
+        return fused("fused_wgrad", each, launch, x, gradients, bounds)
+
+
+def _sorted_rows(inputs: ProjectionInputs) -> Operand:
+    if (index := inputs.token_of_row) is None:
+        return inputs.a
+    return jax.tree.map(lambda leaf: meshes.take(leaf, index), inputs.a)
+
+
+def _forward(step: GemmStep, inputs: ProjectionInputs) -> tuple[Products, Operand | None]:
+    a, bounds, hidden = _sorted_rows(inputs), inputs.bounds, None
+    products = tuple(
+        gemm(a, weight, bounds, bias=bias)
+        for gemm, weight, bias in zip(step.gemms, inputs.weights, inputs.biases, strict=True)
+    )
+    if step.activates:
+        spec = QuantizeSpec(a.format, activation=step.fusions.activation, zero_padding=False)
+        parts = quantize(QuantizeInputs.of(products, bounds), spec).rowwise
+        assert parts is not None and a.format is not None
+        hidden = operands.from_rows(parts, a.format, None)
+    if step.has_halves:
+        products = (jnp.concatenate(products, axis=1),)
+    return products if step.keeps_product else (), hidden
+
+
+def unfused_dgrad(step: GemmStep, inputs: ProjectionInputs) -> jax.Array:
+    """What a fused dgrad computes before any epilogue."""
+    return _sum_of_dgrads(step, (_sorted_rows(inputs),), inputs.weights, inputs.bounds, None)
+
+
+def _sum_of_dgrads(
+    step: GemmStep,
+    gradients: tuple[Operand, ...],
+    weights: tuple[Operand, ...],
+    bounds: jax.Array,
+    like: ShapedArray | None,
+) -> jax.Array:
+    gradients = _halves(gradients[0]) if len(gradients) < len(weights) else gradients
+    spec, total = step.gemms[0].spec, None
+    # The first of two terms could overflow float16.
+    wide = spec._replace(out_dtype=ungated_dtype(spec.out_dtype)) if gradients[1:] else spec
+    for gemm, dy, weight in zip(step.gemms, gradients, weights, strict=True):
+        total = dataclasses.replace(gemm, spec=wide)(dy, weight, bounds, add_to=total, like=like)
     assert total is not None
-    return total.astype(dtype)
+    return total.astype(spec.out_dtype)
 
 
 def _halves(joined: Operand) -> tuple[Operand, ...]:

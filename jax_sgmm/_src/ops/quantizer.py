@@ -11,11 +11,10 @@ from jax import lax
 
 from jax_sgmm._src.backends import xla
 from jax_sgmm._src.backends.protocol import Backend
-from jax_sgmm._src.core import activation_math, meshes, tiles
-from jax_sgmm._src.core.arithmetic import ceil_div
+from jax_sgmm._src.core import activation_math, meshes, operands, tiles
 from jax_sgmm._src.core.formats import F32, Format
 from jax_sgmm._src.core.meshes import Axes
-from jax_sgmm._src.core.operands import Parts
+from jax_sgmm._src.core.operands import Operand, Parts
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops.gemm import sum_groups
@@ -58,15 +57,20 @@ def quantize_forms(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult
     return result._replace(plain=inputs.x) if as_it_is else result
 
 
+def quantize_tokens(x: jax.Array, fmt: Format) -> Operand:
+    """A matrix with no groups, quantized along its rows."""
+    parts = quantize(QuantizeInputs(x[None]), QuantizeSpec(fmt)).rowwise
+    return operands.from_rows(jax.tree.map(lambda stack: stack[0], parts), fmt, None)
+
+
 def _parts(fmt: Format, shape: tuple[int, ...], labels: list[str], groups: Result) -> Parts:
     """The types of a result that is quantized along the last axis of `shape`."""
     scale = None
     if fmt.block is not None:
-        (r, k), (*stack, rows, columns) = fmt.block, shape
+        r, k = fmt.block
         assert fmt.scale_dtype is not None
         units = [f"{labels[-2]}/{r}", f"{labels[-1]}/{k}" if k else "_"]
-        scale_shape = (*stack, ceil_div(rows, r), ceil_div(columns, k) if k else 1)
-        scale = Result(scale_shape, fmt.scale_dtype, " ".join(labels[:-2] + units))
+        scale = Result(fmt.scale_shape(shape), fmt.scale_dtype, " ".join(labels[:-2] + units))
     data: Any = Result(shape, fmt.element, " ".join(labels))
     return Parts(data, scale, groups if fmt.has_group_scale else None)  # type: ignore[arg-type]
 

@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
 
 from jax_sgmm._src import backends
-from jax_sgmm._src.core import checks, meshes
+from jax_sgmm._src.core import checks, jax_workarounds, meshes
 from jax_sgmm._src.transforms import batching as batched
 from jax_sgmm._src.transforms import sharding
 from jax_sgmm._src.transforms.operation import Call, Dims, Inputs, Operation
@@ -25,9 +25,8 @@ def define(name: str) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(functools.partial(_run_eagerly, primitive))
     primitive.def_abstract_eval(_result_types)
-    vars(primitive).update(
-        is_high=_has_partial_sums, to_lojax=functools.partial(_stack_partial_sums, primitive)
-    )
+    stacking = functools.partial(_stack_partial_sums, primitive)
+    jax_workarounds.define_high_lowering(primitive, _has_partial_sums, stacking)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
@@ -62,7 +61,7 @@ def _bind(
 ) -> list[jax.Array]:
     """Bind on operands that vary alike and are sharded alike, as the other rules assume."""
     operands, mesh = meshes.vary_together(operands), meshes.mesh_of(operands)
-    bind = functools.partial(primitive.bind, call=call, devices=sharding.device_request())
+    bind = functools.partial(primitive.bind, call=call, devices=jax_workarounds.device_request())
     if not mesh.explicit_axes:
         return bind(*operands)
 
@@ -215,6 +214,6 @@ def _lower(platform: str, ctx: Any, *values: Any, call: Call, devices: Any) -> A
         return lower(functools.partial(sharding.on_explicit_axes, call, backend), ctx.avals_in)
     if not undecided:
         return lower(lambda *operands: batched.run(call, backend, {}, operands), ctx.avals_in)
-    with jax.sharding.use_abstract_mesh(sharding.NO_MESH):
+    with jax.sharding.use_abstract_mesh(jax_workarounds.NO_MESH):
         unsharded = [jax.core.ShapedArray(array.shape, array.dtype) for array in ctx.avals_in]
         return lower(functools.partial(sharding.on_auto_axes, call, backend), unsharded)

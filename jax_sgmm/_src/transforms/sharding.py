@@ -1,9 +1,8 @@
 """How a call is split over a mesh, and the two ways of running it there."""
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,13 +14,13 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.core import meshes
+from jax_sgmm._src.core.jax_workarounds import NO_MESH
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.transforms import batching
 from jax_sgmm._src.transforms.fingerprint import fingerprint
 from jax_sgmm._src.transforms.operation import Call, Dims, Signature, Split, position
 
 AnyMesh = Mesh | AbstractMesh
-NO_MESH = AbstractMesh((), ())
 _FEATURES = 3  # the rank of all labels but batches, groups and rows
 
 
@@ -159,22 +158,6 @@ def on_auto_axes(call: Call, backend: Backend, *operands: jax.Array) -> Sequence
     whole = jax.jit(lambda *arrays: tuple(batching.run(call, backend, {}, arrays)))
     # The cache's key sees the program but not the callback, which alone holds the options.
     with set_xla_metadata(jax_sgmm_call=fingerprint(call, backend)):
-        return _partitioned(whole, partition, **_propagation_rule(signature))(*operands)
-
-
-def _partitioned(function: Callable, partition: Callable | None, **rule: Any) -> Callable:
-    wrapped = custom_partitioning(lambda *arrays: function(*arrays))
-    wrapped.def_partition(partition, **rule)
-    return wrapped
-
-
-@functools.cache
-def device_request() -> Any:
-    """A jaxpr that is never run, for primitives to carry as a parameter.
-
-    `custom_partitioning` needs the devices while it is lowered, and JAX supplies them only if it
-    finds such a call somewhere in the program. Ours appear too late, during lowering itself.
-    """
-    with jax.sharding.use_abstract_mesh(NO_MESH):
-        identity = _partitioned(lambda x: x, None, sharding_rule="i -> i")
-        return jax.make_jaxpr(identity)(jax.ShapeDtypeStruct((1,), jnp.int32))
+        partitioned = custom_partitioning(lambda *arrays: whole(*arrays))
+        partitioned.def_partition(partition, **_propagation_rule(signature))
+        return partitioned(*operands)

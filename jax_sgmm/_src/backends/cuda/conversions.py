@@ -115,6 +115,8 @@ def _reblock(operand: Operand, rows: int, k: int = PROMOTION_K) -> Operand:
     if operand.scale is None:
         return replace(operand, scale=jnp.ones(shape, F32), format=fmt)
     old_rows, old_k = _block(operand)
+    if (old_rows, old_k, operand.scale.dtype) == (rows, k, F32):
+        return replace(operand, format=fmt)
     scale = _repeat(operand.scale.astype(F32), 1, old_rows // rows, shape[1])
     scale = _repeat(scale, 2, old_k // k, shape[2])
     return replace(operand, scale=scale, format=fmt)

@@ -41,13 +41,19 @@ else:
         jax.ffi.register_ffi_target(_name, _handler, platform="CUDA")
 
 
-def capability_of(device: Any) -> int:
+def extension() -> ModuleType:
+    """The compiled module, for a caller that `obstacle` has let through."""
+    assert kernels is not None
+    return kernels
+
+
+def capability_of(device: jax.Device) -> int:
     """The compute capability of a GPU as one number: 90 for 9.0."""
     major, minor = device.compute_capability.split(".")
     return 10 * int(major) + int(minor)
 
 
-def _local_gpus() -> list[Any]:
+def _local_gpus() -> list[jax.Device]:
     try:
         return jax.local_devices(backend="cuda")
     except RuntimeError:  # lowering for a GPU elsewhere, as jax.export may
@@ -59,7 +65,7 @@ def using_capability(capability: int) -> contextlib.AbstractContextManager[Any]:
     return _assumed_capability(capability)
 
 
-def capability_attributes() -> dict[str, Any]:
+def capability_attributes() -> dict[str, object]:
     """The attribute that tells the GEMM's handler of an enclosing `using_capability`."""
     assumed = _assumed_capability.value
     return {"capability": np.int32(assumed)} if assumed else {}
@@ -104,9 +110,8 @@ def obstacle(dtypes: Iterable[np.dtype] = ()) -> str | None:
 
 
 @functools.cache
-def _has_code_for(gpu: Any) -> bool:
-    assert kernels is not None
-    return bool(kernels.has_code_for(gpu.local_hardware_id))
+def _has_code_for(gpu: jax.Device) -> bool:
+    return bool(extension().has_code_for(gpu.local_hardware_id))
 
 
 def launch_counts() -> collections.Counter[str]:
@@ -118,8 +123,8 @@ def call(
     target: str,
     operands: Mapping[str, jax.Array | None],
     results: Mapping[str, jax.ShapeDtypeStruct],
+    attributes: Mapping[str, object] | None = None,
     in_place: Mapping[str, str] | None = None,
-    **attributes: Any,
 ) -> dict[str, jax.Array]:
     """Call a handler, which finds its buffers by name. Operands of None are left out.
 
@@ -128,7 +133,7 @@ def call(
     given = {name: array for name, array in operands.items() if array is not None}
     aliases = {list(given).index(a): list(results).index(b) for a, b in (in_place or {}).items()}
     arrays = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)(
-        *given.values(), buffers=" ".join([*given, *results]), **attributes
+        *given.values(), buffers=" ".join([*given, *results]), **(attributes or {})
     )
     return dict(zip(results, arrays, strict=True))
 
@@ -152,7 +157,7 @@ def operand_buffers(name: str, operand: Operand) -> dict[str, jax.Array | None]:
     }
 
 
-def operand_attributes(name: str, operand: Operand, planes: int = 1) -> dict[str, Any]:
+def operand_attributes(name: str, operand: Operand, planes: int = 1) -> dict[str, object]:
     """The attributes that go with `operand_buffers`."""
     rows, k = operand.block or (0, 0)
     return {
@@ -163,7 +168,7 @@ def operand_attributes(name: str, operand: Operand, planes: int = 1) -> dict[str
     }
 
 
-def activation_attributes(activation: Activation | None) -> dict[str, Any]:
+def activation_attributes(activation: Activation | None) -> dict[str, object]:
     """The attributes that tell a handler an activation."""
     row = activation or Activation("none")
     return {

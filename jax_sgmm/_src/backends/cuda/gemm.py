@@ -1,22 +1,22 @@
 """The M-grouped and the K-grouped GEMM as FFI calls."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import convert, normalize, pad_group_vector, rows_of
-from jax_sgmm._src.backends.cuda.plan import (
+from jax_sgmm._src.backends.cuda.kernel_choice import (
     Fusions,
-    Plan,
+    KernelChoice,
     Request,
+    choose_fused,
+    choose_kernel,
     named_kernel,
-    plan_fused,
-    plan_gemm,
 )
-from jax_sgmm._src.backends.cuda.slow_plans import warn_if_slow
+from jax_sgmm._src.backends.cuda.slow_calls import warn_if_slow
 from jax_sgmm._src.core.arithmetic import round_up
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Operand
@@ -33,32 +33,21 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     return _gemm(False, inputs, spec)
 
 
-def _request(m_grouped: bool, spec: GemmSpec) -> Request:
-    capability = ffi.target_capability() or ffi.HOPPER
-    return Request(m_grouped, capability, named_kernel(), spec.full_precision, spec.internal)
-
-
-def plan_here(
-    a: Operand, b: Operand, m_grouped: bool, spec: GemmSpec, fusions: Fusions
-) -> Plan | None:
-    """The plan with `fusions` for this process's GPUs, or None if they have no such kernel."""
-    if ffi.target_capability() is None and not fusions.accumulates:  # which every GPU can do
-        return None
-    return plan_fused(a, b, _request(m_grouped, spec), fusions)
-
-
 def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     a, b, add_to = inputs.a, inputs.b, inputs.add_to
+    request = Request.of(m_grouped, spec, ffi.target_capability())
     if add_to is None:
-        plan = plan_gemm(a, b, _request(m_grouped, spec))
-        return launch_gemm(m_grouped, inputs, spec, plan, Fusions(spec.out_dtype))["out"]
-    fusions = Fusions(spec.out_dtype, accumulates=True)
+        kernel = choose_kernel(a, b, request)
+        warn_if_slow(a, b, request, kernel)
+        return launch_gemm(m_grouped, inputs, spec, kernel)["out"]
     unpadded = rows_of(b) % 8 == 0 and (m_grouped or rows_of(a) % 8 == 0)
-    if unpadded and (fused := plan_here(a, b, m_grouped, spec, fusions)):
-        operands = {"add_to": add_to.reshape(-1, rows_of(b))}
-        return launch_gemm(
-            m_grouped, inputs, spec._replace(zero_padding=False), fused, fusions, operands
-        )["out"]
+    if unpadded and (in_place := choose_fused(a, b, request, Fusions(accumulates=True))):
+        warn_if_slow(a, b, request, in_place)
+        spec, operands = (
+            spec._replace(zero_padding=False),
+            {"add_to": add_to.reshape(-1, rows_of(b))},
+        )
+        return launch_gemm(m_grouped, inputs, spec, in_place, operands=operands)["out"]
     product = _gemm(m_grouped, inputs._replace(add_to=None), spec._replace(out_dtype=F32))
     return (product + add_to.astype(F32)).astype(spec.out_dtype)
 
@@ -67,50 +56,65 @@ def launch_gemm(
     m_grouped: bool,
     inputs: GemmInputs,
     spec: GemmSpec,
-    plan: Plan,
-    fusions: Fusions,
+    kernel: KernelChoice,
+    *,
+    b_second: Operand | None = None,
+    token_of_row: jax.Array | None = None,
     operands: Mapping[str, jax.Array | None] | None = None,
     results: Mapping[str, jax.ShapeDtypeStruct | None] | None = None,
-    **attributes: Any,
+    attributes: Mapping[str, object] | None = None,
 ) -> dict[str, jax.Array]:
     """One call of the handler, whose result "out" is `[G or 1, M, N]`.
 
-    `operands` and `results` have the buffers that `fusions` add or replace; None removes one.
+    Args:
+        b_second: The up weight, where `inputs.b` is the gate's.
+        token_of_row: Makes row m of the left operand `inputs.a[token_of_row[m]]`.
+        operands, results, attributes: Those that the kernel's fusions add. None removes a result.
     """
-    rows, cols = rows_of(inputs.a), rows_of(inputs.b)
-    warn_if_slow(inputs.a, inputs.b, _request(m_grouped, spec), plan)
+    fusions = kernel.fusions
     with jax.named_scope("convert_operands"):
-        a, b = convert(normalize(inputs.a), normalize(inputs.b), plan.conversions, m_grouped)
+        stack = normalize(inputs.a)
+        a, b = convert(stack, normalize(inputs.b), kernel.conversions, m_grouped)
+        if b_second is not None:
+            _, b_second = convert(stack, normalize(b_second), kernel.conversions, m_grouped)
+        if b_second is not None and b.scale is not None and b_second.scale is not None:
+            axis = 1 if fusions.halves == "b_along_n" else 2
+            b = replace(b, scale=jnp.concatenate([b.scale, b_second.scale], axis))
+    halves = 2 if fusions.halves == "b_along_n" else 1
+    rows, cols = rows_of(inputs.a), halves * rows_of(inputs.b)
+    rows, padded_rows = (rows, rows_of(a)) if token_of_row is None else (len(token_of_row),) * 2
     batch = 1 if m_grouped else len(inputs.bounds)
     types = {
-        "out": jax.ShapeDtypeStruct((batch * rows_of(a), round_up(cols, 8)), spec.out_dtype),
-        "scratch": jax.ShapeDtypeStruct((plan.scratch_words,), jnp.int32),
+        "out": jax.ShapeDtypeStruct((batch * padded_rows, round_up(cols, 8)), spec.out_dtype),
+        "scratch": jax.ShapeDtypeStruct((kernel.scratch_words,), jnp.int32),
         **(results or {}),
     }
-    arrays = ffi.call(
-        ffi.GEMM,
-        {
-            **ffi.operand_buffers("a", a),
-            **ffi.operand_buffers("b", b),
-            "bounds": inputs.bounds,
-            "bias": pad_group_vector(inputs.bias, rows_of(b)),
-            **(operands or {}),
-        },
-        {name: result for name, result in types.items() if result is not None},
-        {"add_to": "out"} if fusions.accumulates else None,
-        **ffi.operand_attributes("a", a, plan.conversions[0].planes),
-        **ffi.operand_attributes("b", b, plan.conversions[1].planes),
+    buffers = {
+        **ffi.operand_buffers("a", a),
+        **ffi.operand_buffers("b", b),
+        "bounds": inputs.bounds,
+        "bias": pad_group_vector(inputs.bias, halves * rows_of(b)),
+        "b_second": None if b_second is None else b_second.data,
+        "a_gather": token_of_row,
+        **(operands or {}),
+    }
+    options = {
+        **ffi.operand_attributes("a", a, kernel.conversions[0].planes),
+        **ffi.operand_attributes("b", b, kernel.conversions[1].planes),
         **ffi.capability_attributes(),
         **({"halves": fusions.halves} if fusions.halves else {}),
         **(ffi.activation_attributes(fusions.activation) if fusions.activation else {}),
-        **attributes,
-        grouping="m" if m_grouped else "k",
-        fast_accum=bool(spec.fast_accum),
-        full_precision=spec.full_precision,
-        zero_padding=spec.zero_padding,
-        kernel=named_kernel() or "",
-        planned=plan.kernel,  # for readers of the program; the handler chooses for its own GPU
-    )
+        **(attributes or {}),
+        "grouping": "m" if m_grouped else "k",
+        "fast_accum": bool(spec.fast_accum),
+        "full_precision": spec.full_precision,
+        "zero_padding": spec.zero_padding,
+        "kernel": named_kernel() or "",
+        "planned": kernel.name,  # for readers of the program; the handler chooses for its own GPU
+    }
+    wanted = {name: result for name, result in types.items() if result is not None}
+    in_place = {"add_to": "out"} if fusions.accumulates else None
+    arrays = ffi.call(ffi.GEMM, buffers, wanted, options, in_place)
     if (out := arrays.get("out")) is not None:
         arrays["out"] = out.reshape(batch, -1, out.shape[1])[:, :rows, :cols]
     return arrays

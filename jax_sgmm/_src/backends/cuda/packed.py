@@ -38,9 +38,8 @@ def quantize_packed(inputs: PackedInputs, spec: PackedSpec) -> QuantizeResult:
             "members": members,
         },
         results,
-        element=spec.element.name,
-        swizzle=bool(spec.swizzle),
-        **ffi.activation_attributes(spec.activation),
+        {"element": spec.element.name, "swizzle": bool(spec.swizzle)}
+        | ffi.activation_attributes(spec.activation),
     )
     rowwise, columnwise = (
         Parts(arrays[axis].ravel(), arrays[f"{axis}_scale"].ravel(), None)

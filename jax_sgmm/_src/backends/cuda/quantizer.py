@@ -1,7 +1,7 @@
 """Quantization as FFI calls."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -118,11 +118,10 @@ def launch_quantize(
             **(gather or {}),
         },
         results,
-        for_up=spec.half == "up",
-        zero_padding=spec.zero_padding,
-        **ffi.activation_attributes(spec.activation),
-        **_format_attributes("rowwise", spec.rowwise),
-        **_format_attributes("columnwise", spec.columnwise),
+        {"for_up": spec.half == "up", "zero_padding": spec.zero_padding}
+        | ffi.activation_attributes(spec.activation)
+        | _format_attributes("rowwise", spec.rowwise)
+        | _format_attributes("columnwise", spec.columnwise),
     )
     index = slice(None) if bounds is None else 0
     return QuantizeResult(
@@ -172,7 +171,7 @@ def _parts(
     return Parts(arrays[axis][index, :out_rows, :length], scale, arrays.get(f"{axis}_group_scale"))
 
 
-def _format_attributes(axis: str, fmt: Format | None) -> dict[str, Any]:
+def _format_attributes(axis: str, fmt: Format | None) -> dict[str, object]:
     if fmt is None:
         return {}
     height, width = fmt.block or (1, None)

@@ -17,13 +17,12 @@ from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeRes
 
 def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
     """See `ops.sort_by_expert`."""
-    assert ffi.kernels is not None
     shapes = {
         "row_of_choice": ids.shape,
         "choice_of_row": (ids.size,),
         "token_of_row": (ids.size,),
         "bounds": (experts, 2),
-        "scratch": (ffi.kernels.sort_scratch_words(ids.size, experts),),
+        "scratch": (ffi.extension().sort_scratch_words(ids.size, experts),),
     }
     types = {name: ShapeDtypeStruct(shape, jnp.int32) for name, shape in shapes.items()}
     results = ffi.call(ffi.SORT, {"ids": ids}, types)
@@ -32,13 +31,13 @@ def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
 
 def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
     """See `ops.dispatch`."""
-    x, routes, bounds, gates = inputs
+    x, routes, bounds, router_weights = inputs
     gather = {
         "gather": routes.token_of_row,
         "scatter": routes.row_of_choice,
-        "weights": None if gates is None else at_rows(gates, routes).astype(F32),
+        "weights": None if router_weights is None else at_rows(router_weights, routes).astype(F32),
     }
-    if isinstance(x, Operand) and gates is None and _keeps_format(x, spec):
+    if isinstance(x, Operand) and router_weights is None and _keeps_format(x, spec):
         gather["x_scale"] = x.scale
         x = x.data
     elif isinstance(x, Operand):
@@ -53,14 +52,14 @@ def _keeps_format(x: Operand, spec: QuantizeSpec) -> bool:
 
 
 def combine(
-    rows: jax.Array, row_of_choice: jax.Array, gates: jax.Array | None, dtype: np.dtype
+    rows: jax.Array, row_of_choice: jax.Array, router_weights: jax.Array | None, dtype: np.dtype
 ) -> jax.Array:
     """See `ops.combine`."""
     cols = rows.shape[1]
     operands = {
         "rows": ffi.pad_axis(rows, 1, round_up(cols, 8)),
         "row_of_choice": row_of_choice,
-        "gates": None if gates is None else gates.astype(F32),
+        "gates": None if router_weights is None else router_weights.astype(F32),
     }
     out = ShapeDtypeStruct((len(row_of_choice), round_up(cols, 8)), dtype)
     return ffi.call(ffi.COMBINE, operands, {"out": out})["out"][:, :cols]

@@ -4,12 +4,3 @@ from jax_sgmm._src.backends.xla.gemm import k_grouped_gemm, m_grouped_gemm
 from jax_sgmm._src.backends.xla.packed import quantize_packed
 from jax_sgmm._src.backends.xla.quantizer import quantize
 from jax_sgmm._src.backends.xla.routing import combine, sort_by_expert
-
-__all__ = [
-    "combine",
-    "k_grouped_gemm",
-    "m_grouped_gemm",
-    "quantize",
-    "quantize_packed",
-    "sort_by_expert",
-]

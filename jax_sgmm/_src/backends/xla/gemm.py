@@ -1,6 +1,7 @@
 """The grouped GEMMs, as a loop over the groups that have rows and a loop over their tiles."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -122,7 +123,8 @@ def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
         weight = weight if b.layout is Layout.K_MAJOR else (weight[0].T, None)
 
         def multiply_tile(first: jax.Array, result: jax.Array) -> jax.Array:
-            product = _matmul(jax.tree.map(lambda x: _rows_from(x, first, height), left), weight)
+            tile = functools.partial(_rows_from, first=first, count=height)
+            product = _matmul(jax.tree.map(tile, left), weight)
             if bias is not None:
                 product += _index(bias, group).astype(dtype)
             # The zeros may land on later groups, which then overwrite them.
@@ -139,7 +141,7 @@ def m_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
 def _tile_reader(
     operand: Operand, bounds: jax.Array, dtype: np.dtype, height: int
 ) -> Callable[[jax.Array, jax.Array, jax.Array], Value]:
-    """A function from a group, a row of it and its end to the `[R, height]` values from that row."""
+    """A function from a group, one of its rows and its end to `[R, height]` values from there."""
     if operand.layout is Layout.TILED:
         stack = dequantize_with_headroom(operand, dtype, bounds)
 

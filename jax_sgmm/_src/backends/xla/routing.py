@@ -35,16 +35,16 @@ def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:
 
 
 def combine(
-    rows: jax.Array, row_of_choice: jax.Array, gates: jax.Array | None, dtype: np.dtype
+    rows: jax.Array, row_of_choice: jax.Array, router_weights: jax.Array | None, dtype: np.dtype
 ) -> jax.Array:
-    """Each token's rows, weighted by any `gates` and added in float32. Dead rows may be garbage."""
+    """See `ops.combine`. Dead rows may hold garbage."""
 
     def term(j: int) -> jax.Array:
         row = row_of_choice[:, j]
         value = upcast(at_choices(rows, row))
-        if gates is None:
+        if router_weights is None:
             return value
-        return value * jnp.where(row >= 0, gates[:, j].astype(value.dtype), 0)[:, None]
+        return value * jnp.where(row >= 0, router_weights[:, j].astype(value.dtype), 0)[:, None]
 
     # A chain of additions fuses with its gathers into one pass, which a reduction may not.
     return functools.reduce(operator.add, map(term, range(row_of_choice.shape[1]))).astype(dtype)

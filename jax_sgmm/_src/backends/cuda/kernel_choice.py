@@ -1,7 +1,7 @@
-"""The kernel plan: which kernel serves a GEMM on a given GPU, and what its operands need first.
+"""Which kernel serves a GEMM on a given GPU, and which conversions its operands need first.
 
 The extension's registry says what each kernel accepts. The handler consults it again on the device
-that runs the program, so a plan without `Fusions` is served by any other GPU too.
+that runs the program, so a choice without `Fusions` is served by any other GPU too.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import (
@@ -23,6 +22,7 @@ from jax_sgmm._src.backends.cuda.conversions import (
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.specs import GemmSpec
 
 # A kernel upcasts a weight anew for every 128 rows. From this many a group, one pass is cheaper.
 ROWS_THAT_REPAY_UPCASTING = 1536
@@ -33,88 +33,114 @@ Conversions = tuple[Conversion, Conversion]
 _AS_STORED = (Conversion.KEEP, Conversion.KEEP)
 _OF_SCALES = {Conversion.KEEP, Conversion.ROW_SCALES, Conversion.TILE_SCALES}
 
+# Only for its `eval_shape`. `jit` keeps each trace, and the same types come up again and again.
+_convert = jax.jit(convert, static_argnums=(2, 3))
+
 # JAX keys its caches by this, and keeps it apart for each thread.
 _named_kernel = jax.make_user_context(None)
-
-
-class Plan(NamedTuple):
-    """How one GEMM runs."""
-
-    kernel: str
-    conversions: Conversions
-    scratch_words: int
 
 
 class Fusions(NamedTuple):
     """What a GEMM does besides multiplying."""
 
-    out_dtype: np.dtype
-    gathers: bool = False  # the rows of `a`
-    halves: str = ""  # what lies in two arrays: "b_along_n", "b_along_k" or "out"
-    activation: Activation | None = None
-    accumulates: bool = False
-    differentiates: bool = False  # the result goes back through `activation`, not into it
+    gathers: bool = False  # it takes the rows of `a` by an index
+    halves: str = ""  # what lies in two arrays, gate's and up's: "b_along_n", "b_along_k" or "out"
+    activation: Activation | None = None  # its epilogue applies this, and quantizes the result
+    differentiates: bool = False  # its epilogue applies the derivative of `activation` instead
+    accumulates: bool = False  # it adds its result to an array in place
+
+    @property
+    def names(self) -> list[str]:
+        """Each of them in a word or two."""
+        epilogue = "dact" if self.differentiates else "the activation"
+        present = {"gathering": self.gathers, "halves": self.halves, epilogue: self.activation}
+        return [name for name, is_present in present.items() if is_present]
+
+
+class KernelChoice(NamedTuple):
+    """How one GEMM runs."""
+
+    name: str
+    conversions: Conversions
+    scratch_words: int
+    fusions: Fusions
 
 
 class Request(NamedTuple):
-    """What a plan depends on besides the operands' types."""
+    """What the choice depends on besides the operands' types."""
 
     m_grouped: bool
     capability: int  # such as 90
     kernel: str | None = None  # leaves only the kernel of this name to choose
-    full_precision: bool = True  # as in `GemmSpec`
-    internal: bool = False
+    spec: GemmSpec = GemmSpec(BF16)
+
+    @classmethod
+    def of(cls, m_grouped: bool, spec: GemmSpec, capability: int | None) -> "Request":
+        """The request in this thread. For a GPU that is not known, operands suit Hopper."""
+        return cls(m_grouped, capability or ffi.HOPPER, named_kernel(), spec)
 
 
-def plan_gemm(a: Operand, b: Operand, request: Request) -> Plan:
-    """The plan for operands of these types.
+def is_decode(rows: int, groups: int) -> bool:
+    """Whether a GEMM has so few rows that it is little more than a stream of weights."""
+    return ffi.kernels is not None and rows <= ffi.kernels.decode_rows * groups
 
-    From the first round of conversions that any tuned kernel accepts, it takes those for the best
-    kernel. What none accepts goes to the untuned kernel as it is.
+
+def most_streamed_choices() -> int:
+    """How many ids the kernels of `decode_layer` can count."""
+    return int(ffi.extension().most_streamed_choices)
+
+
+def choose_kernel(a: Operand, b: Operand, request: Request) -> KernelChoice:
+    """The choice for operands of these types.
+
+    Conversions that need one pass of the tensor cores are tried first, and then those that need
+    several. Among each, the kernel wins that comes first in the registry. What no tuned kernel
+    accepts goes to the untuned one as it is.
     """
-    assert ffi.kernels is not None
-    names = ffi.kernels.gemm_names()
-    a, b = jax.eval_shape(lambda a, b: (normalize(a), normalize(b)), a, b)
+    names, (a, b) = ffi.extension().gemm_names(), normalized_types(a, b)
     select = functools.partial(_select, a, b, request)
-    is_decode = request.m_grouped and rows_of(a) <= ffi.kernels.decode_rows * b.data.shape[0]
-    may_copy_b = request.internal or request.kernel is not None or not is_decode
+    streams_b = request.m_grouped and is_decode(rows_of(a), b.data.shape[0])
+    may_copy_b = request.spec.internal or request.kernel is not None or not streams_b
     planes = _in_bfloat16(a, request), _in_bfloat16(b, request)
     rounds = _exact_conversions(a, b, may_copy_b), _plane_conversions(a, b, planes, may_copy_b)
     for conversions in rounds:
-        plans = [plan for plan in map(select, conversions) if plan and plan.kernel != UNTUNED]
-        if plans:
-            return min(plans, key=lambda plan: names.index(plan.kernel))
-    if plan := select(_AS_STORED) or (None if request.kernel else select(planes)):
-        return plan
+        tuned = [found for found in map(select, conversions) if found and found.name != UNTUNED]
+        if tuned:
+            return min(tuned, key=lambda found: names.index(found.name))
+    if found := select(_AS_STORED) or (None if request.kernel else select(planes)):
+        return found
     raise ValueError(
         f"kernel {request.kernel!r} cannot multiply {a} by {b} at compute capability "
         f"{request.capability / 10}; the kernels are {', '.join(names)}"
     )
 
 
-def plan_fused(a: Operand, b: Operand, request: Request, fusions: Fusions) -> Plan | None:
-    """`plan_gemm` with `fusions`, or None if no kernel has them that is as good as that plan's."""
-    plan = plan_gemm(a, b, request)
-    if (fusions.gathers or fusions.halves) and not _OF_SCALES.issuperset(plan.conversions):
+def choose_fused(a: Operand, b: Operand, request: Request, fusions: Fusions) -> KernelChoice | None:
+    """`choose_kernel` with `fusions`, or None if only a worse kernel has them, or none."""
+    unfused = choose_kernel(a, b, request)
+    if (fusions.gathers or fusions.halves) and not _OF_SCALES.issuperset(unfused.conversions):
         return None
-    a, b = jax.eval_shape(lambda a, b: (normalize(a), normalize(b)), a, b)
-    fused = _select(a, b, request, plan.conversions, fusions)
-    is_as_good = fused and (fused.kernel == plan.kernel or fused.kernel != UNTUNED)
-    return fused if is_as_good else None
+    fused = _select(*normalized_types(a, b), request, unfused.conversions, fusions)
+    return fused if fused and (fused.name == unfused.name or fused.name != UNTUNED) else None
 
 
-def plan_in_place(a: Operand, b: Operand, request: Request) -> Plan | None:
-    """A plan for two normalized operands that changes nothing but the scales of `b`, if any."""
+def choose_in_place(a: Operand, b: Operand, request: Request) -> KernelChoice | None:
+    """A choice for two normalized operands that changes nothing but the scales of `b`, if any."""
     for of_b in (Conversion.KEEP, *([_promoting_scales(b)] if _promotes(b) else [])):
         conversions = Conversion.KEEP, of_b
-        if keeps_elements(a, b, conversions) and (plan := _select(a, b, request, conversions)):
-            return plan
+        if keeps_elements(a, b, conversions) and (found := _select(a, b, request, conversions)):
+            return found
     return None
+
+
+def normalized_types(a: Operand, b: Operand) -> tuple[Operand, Operand]:
+    """The types of both operands after `normalize`."""
+    return jax.eval_shape(normalize, a), jax.eval_shape(normalize, b)
 
 
 def keeps_elements(a: Operand, b: Operand, conversions: Conversions) -> bool:
     """Whether an M-grouped GEMM reads the elements of a normalized `b` where they are."""
-    converted = jax.eval_shape(lambda a, b: convert(a, b, conversions, True), a, b)[1].data
+    converted = _convert.eval_shape(a, b, conversions, True)[1].data
     return (converted.shape, converted.dtype) == (b.data.shape, b.data.dtype)
 
 
@@ -124,23 +150,22 @@ def _select(
     request: Request,
     conversions: Conversions,
     fusions: Fusions | None = None,
-) -> Plan | None:
+) -> KernelChoice | None:
     """The registry's choice for normalized operands after `conversions`."""
-    assert ffi.kernels is not None
-    converted = jax.eval_shape(lambda a, b: convert(a, b, conversions, request.m_grouped), a, b)
+    converted = _convert.eval_shape(a, b, conversions, request.m_grouped)
     features = fusions and (
         fusions.gathers,
         fusions.halves,
-        fusions.out_dtype.name,
+        request.spec.out_dtype.name,
         fusions.accumulates,
         fusions.activation and fusions.activation.gated,
         fusions.differentiates,
     )
     types = map(_registry_type, converted, conversions)
-    found = ffi.kernels.select_gemm(
+    found = ffi.extension().select_gemm(
         request.capability, request.kernel or "", request.m_grouped, *types, features
     )
-    return found and Plan(found[0], conversions, found[1])
+    return found and KernelChoice(found[0], conversions, found[1], fusions or Fusions())
 
 
 def using_kernel(name: str) -> contextlib.AbstractContextManager[Any]:
@@ -188,7 +213,7 @@ def _in_bfloat16(operand: Operand, request: Request) -> Conversion:
     """The conversion to as few bfloat16 planes as keep the operand's bits."""
     if _fits_bfloat16(operand):
         return Conversion.UPCAST
-    keeps_all = operand.data.dtype == F32 and request.full_precision
+    keeps_all = operand.data.dtype == F32 and request.spec.full_precision
     return Conversion.THREE_PLANES if keeps_all else Conversion.TWO_PLANES
 
 

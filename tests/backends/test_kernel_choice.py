@@ -1,4 +1,4 @@
-"""The kernel plan: what serves each pair of formats on each GPU, and when that warns."""
+"""The choice of kernel: what serves each pair of formats on each GPU, and when that warns."""
 
 import itertools
 import warnings
@@ -10,9 +10,9 @@ from jax import ShapeDtypeStruct
 from oracle import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4
 
 from jax_sgmm import SlowPathWarning
-from jax_sgmm._src.backends.cuda import Request, ffi, plan_gemm
+from jax_sgmm._src.backends.cuda import Request, choose_kernel, ffi
 from jax_sgmm._src.backends.cuda.conversions import Conversion
-from jax_sgmm._src.backends.cuda.slow_plans import warn_if_slow
+from jax_sgmm._src.backends.cuda.slow_calls import warn_if_slow
 from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.operands import Layout, Operand
 
@@ -54,14 +54,14 @@ def plan(a, b, rows=PREFILL, capability=90, kernel=None, k=1024):
 
 
 def plan_and_warning(a, b, request):
-    found = plan_gemm(a, b, request)
+    found = choose_kernel(a, b, request)
     with warnings.catch_warnings(record=True, action="always", category=SlowPathWarning) as caught:
         warn_if_slow(a, b, request, found)
     return found, str(caught[0].message) if caught else None
 
 
 def is_tuned(found):
-    return found.kernel != "portable" and all(c.planes == 1 for c in found.conversions)
+    return found.name != "portable" and all(c.planes == 1 for c in found.conversions)
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -70,9 +70,7 @@ def test_every_pair_takes_a_tuned_kernel_or_warns(capability, rows):
     for a, b in itertools.product(FORMATS, repeat=2):
         found, warning = plan(a, b, rows, capability)
         copies_weights = rows == DECODE and found.conversions[1] in COPIES
-        is_slow = (
-            not is_tuned(found) or copies_weights or (b, found.kernel) == ("int4", "mma_upcast")
-        )
+        is_slow = not is_tuned(found) or copies_weights or (b, found.name) == ("int4", "mma_upcast")
         assert (warning is not None) == is_slow, (a, b, found)
 
 
@@ -98,7 +96,7 @@ def test_ordinary_inputs_never_warn(capability, rows):
     for a, b in pairs:
         found, warning = plan(a, b, rows, capability)
         assert warning is None
-        assert capability == 90 or found.kernel.startswith("mma_")
+        assert capability == 90 or found.name.startswith("mma_")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +116,7 @@ def test_ordinary_inputs_never_warn(capability, rows):
 def test_the_kernel_on_each_gpu(a, b, rows, kernels):
     generations = (80, 86, 87, 100, 103, 110, 130), (89, 120, 121), (90,)
     for capabilities, kernel in zip(generations, kernels, strict=True):
-        assert {plan(a, b, rows, one)[0].kernel for one in capabilities} == {kernel}
+        assert {plan(a, b, rows, one)[0].name for one in capabilities} == {kernel}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +139,7 @@ def test_operands_are_converted_only_for_a_kernel_that_needs_it():
 
 def test_a_kernel_can_be_named():
     assert plan("mxfp8", "mxfp8", kernel="hopper_16bit")[0].conversions == (Conversion.UPCAST,) * 2
-    assert plan("1x128", "128x128", kernel="portable")[0].kernel == "portable"
+    assert plan("1x128", "128x128", kernel="portable")[0].name == "portable"
     for capability, name in ((80, "hopper_fp8"), (90, "hopper_16bit"), (90, "fastest")):
         with pytest.raises(ValueError, match=f"kernel '{name}' cannot multiply"):
             plan("1x128", "128x128", capability=capability, kernel=name)

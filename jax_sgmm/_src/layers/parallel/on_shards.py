@@ -15,28 +15,28 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sgmm._src.core import collectives, meshes
+from jax_sgmm._src.core.formats import F16, F32
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.specs import Shards
-from jax_sgmm._src.layers.fsdp import gather_weights, with_common_scales
-from jax_sgmm._src.layers.layout import MeshLayout, WeightAxes, joins_halves
-from jax_sgmm._src.layers.projection import Layer, Projection, Weights
-
-Projections = tuple[Projection, ...]
+from jax_sgmm._src.layers.layer import Layer, Projection, Weights, joins_halves
+from jax_sgmm._src.layers.local import Projections
+from jax_sgmm._src.layers.parallel.fsdp import gather_weights, with_common_scales
+from jax_sgmm._src.layers.parallel.layout import MeshLayout, WeightAxes
 
 
 def run_on_shards(
     layer: Layer,
     layout: MeshLayout,
     body: Callable,
-    by_token: Any,
+    by_token: object,
     projections: Projections,
     *by_expert: jax.Array,
 ) -> jax.Array:
     """`body` of each device's shards of the arguments, split like the first leaf of `by_token`."""
     x, mesh = jax.tree.leaves(by_token)[0], layout.mesh
     if joins_halves(layer, projections[0]) and layout.shard_count(layout.width) > 1:
-        projections = ((_pair_halves(layout, projections[0][0]),), *projections[1:])
+        projections = (_pair_halves(layout, projections[0][0]),), projections[1]
     args, per_token = (by_token, projections, *by_expert), _spec(*layout.tokens, ())
     specs = (
         jax.tree.map(lambda _: per_token, by_token),
@@ -137,8 +137,35 @@ def for_shard(
         weights = with_common_scales(weights, axes) if layout.manual else weights
         return gather_weights(layer, weights, axes, x)
 
-    pairs = zip(projections, layout.weights, strict=True)
-    return layer, tuple(tuple(map(whole, projection, axes)) for projection, axes in pairs)
+    up, down = (tuple(map(whole, *pair)) for pair in zip(projections, layout.weights, strict=True))
+    return layer, (up, down)
+
+
+def with_wide_gradients(layout: MeshLayout, projections: Projections) -> Projections:
+    """float16 weights and biases as float32, if several devices add up their gradients.
+
+    One device's part of a gradient could overflow where the sum does not. The layer casts the
+    weights back, so XLA drops both casts from the forward pass.
+    """
+    if not set(layout.token_axes) - set(layout.experts + layout.width):
+        return projections
+
+    def widened(weights: Weights) -> Weights:
+        if weights.bias is not None and weights.bias.dtype == F16:
+            weights = dataclasses.replace(weights, bias=weights.bias.astype(F32))
+        if weights.master is None or weights.master.dtype != F16:
+            return weights
+        return dataclasses.replace(weights, master=weights.master.astype(F32), widened=True)
+
+    return tuple(map(widened, projections[0])), tuple(map(widened, projections[1]))
+
+
+def with_wide_results(layer: Layer, x: jax.Array) -> tuple[Layer, jax.Array]:
+    """The layer and its tokens, such that parts of `y` and `dx` are float32 in place of float16.
+
+    Other devices or rounds add to those parts, which could overflow where their sum does not.
+    """
+    return (layer._replace(widened=True), x.astype(F32)) if x.dtype == F16 else (layer, x)
 
 
 def with_bias_once(down: Projection, layout: MeshLayout) -> Projection:

@@ -1,16 +1,18 @@
 """A layer's layout on a mesh: what `Parallel` says, completed from the arguments' types."""
 
+import dataclasses
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_sgmm._src.core import collectives, meshes, operands
+from jax_sgmm._src.core import collectives, jax_workarounds, meshes, operands
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Layout
 from jax_sgmm._src.core.parallel import Parallel, named_axes, token_entries
-from jax_sgmm._src.layers.projection import Layer, Projection, Weights
+from jax_sgmm._src.layers.layer import Layer, Projection, Weights, joins_halves
+from jax_sgmm._src.layers.local import Projections
 
 # Split GEMM by GEMM, a training step sends about five times the bytes of its sorted rows and holds
 # over three times those. Gathered weights cost at most three and two and a half times theirs.
@@ -83,7 +85,7 @@ def _typed_axes(weights: Weights) -> tuple[Axes, ...]:
 
 
 def find_layout(
-    parallel: Parallel, x: jax.Array, projections: tuple[Projection, ...], busy: Axes = ()
+    parallel: Parallel, x: jax.Array, projections: Projections, busy: Axes = ()
 ) -> MeshLayout:
     """The layout. An Explicit axis that `parallel` leaves free splits what the types say.
 
@@ -92,7 +94,9 @@ def find_layout(
     layout, named = named_layout(parallel, (x, projections)), named_axes(parallel)
     given = (*layout.tokens, *[()] * x.ndim)
     # JAX cannot differentiate a nested `shard_map`, so beside a manual axis no other is used.
-    busy = layout.mesh.axis_names if layout.manual else busy + meshes.batch_axes(layout.mesh)
+    busy = (
+        layout.mesh.axis_names if layout.manual else busy + jax_workarounds.batch_axes(layout.mesh)
+    )
 
     def extended(axes: Axes, typed: Axes, size: int) -> Axes:
         return axes + typed if size % layout.shard_count(axes + typed) == 0 else axes
@@ -143,12 +147,7 @@ def cuts_blocks(
     )
 
 
-def joins_halves(layer: Layer, up: Projection) -> bool:
-    """Whether one weight holds the gate's columns and then up's."""
-    return len(up) == 1 and layer.activation is not None and layer.activation.gated
-
-
-def width_fits(layer: Layer, layout: MeshLayout, projections: tuple[Projection, ...]) -> bool:
+def width_fits(layer: Layer, layout: MeshLayout, projections: Projections) -> bool:
     """Whether each shard of the width holds whole blocks, and as much of the gate as of up."""
     halves = (1 + joins_halves(layer, projections[0]), 1)
     if projections[0][0].shape[2] % (halves[0] * layout.shard_count(layout.width)):
@@ -163,6 +162,36 @@ def width_fits(layer: Layer, layout: MeshLayout, projections: tuple[Projection, 
     )
 
 
+def fsdp_fits(layout: MeshLayout, projections: Projections) -> bool:
+    """Whether each shard that the layer gathers holds whole blocks."""
+    pairs = zip(sum(projections, ()), sum(layout.weights, ()), strict=True)
+    return not any(
+        cuts_blocks(layout, weights, axes.gathered)
+        for weights, axes in pairs
+        if layout.manual and collectives.device_count(sum(axes.gathered, ())) > 1
+    )
+
+
+def without_w_quantized(projections: Projections) -> Projections:
+    """The weights without the copies that only save quantizing them."""
+    up, down = (
+        tuple(w if w.frozen else dataclasses.replace(w, forward=None, dgrad=None) for w in weights)
+        for weights in projections
+    )
+    return up, down
+
+
+def fitted_layout(
+    layer: Layer, parallel: Parallel, x: jax.Array, projections: Projections, busy: Axes
+) -> tuple[MeshLayout, Projections]:
+    """The layout, and the weights without `w_quantized` if it would cut the blocks of that."""
+    layout = find_layout(parallel, x, projections, busy)
+    if not (width_fits(layer, layout, projections) and fsdp_fits(layout, projections)):
+        projections = without_w_quantized(projections)
+        layout = find_layout(parallel, x, projections, busy)
+    return layout, projections
+
+
 def moves_weights(layer: Layer, layout: MeshLayout, up: Projection) -> bool:
     """Whether weights must travel for another reason than that the tokens are split."""
     gathered = {a for each in layout.weights for axes in each for a in sum(axes.gathered, ())}
@@ -170,7 +199,7 @@ def moves_weights(layer: Layer, layout: MeshLayout, up: Projection) -> bool:
     return layout.shard_count((*gathered - set(layout.token_axes), *regrouped)) > 1
 
 
-def weights_are_cheaper(x: jax.Array, rows: int, projections: tuple[Projection, ...]) -> bool:
+def weights_are_cheaper(x: jax.Array, rows: int, projections: Projections) -> bool:
     """Whether moving the weights costs fewer bytes and less memory than moving `rows` rows."""
     arrays = [w.forward if w.master is None else w.master for w in sum(projections, ())]
     weight_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(arrays))

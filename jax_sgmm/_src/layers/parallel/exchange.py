@@ -9,21 +9,38 @@ import jax
 import jax.numpy as jnp
 
 from jax_sgmm._src import ops
-from jax_sgmm._src.core import collectives, meshes, operands
+from jax_sgmm._src.core import collectives, meshes
 from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8, TrainingFormats
 from jax_sgmm._src.core.routes import Routes, at_choices
-from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeSpec
 
 
-class Exchange(NamedTuple):
+class MeshExchange(NamedTuple):
     """An all-gather of the tokens, and then an all-to-all of the rows that `slots` pick."""
 
-    gathered: Axes = ()
-    routed: Axes = ()
+    gathered: Axes = ()  # the axes of the all-gather
+    routed: Axes = ()  # those of the all-to-all
     format: Format | None = None  # in which tokens travel, if not as they are
+
+    def send(self, x: jax.Array, slots: Routes | None) -> jax.Array | Operand:
+        """See `Exchange.send`."""
+
+        def move(array: jax.Array) -> jax.Array:
+            array = collectives.all_gather(array, self.gathered, like=array)
+            if slots is None:
+                return array
+            return collectives.all_to_all(meshes.take(array, slots.token_of_row), self.routed)
+
+        return jax.tree.map(move, x if self.format is None else ops.quantize_tokens(x, self.format))
+
+    def collect(self, results: jax.Array, slots: Routes | None) -> jax.Array:
+        """See `Exchange.collect`."""
+        if slots is not None:
+            returned = collectives.all_to_all(results, self.routed)
+            results = ops.combine(returned, slots.row_of_choice, None, results.dtype)
+        return collectives.sum_scatter(results, self.gathered)
 
 
 def wire_format(formats: TrainingFormats | None) -> Format | None:
@@ -37,37 +54,13 @@ def wire_format(formats: TrainingFormats | None) -> Format | None:
     return used.pop() if used in ({BLOCKWISE_1X128}, {MXFP8}) else None
 
 
-def send(exchange: Exchange, x: jax.Array, slots: Routes | None) -> jax.Array | Operand:
-    """What this device receives of the tokens of all devices."""
-
-    def move(array: jax.Array) -> jax.Array:
-        array = collectives.all_gather(array, exchange.gathered, like=array)
-        if slots is None:
-            return array
-        return collectives.all_to_all(meshes.take(array, slots.token_of_row), exchange.routed)
-
-    if exchange.format is None:
-        return move(x)
-    parts = ops.quantize(QuantizeInputs(x[None]), QuantizeSpec(exchange.format)).rowwise
-    assert parts is not None
-    moved = jax.tree.map(lambda stack: move(stack[0]), parts)
-    return operands.from_rows(moved, exchange.format, None)
-
-
-def collect(exchange: Exchange, results: jax.Array, slots: Routes | None) -> jax.Array:
-    """For each of this device's tokens, the sum of its partial `results` on all devices."""
-    if slots is not None:
-        returned = collectives.all_to_all(results, exchange.routed)
-        results = ops.combine(returned, slots, None, results.dtype)
-    return collectives.sum_scatter(results, exchange.gathered)
-
-
 def fill_slots(
     by_device: Routes, bounds: jax.Array, per_device: int, index: jax.Array | int
 ) -> tuple[Routes, jax.Array]:
-    """Round `index` of choices that are sorted by device: the slots, and which are filled.
+    """The send buffer of round `index`, as routes whose rows are its slots, and which are filled.
 
-    Each device has `per_device` slots in a row, which are the rows of the routes returned.
+    `by_device` and `bounds` sort the choices by the device that has their expert. The buffer has
+    `per_device` slots for device 0, then as many for device 1, and so on.
     """
     starts, ends = bounds[:, 0] + index * per_device, bounds[:, 1]
     rows = starts[:, None] + jnp.arange(per_device, dtype=jnp.int32)
@@ -75,14 +68,14 @@ def fill_slots(
     choices = meshes.take(by_device.choice_of_row, jnp.where(filled, rows.ravel(), 0))
     row = by_device.row_of_choice
     device = jnp.searchsorted(ends[:-1], row, side="right", method="compare_all").astype(jnp.int32)
-    place = row - at_choices(starts, device)
-    has_slot = (row >= 0) & (place >= 0) & (place < per_device)
-    slot = jnp.where(has_slot, device * per_device + place, -1)
+    offset = row - at_choices(starts, device)
+    has_slot = (row >= 0) & (offset >= 0) & (offset < per_device)
+    slot = jnp.where(has_slot, device * per_device + offset, -1)
     return Routes(slot, choices, choices // by_device.per_token), filled
 
 
 def send_choices(
-    exchange: Exchange, per_choice: jax.Array, slots: Routes, filled: jax.Array, empty: int
+    exchange: MeshExchange, per_choice: jax.Array, slots: Routes, filled: jax.Array, empty: int
 ) -> jax.Array:
     """The entries of `per_choice [T, k]` for the rows that this device receives, as `[rows, 1]`."""
     taken = jnp.where(filled, meshes.take(per_choice.ravel(), slots.choice_of_row), empty)

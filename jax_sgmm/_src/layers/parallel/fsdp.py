@@ -14,8 +14,8 @@ from jax_sgmm._src.core.formats import E8M0, F32, Format
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeSpec
-from jax_sgmm._src.layers.layout import WeightAxes
-from jax_sgmm._src.layers.projection import Layer, Weights
+from jax_sgmm._src.layers.layer import Layer, Weights
+from jax_sgmm._src.layers.parallel.layout import WeightAxes
 
 Gather = Callable[[jax.Array, tuple[Axes, Axes]], jax.Array]
 

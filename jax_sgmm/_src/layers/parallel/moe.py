@@ -1,43 +1,31 @@
-"""A routed layer on whole arrays: the choice between running it on each shard and GEMM by GEMM."""
+"""`moe_layer` on a mesh: whole on each shard, or else GEMM by GEMM as XLA splits them."""
 
 import functools
 import math
 import warnings
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_sgmm._src.core import groups, meshes
+from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.parallel import Parallel, named_axes
-from jax_sgmm._src.core.routes import Choices
 from jax_sgmm._src.core.warning import SlowPathWarning
-from jax_sgmm._src.layers import layout as layouts
-from jax_sgmm._src.layers.layout import MeshLayout
-from jax_sgmm._src.layers.moe_shard import (
-    Mixture,
-    Projections,
-    Tokens,
-    run_experts_on_tokens,
-    run_shard,
-)
-from jax_sgmm._src.layers.on_shards import run_on_shards
-from jax_sgmm._src.layers.projection import Layer, expert_count, projections_of
-from jax_sgmm._src.layers.routed import on_tokens
+from jax_sgmm._src.layers.experts import run_experts
+from jax_sgmm._src.layers.layer import Arrays, Layer, Routing
+from jax_sgmm._src.layers.local import Projections, Tokens, on_tokens
+from jax_sgmm._src.layers.parallel import layout as layouts
+from jax_sgmm._src.layers.parallel.layout import MeshLayout
+from jax_sgmm._src.layers.parallel.moe_shard import Mixture, run_shard
+from jax_sgmm._src.layers.parallel.on_shards import run_on_shards, with_wide_gradients
 from jax_sgmm._src.layers.row_function import RowFunction
-from jax_sgmm._src.layers.stages import Stage
 from jax_sgmm._src.transforms.composite import composite
-from jax_sgmm._src.transforms.slow_path import warn_in_training
+from jax_sgmm._src.transforms.slow_path import NO_LAYOUT, warn_in_training
 
-LARGEST_ID = 2**31 - 1
-
-_NO_LAYOUT = (
-    "moe_layer does not know how to split this training step, so each device sorts and moves the "
-    "rows of all devices. Say how with parallel=jax_sgmm.Parallel(tokens=..., experts=..., ...), "
-    "under jax.set_mesh or with its mesh=."
+_NO_WIDTH = (
+    " Name no width: a function as activation needs whole rows, and a Quantized weight whole"
+    " blocks. Weights that are split along their width are then gathered."
 )
 _CLOSES_OVER_MESH = (
     "moe_layer's activation closes over an array on Explicit mesh axes, which shard_map cannot do, "
@@ -45,35 +33,29 @@ _CLOSES_OVER_MESH = (
     "your own shard_map, and pass that array to it."
 )
 
-Stages = tuple[Stage, Stage]
-
 
 def run_moe(
     layer: Layer,
     function: RowFunction | None,
-    parallel: Parallel | None,
+    parallel: Parallel,
     tokens: Tokens,
-    stages: Stages,
+    projections: Projections,
 ) -> jax.Array:
-    """The layer, with its own activation or else `function`, for any leading dimensions."""
-    options = parallel or Parallel()
-    mixture = Mixture(layer, function, options.exchange, options.capacity_factor)
+    """`local.run_moe` for arrays on a mesh."""
+    mixture = Mixture(layer, function, parallel.exchange, parallel.capacity_factor)
     if function is None:
-        return _jitted(mixture, options, tokens, stages)
+        return _jitted(mixture, parallel, tokens, projections)
     # A cached trace would keep what the function closed over when it was first called.
-    run = functools.partial(_run, mixture, options)
-    if layouts.named_layout(options, (tokens, stages)).mesh.empty:
-        return run(*jax.tree.map(jnp.asarray, (tokens, stages)))
-    return jax.jit(run)(tokens, stages)
+    return jax.jit(functools.partial(_run, mixture, parallel))(tokens, projections)
 
 
-def _run(mixture: Mixture, parallel: Parallel, tokens: Tokens, stages: Stages) -> jax.Array:
-    x, gates = meshes.untagged((tokens.x, tokens.gates))
-    # Clipping int32 would only cost a launch.
-    is_int32 = tokens.ids.dtype == jnp.int32
-    ids = tokens.ids if is_int32 else groups.clip_to_int32(tokens.ids, -1, LARGEST_ID)
-    args = Tokens(x, ids, gates), projections_of(stages)
-    run = functools.partial(_on_mesh, mixture, parallel)
+def _run(
+    mixture: Mixture, parallel: Parallel, tokens: Tokens, projections: Projections
+) -> jax.Array:
+    args, run = (
+        (meshes.untagged(tokens), projections),
+        functools.partial(_on_mesh, mixture, parallel),
+    )
     if mixture.function is not None or not meshes.is_partitioned(args):
         return run(*args)
     return composite("moe_layer", run, *args, beside_batch=lambda a: functools.partial(run, busy=a))
@@ -85,31 +67,39 @@ _jitted = jax.jit(_run, static_argnums=(0, 1))
 def _on_mesh(
     mixture: Mixture, parallel: Parallel, tokens: Tokens, projections: Projections, busy: Axes = ()
 ) -> jax.Array:
-    layout = _choose_layout(mixture, parallel, tokens, projections, busy)
+    typed, projections = layouts.fitted_layout(mixture.layer, parallel, tokens.x, projections, busy)
+    can_split_width = not mixture.function and layouts.width_fits(mixture.layer, typed, projections)
+    layout = _choose_layout(mixture, parallel, tokens, projections, busy, typed, can_split_width)
+    advice = NO_LAYOUT if can_split_width else NO_LAYOUT + _NO_WIDTH
     if layout is None:
-        return warn_in_training(_gemm_by_gemm(mixture, tokens, projections), _NO_LAYOUT)
+        return warn_in_training(_gemm_by_gemm(mixture, tokens, projections), advice)
     body = functools.partial(run_shard, mixture, layout)
     if layout.manual:
-        y = body(jax.tree.map(meshes.replicate, tokens), projections)
+        y = body(jax.tree.map(meshes.replicate, tokens), with_wide_gradients(layout, projections))
         return meshes.shard_rows_like(y, tokens.x)
     if _closes_over_mesh(mixture, tokens, projections):
         warnings.warn(_CLOSES_OVER_MESH, SlowPathWarning, stacklevel=2)
         return _gemm_by_gemm(mixture, tokens, projections)
-    y = run_on_shards(mixture.layer, layout, body, tokens, projections)
-    return warn_in_training(y, _NO_LAYOUT) if layout.mesh.empty else y
+    y = run_on_shards(mixture.layer, layout, body, tokens, with_wide_gradients(layout, projections))
+    return warn_in_training(y, advice) if layout.mesh.empty else y
 
 
 def _choose_layout(
-    mixture: Mixture, parallel: Parallel, tokens: Tokens, projections: Projections, busy: Axes
+    mixture: Mixture,
+    parallel: Parallel,
+    tokens: Tokens,
+    projections: Projections,
+    busy: Axes,
+    layout: MeshLayout,
+    can_split_width: bool,
 ) -> MeshLayout | None:
-    """The layout, or None if the layer is better split GEMM by GEMM."""
-    layer, x = mixture.layer, tokens.x
-    layout, named = layouts.find_layout(parallel, x, projections, busy), named_axes(parallel)
+    """`layout` or a better one, or None if the layer is better split GEMM by GEMM."""
+    layer, x, named = mixture.layer, tokens.x, named_axes(parallel)
     if layout.manual:
         return layout
     if any(0 in weights.shape[1:] for weights in sum(projections, ())):
         return None  # on Auto axes, a `shard_map` of empty weights crashes jax 0.11
-    if layout.width and (mixture.function or not layouts.width_fits(layer, layout, projections)):
+    if layout.width and not can_split_width:
         if not any(named.values()):
             return None
         # The types ask for a width that cannot be, so the weights are gathered over those axes.
@@ -145,13 +135,11 @@ def _gemm_by_gemm(mixture: Mixture, tokens: Tokens, projections: Projections) ->
             array = lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
         return array.reshape(math.prod(x.shape[:-1]), array.shape[-1])
 
-    def run(layer: Layer, *args: Any) -> jax.Array:
-        result = NamedSharding(mesh, PartitionSpec(None, None))
-        return meshes.left_to_partitioner(functools.partial(on_tokens, layer), result)(*args)
+    def run(layer: Layer, arrays: Arrays, routing: Routing) -> jax.Array:
+        experts, result = functools.partial(run_experts, layer), PartitionSpec(None, None)
+        return meshes.left_to_partitioner(experts, NamedSharding(mesh, result))(arrays, routing)
 
-    flat, shape = jax.tree.map(whole, tokens), (*x.shape[:-1], projections[1][0].shape[2])
-    if flat.ids.size == 0 or expert_count(projections[0]) == 0:
-        y = jnp.zeros_like(flat.x, shape=shape)
-    else:
-        y = run_experts_on_tokens(mixture, flat.x, flat.gates, Choices(flat.ids), projections, run)
-    return meshes.shard_rows_like(y.reshape(shape), x)
+    rows, ids, router_weights = map(whole, tokens)
+    arrays = Arrays(rows, router_weights, *projections)
+    y = on_tokens(mixture.layer, mixture.function, arrays, Routing(ids=ids), run)
+    return meshes.shard_rows_like(y.reshape(*x.shape[:-1], y.shape[1]), x)

@@ -1,0 +1,154 @@
+"""The backward pass of a layer, as its plan says.
+
+    dy -> send -> dispatch -> down dgrad -> dact -> up dgrad -> combine -> collect -> dx
+                      |                      |
+                      +-> down wgrad         +-> up wgrad
+
+The down dgrad takes `dy` without the router weights. Its result `dh` is thus the gradient that a
+hidden row `h` would get with a weight of 1, and that weight's own gradient is `h . dh`. So no
+expert's output has to be saved.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+
+from jax_sgmm._src import ops
+from jax_sgmm._src.core import meshes
+from jax_sgmm._src.core.activation_math import upcast
+from jax_sgmm._src.core.operands import Operand
+from jax_sgmm._src.core.specs import HiddenInputs, HiddenResult, HiddenSpec
+from jax_sgmm._src.layers import rows
+from jax_sgmm._src.layers.call import Call
+from jax_sgmm._src.layers.forward import Saved
+from jax_sgmm._src.layers.layer import Arrays, Projection, Weights
+from jax_sgmm._src.layers.plan import BackwardPlan, weights_hidden_rows
+from jax_sgmm._src.layers.rows import Rows
+
+
+def backward(call: Call, plan: BackwardPlan, saved: Saved, dy: jax.Array) -> Arrays:
+    """The gradients that `call` wants, and None for the others."""
+    layer, wanted, groups, slots = call.layer, call.wanted, saved.groups, saved.routing.slots
+    dy = dy.astype(call.dtype)
+    if call.arrays.down:
+        received = layer.exchange.send(dy, slots) if layer.exchange else dy
+        dpreactivation, drouter_weights, down = _down_backward(call, plan, saved, received)
+    else:
+        inputs = _hidden_inputs(saved)._replace(dh=rows.from_choices(dy, groups))
+        result = ops.hidden_gradient(inputs, _hidden_spec(call, plan), use_kernel=False)
+        dpreactivation, drouter_weights, down = _dpreactivation(plan, saved, result), None, ()
+
+    if call.arrays.up:
+        dx, up = _up_backward(call, plan, saved, dpreactivation)
+    else:
+        dx, up = dpreactivation[0].plain, ()
+        dx = None if dx is None else rows.to_choices(dx, groups)
+    drouter_weights = _as_type(drouter_weights, wanted.router_weights)
+    return Arrays(_as_type(dx, wanted.x), drouter_weights, up, down)  # type: ignore[arg-type]
+
+
+def _down_backward(
+    call: Call, plan: BackwardPlan, saved: Saved, dy: jax.Array | Operand
+) -> tuple[tuple[Rows, ...], jax.Array | None, Projection]:
+    """From `dy` to the gradients of the preactivation, the router weights and `w_out`."""
+    wanted, groups = call.wanted, saved.groups
+    passes = dict.fromkeys((plan.dy_for_bias, plan.dy_for_dgrad, plan.dy_for_wgrad))
+    dy_rows = {forms: rows.dispatched(dy, forms, groups, saved.router_weights) for forms in passes}
+    result = _dgrad_and_dact(call, plan, saved, dy, dy_rows[plan.dy_for_dgrad])
+    dpreactivation, drouter_weights = _dpreactivation(plan, saved, result), result.drouter_weights
+    if saved.b_out is not None and drouter_weights is not None:
+        assert groups.routes and saved.routing.ids is not None and not isinstance(dy, Operand)
+        ids = jnp.where(groups.routes.row_of_choice >= 0, saved.routing.ids // call.layer.batch, -1)
+        drouter_weights += dot_with_biases(dy, saved.b_out, ids).astype(drouter_weights.dtype)
+
+    hidden = saved.hidden_rows or rows.finished(result.hidden, plan.hidden, groups).columnwise
+    columnwise = (dy_rows[plan.dy_for_wgrad].columnwise,)
+    (dw,) = ops.wgrad_gemm(
+        plan.down_wgrad, hidden, columnwise, groups.bounds, (wanted.w_out,), saved.sharded_like[-1:]
+    )
+    dbias = _as_type(dy_rows[plan.dy_for_bias].dbias, wanted.b_out)
+    return dpreactivation, drouter_weights, (_gradient_of(call.arrays.down[0], dw, dbias),)
+
+
+def _dgrad_and_dact(
+    call: Call, plan: BackwardPlan, saved: Saved, dy: jax.Array | Operand, dy_rows: Rows
+) -> HiddenResult:
+    step, inputs, spec = plan.down_dgrad, _hidden_inputs(saved), _hidden_spec(call, plan)
+    if step.gemms:
+        a, token_of_row = (
+            rows.for_gathering(dy, saved.groups) if step.gathers else (dy_rows.rowwise, None)
+        )
+        assert a is not None
+        if plan.dact == "epilogue":
+            return ops.dgrad_with_dact(step, a, saved.down_weights, token_of_row, inputs, spec)
+        dh = ops.dgrad_gemm(step, (a,), saved.down_weights, inputs.bounds, token_of_row)
+        inputs = inputs._replace(dh=dh)
+    return ops.hidden_gradient(inputs, spec, use_kernel=plan.dact == "hidden_gradient")
+
+
+def _up_backward(
+    call: Call, plan: BackwardPlan, saved: Saved, dpreactivation: tuple[Rows, ...]
+) -> tuple[jax.Array | None, Projection]:
+    """From the gradient of the preactivation to those of `x` and `w_in`."""
+    layer, wanted, groups, up = call.layer, call.wanted, saved.groups, call.arrays.up
+    x = saved.sorted_rows
+    if saved.tokens is not None:
+        x = rows.dispatched(saved.tokens, plan.x, groups).columnwise
+    columnwise = tuple(gradient.columnwise for gradient in dpreactivation)
+    hints = saved.sharded_like[: len(up)]
+    dws = ops.wgrad_gemm(plan.up_wgrad, x, columnwise, groups.bounds, wanted.w_in, hints)
+    dbiases = [gradient.dbias for gradient in dpreactivation]
+    if len(dbiases) < len(up):  # one array holds gate's columns and then up's
+        dbiases = [None, None] if dbiases[0] is None else [*jnp.split(dbiases[0], 2, axis=1)]
+    gradients = tuple(map(_gradient_of, up, dws, map(_as_type, dbiases, wanted.b_in)))
+    if wanted.x is None:
+        return None, gradients
+
+    rowwise = tuple(gradient.rowwise for gradient in dpreactivation if gradient.rowwise)
+    like = wanted.x if groups.routes is None else None
+    dx = ops.dgrad_gemm(plan.up_dgrad, rowwise, saved.up_weights, groups.bounds, like=like)
+    if groups.routes is not None:
+        dx = ops.combine(dx, groups.routes.row_of_choice, None, dx.dtype)
+    return layer.exchange.collect(dx, saved.routing.slots) if layer.exchange else dx, gradients
+
+
+def dot_with_biases(dy: jax.Array, bias: jax.Array, ids: jax.Array) -> jax.Array:
+    """For each choice, its token's `dy` times its expert's bias. An id of -1 gives 0."""
+    live = (ids >= 0)[:, :, None]
+    dy = jnp.where(live, upcast(dy)[:, None], 0)
+    chosen = meshes.take(meshes.replicate(bias), jnp.maximum(ids, 0)).astype(dy.dtype)
+    return (dy * jnp.where(live, chosen, 0)).sum(axis=2)
+
+
+def _dpreactivation(plan: BackwardPlan, saved: Saved, result: HiddenResult) -> tuple[Rows, ...]:
+    pairs = zip(result.gradients, plan.dpreactivation, strict=True)
+    return tuple(rows.finished(gradient, forms, saved.groups) for gradient, forms in pairs)
+
+
+def _hidden_inputs(saved: Saved) -> HiddenInputs:
+    groups = saved.groups
+    return HiddenInputs(
+        saved.preactivation, None, groups.bounds, groups.routes, saved.router_weights
+    )
+
+
+def _hidden_spec(call: Call, plan: BackwardPlan) -> HiddenSpec:
+    return HiddenSpec(
+        call.layer.activation,
+        tuple(forms.first_pass for forms in plan.dpreactivation),
+        plan.hidden.first_pass,
+        weights_hidden=weights_hidden_rows(call),
+        drouter_weights=call.wanted.router_weights is not None,
+    )
+
+
+def _as_type(gradient: jax.Array | None, wanted: ShapedArray | None) -> jax.Array | None:
+    if gradient is None or wanted is None:
+        return None
+    return meshes.shard_like(gradient.astype(wanted.dtype), wanted)
+
+
+def _gradient_of(weights: Weights, dw: jax.Array | None, dbias: jax.Array | None) -> Weights:
+    return dataclasses.replace(weights, master=dw, bias=dbias, forward=None, dgrad=None)

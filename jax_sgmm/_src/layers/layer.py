@@ -1,0 +1,102 @@
+"""What describes one call of a layer: its options, its arrays and where its rows come from."""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import jax
+
+from jax_sgmm._src.core.activations import Activation
+from jax_sgmm._src.core.operands import Operand, swap_axes_if
+from jax_sgmm._src.core.recipes import TrainingFormats
+from jax_sgmm._src.core.routes import Routes
+from jax_sgmm._src.core.specs import Shards
+
+
+class Exchange(Protocol):
+    """How tokens travel to the experts of other devices, and how their results return."""
+
+    def send(self, x: jax.Array, slots: Routes | None) -> jax.Array | Operand:
+        """What this device receives of the tokens `x` of all devices."""
+
+    def collect(self, results: jax.Array, slots: Routes | None) -> jax.Array:
+        """For each of this device's tokens, the sum of its `results` on all devices."""
+
+
+class Layer(NamedTuple):
+    """The static options of a layer."""
+
+    name: str  # how its checkpoint names start
+    activation: Activation | None
+    formats: TrainingFormats | None
+    # Set by `batch.py`: the members of a `vmap` whose rows must not share a scale.
+    batch: int = 1
+    # The rest is set by `parallel/`.
+    exchange: Exchange | None = None
+    window: int | None = None  # how many of the sorted rows this call takes, if not all
+    shards: Shards = Shards()  # the mesh axes that the up projection's scales span
+    widened: bool = False  # float16 tokens arrive as float32, so that `y` and `dx` leave as that
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """One stack of weights: the arrays that its gradients go to, and any quantized copies."""
+
+    master: jax.Array | None  # [G, K, N], or if `transposed`, [G, N, K]
+    bias: jax.Array | None
+    forward: Operand | None = None  # the right operand of the forward GEMM, if it was given
+    dgrad: Operand | None = None
+    frozen: bool = dataclasses.field(default=False, metadata={"static": True})  # a `Quantized`
+    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
+    # As `Layer.widened`, for `master` and its gradient.
+    widened: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """G, K and N."""
+        if self.forward is None:
+            assert self.master is not None
+            return swap_axes_if(self.transposed, self.master.shape)
+        count, n, k = self.forward.data.shape
+        return count, k, n
+
+
+Projection = tuple[Weights, ...]  # one weight, (gate, up), or none for a projection left out
+
+
+class Arrays(NamedTuple):
+    """What a layer can be differentiated with respect to.
+
+    `grouped_dense` has no down projection. Around a user's activation a layer is two calls, of
+    which each has one projection. What passes between them has a row for each choice.
+    """
+
+    x: jax.Array
+    router_weights: jax.Array | None  # [T, k]: the public API's `gates`
+    up: Projection
+    down: Projection
+
+    @property
+    def experts(self) -> int:
+        return (self.up or self.down)[0].shape[0]
+
+
+class Routing(NamedTuple):
+    """Which expert each row of `x` goes to: by `bounds` if they are sorted, or else by `ids`."""
+
+    bounds: jax.Array | None = None  # [G, 2]
+    ids: jax.Array | None = None  # [T, k]; with `Layer.batch`, `expert * batch + member`
+    first_row: jax.Array | None = None  # where `Layer.window` starts
+    slots: Routes | None = None  # which tokens `Layer.exchange` sends where
+
+
+def joins_halves(layer: Layer, up: Projection) -> bool:
+    """Whether one weight holds the gate's columns and then up's."""
+    return len(up) == 1 and layer.activation is not None and layer.activation.gated
+
+
+def hidden_width(layer: Layer, arrays: Arrays) -> int:
+    """The number of columns after the activation."""
+    if not arrays.up:
+        return arrays.x.shape[1]
+    return arrays.up[0].shape[2] // (2 if joins_halves(layer, arrays.up) else 1)

@@ -1,0 +1,264 @@
+"""The plan of one call: its passes and GEMMs, what they fuse, and what is saved between them.
+
+`plan_layer` makes every such decision, from a `Call` alone. `forward.py` and `backward.py` then
+follow the plan. The logger "jax_sgmm" prints each plan at the level DEBUG.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+from jax.core import ShapedArray
+
+from jax_sgmm._src.core.formats import ungated_dtype
+from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8
+from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec, Shards
+from jax_sgmm._src.layers.call import Call
+from jax_sgmm._src.layers.fusions import FusionRules
+from jax_sgmm._src.layers.layer import joins_halves
+from jax_sgmm._src.layers.rows import Forms
+from jax_sgmm._src.ops import Gemm, GemmStep, Mode
+
+
+class ForwardPlan(NamedTuple):
+    """The steps of the forward pass, in order."""
+
+    x: Forms  # the pass that sorts and quantizes the input
+    up: GemmStep
+    hidden: Forms  # the pass that activates; empty if `up` does that in its epilogue
+    down: GemmStep
+    saves: frozenset[str]  # of "tokens", "sorted rows", "preactivation" and "hidden rows"
+
+
+class BackwardPlan(NamedTuple):
+    """The steps of the backward pass, in order. The three uses of `dy` may share a pass."""
+
+    dy_for_bias: Forms
+    dy_for_dgrad: Forms
+    dy_for_wgrad: Forms
+    down_dgrad: GemmStep
+    dact: str  # what differentiates the activation: "epilogue", "hidden_gradient" or "quantizer"
+    dpreactivation: tuple[Forms, ...]  # what dact writes for each array of the preactivation
+    hidden: Forms  # and what it writes of the hidden rows, which it computes again
+    down_wgrad: GemmStep
+    x: Forms  # the pass that sorts and quantizes saved tokens
+    up_wgrad: GemmStep
+    up_dgrad: GemmStep
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class LayerPlan:
+    """A call without `forward` is one `decode_layer`, and one without `backward` is inference."""
+
+    call: Call
+    forward: ForwardPlan | None
+    backward: BackwardPlan | None
+    declined: tuple[str, ...]  # each fusion that is not used, and why
+
+    def __str__(self) -> str:
+        call, formats = self.call, self.call.layer.formats
+        gpu = f"compute capability {call.capability / 10}" if call.capability else "any GPU"
+        lines = [
+            f"{call.rows} rows of {call.dtype} for {call.arrays.experts} experts, with recipe "
+            f"{formats and formats.name}, on {gpu}",
+            f"gradients: {', '.join(call.wanted.names) or 'none'}",
+        ]
+        if self.forward is None:
+            lines.append("forward: decode_layer")
+        for name, steps in (("forward", self.forward), ("backward", self.backward)):
+            described = (
+                {field: _words(step) for field, step in steps._asdict().items()} if steps else {}
+            )
+            lines += [f"{name} {field}: {words}" for field, words in described.items() if words]
+        return "\n  ".join([*lines, *(f"declined {reason}" for reason in self.declined)])
+
+
+def _words(step: object) -> str:
+    """A field of a plan as it is printed, or "" for a step that does nothing."""
+    if isinstance(step, Forms):
+        names = ("rowwise", "columnwise", "plain", "dbias")
+        words = ", ".join(name for name in names if getattr(step.spec, name))
+        return (
+            words + " (weighted)" * step.weighted + " (via plain rows)" * step.via_plain
+            if words
+            else ""
+        )
+    if isinstance(step, frozenset):
+        return ", ".join(sorted(step))
+    if isinstance(step, tuple) and not isinstance(step, GemmStep):
+        return "; ".join(filter(None, map(_words, step)))
+    return str(step)
+
+
+def plan_layer(call: Call) -> LayerPlan:
+    """The plan for `call`."""
+    rules = FusionRules(call)
+    if not call.wanted.names and rules.decodes():
+        return LayerPlan(call, None, None, ())
+    forward = _plan_forward(call, rules)
+    backward = _plan_backward(call, forward, rules) if call.wanted.names else None
+    return LayerPlan(call, forward, backward, tuple(rules.declined))
+
+
+def weights_hidden_rows(call: Call) -> bool:
+    """Whether the router weights enter wgrad with the hidden rows, and not with `dy`.
+
+    One copy of `dy` can then serve dgrad and wgrad. In float16 they go with `dy`, which loss
+    scaling keeps in range.
+    """
+    return call.dtype.name != "float16"
+
+
+def _forms(
+    call: Call,
+    *,
+    of_gradient: bool = False,
+    rowwise: object = False,
+    columnwise: object = False,
+    dbias: object = False,
+) -> Forms:
+    """The forms that the recipe gives a projection's input, or the gradient of its result."""
+    _, forward, dgrad, wgrad = call.formats or (None,) * 4
+    row_gemm = dgrad if of_gradient else forward
+    of_rows = row_gemm.a if rowwise and row_gemm else None
+    of_columns = (wgrad.b if of_gradient else wgrad.a) if columnwise and wgrad else None
+    plain = bool((rowwise and not of_rows) or (columnwise and not of_columns))
+    spec = QuantizeSpec(of_rows, of_columns, plain=plain, dbias=bool(dbias), zero_padding=False)
+    # One pass has one set of bounds, but a batch's members share only wgrad's scales.
+    return Forms(spec, via_plain=call.layer.batch > 1 and of_rows is not None)
+
+
+def _gemms(call: Call, mode: Mode, spec: GemmSpec, is_down: bool) -> GemmStep:
+    """The forward GEMMs or the dgrads of a projection, with nothing fused."""
+    projection = call.arrays.down if is_down else call.arrays.up
+    formats, shards = call.layer.formats, _shards(call, is_down)
+    return GemmStep(tuple(Gemm(mode, spec, formats, w.frozen, shards=shards) for w in projection))
+
+
+def _wgrads(call: Call, types: tuple[ShapedArray | None, ...], is_down: bool) -> GemmStep:
+    """A wgrad for each weight whose gradient has one of `types`."""
+    transposed = (call.arrays.up or call.arrays.down)[0].transposed
+
+    def wgrad(dw: ShapedArray) -> Gemm:
+        spec, unreduced = GemmSpec(dw.dtype), dw.sharding.spec.unreduced
+        shards = _shards(call, is_down)
+        return Gemm(Mode.WGRAD, spec, call.layer.formats, False, unreduced, shards, transposed)
+
+    return GemmStep(tuple(wgrad(dw) for dw in types if dw is not None))
+
+
+def _shards(call: Call, is_down: bool) -> Shards:
+    """The up projection's N is the down projection's K."""
+    shards = call.layer.shards
+    return Shards(shards.m, k=shards.n) if is_down else shards
+
+
+def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
+    (_, router_weights, up, down), wanted = call.arrays, call.wanted
+    activation, is_sorted = call.layer.activation, call.choices is None
+    saves = set()
+    if any(wanted.w_in):
+        saves.add("tokens" if call.repeats_tokens else "sorted rows")
+    # With router weights the backward pass computes the hidden rows anyway, for their gradient.
+    # Without, saved ones let wgrad free its copy of `dy` before dgrad runs, which lowers the peak.
+    if wanted.w_out and router_weights is None:
+        saves.add("hidden rows")
+    if (wanted.needs_dh and (down or activation)) or (wanted.w_out and "hidden rows" not in saves):
+        saves.add("preactivation")
+
+    # Only what is returned as it is needs zeros in its dead rows.
+    up_spec = GemmSpec(call.dtype, zero_padding=is_sorted and not (down or activation))
+    up_step = rules.up_forward(_gemms(call, Mode.FORWARD, up_spec, is_down=False), saves)
+    x = _forms(call, rowwise=up and not up_step.gathers, columnwise="sorted rows" in saves)
+    if not down:
+        hidden = Forms(QuantizeSpec(plain=True, zero_padding=is_sorted))
+    else:
+        hidden = _forms(call, rowwise=not up_step.activates, columnwise="hidden rows" in saves)
+    hidden = hidden._replace(spec=hidden.spec._replace(activation=activation))
+    # A row is rounded before its router weight applies, so float16 would not do for it.
+    dtype = call.result_dtype if router_weights is None else ungated_dtype(call.dtype)
+    down_step = _gemms(call, Mode.FORWARD, GemmSpec(dtype, zero_padding=is_sorted), is_down=True)
+    return ForwardPlan(x, up_step, hidden, down_step, frozenset(saves))
+
+
+def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> BackwardPlan:
+    (_, router_weights, up, down), wanted = call.arrays, call.wanted
+    dpreactivation = _dpreactivation_forms(call, forward.up.has_halves)
+    hidden = _forms(call, columnwise=wanted.w_out and "hidden rows" not in forward.saves)
+    down_dgrad, dact = GemmStep(), "quantizer"
+    if down and wanted.needs_dh:
+        dtype = call.dtype if router_weights is None else ungated_dtype(call.dtype)
+        dgrad = _gemms(call, Mode.DGRAD, GemmSpec(dtype, zero_padding=False), is_down=True)
+        down_dgrad = rules.down_dgrad(dgrad, [*dpreactivation, hidden])
+        # The kernel `hidden_gradient` leaves some formats to a second pass.
+        is_joined = len(dpreactivation) == 1 and (len(up) == 2 or joins_halves(call.layer, up))
+        by_kernel = [_for_hidden_kernel(forms, call.width * is_joined) for forms in dpreactivation]
+        if down_dgrad.differentiates:
+            dact = "epilogue"
+        elif rules.hidden_gradient(by_kernel):
+            dact, dpreactivation = "hidden_gradient", tuple(by_kernel)
+            hidden = _for_hidden_kernel(hidden, 0)
+
+    up_dgrad, up_wgrad = GemmStep(), _wgrads(call, wanted.w_in, is_down=False)
+    if up and wanted.x:
+        spec = GemmSpec(wanted.x.dtype, zero_padding=call.choices is None)
+        up_dgrad = _gemms(call, Mode.DGRAD, spec, is_down=False)
+    if forward.up.has_halves:
+        up_wgrad, up_dgrad = rules.up_wgrad(up_wgrad), rules.up_dgrad(up_dgrad)
+    return BackwardPlan(
+        *_dy_forms(call, rowwise=bool(down_dgrad.gemms) and not down_dgrad.gathers),
+        down_dgrad,
+        dact,
+        dpreactivation,
+        hidden,
+        _wgrads(call, (wanted.w_out,), is_down=True),
+        _forms(call, columnwise="tokens" in forward.saves),
+        up_wgrad,
+        up_dgrad,
+    )
+
+
+def _dy_forms(call: Call, rowwise: bool) -> tuple[Forms, Forms, Forms]:
+    """The passes over `dy` for the gradient of `b_out`, for dgrad and for wgrad."""
+    columnwise, dbias = call.wanted.w_out, call.wanted.b_out
+
+    def forms(weighted: bool = False, **needed: object) -> Forms:
+        return _forms(call, of_gradient=True, **needed)._replace(weighted=weighted)
+
+    if call.arrays.router_weights is None:
+        return (forms(rowwise=rowwise, columnwise=columnwise, dbias=dbias),) * 3
+    if not weights_hidden_rows(call):
+        both = forms(weighted=True, columnwise=columnwise, dbias=dbias)
+        return both, forms(rowwise=rowwise), both
+    for_bias = forms(weighted=True, dbias=dbias)
+    if call.repeats_tokens:  # a pass of its own quantizes each token once, for all of its rows
+        return for_bias, forms(rowwise=rowwise), forms(columnwise=columnwise)
+    return for_bias, *(forms(rowwise=rowwise, columnwise=columnwise),) * 2
+
+
+def _dpreactivation_forms(call: Call, has_halves: bool) -> tuple[Forms, ...]:
+    """The forms of the gradient of each array of the preactivation."""
+    wanted = call.wanted
+    if not call.arrays.up:
+        return (Forms(QuantizeSpec(plain=wanted.x is not None, zero_padding=False)),)
+    pairs = (
+        [(any(wanted.w_in), any(wanted.b_in))]
+        if has_halves
+        else zip(wanted.w_in, wanted.b_in, strict=True)
+    )
+    return tuple(
+        _forms(call, of_gradient=True, rowwise=wanted.x, columnwise=dw, dbias=dbias)
+        for dw, dbias in pairs
+    )
+
+
+def _for_hidden_kernel(forms: Forms, half_width: int) -> Forms:
+    """`forms` as `hidden_gradient` gives them. `half_width` is 0 unless the rows are `[gate | up]`.
+
+    It writes the two recipes with small blocks itself, unless a block would span both halves.
+    """
+    rowwise, columnwise = forms.spec.rowwise, forms.spec.columnwise
+    has_small_blocks = {rowwise, columnwise} <= {None, BLOCKWISE_1X128, MXFP8}
+    spans_halves = bool(rowwise and rowwise.block and half_width % (rowwise.block[1] or 1))
+    return forms._replace(via_plain=forms.via_plain or not has_small_blocks or spans_halves)
