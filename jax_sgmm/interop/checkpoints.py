@@ -1,6 +1,6 @@
 """Expert weights of public checkpoints, which store `[out, in]`, as right operands `[G, K, N]`."""
 
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -9,7 +9,14 @@ from jax_sgmm._src.container import Quantized, check_block
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import E4M3, E8M0, FP8
-from jax_sgmm.interop.storage import BYTE, narrow_floats, real_scales, unpack_fp4, unpack_int4
+from jax_sgmm.interop.storage import (
+    BYTE,
+    HostOrDeviceArray,
+    narrow_floats,
+    real_scales,
+    unpack_fp4,
+    unpack_int4,
+)
 
 
 def from_fp8_blocks(
@@ -88,7 +95,7 @@ def from_mxfp4(
     checks.check_shape("scales", scale.shape, packed.shape[:3], f"for blocks {packed.shape}")
     count, n, width = scale.shape
 
-    def weights(packed: Any, scale: Any) -> Quantized:
+    def weights(packed: HostOrDeviceArray, scale: HostOrDeviceArray) -> Quantized:
         data = unpack_fp4(packed.reshape(*scale.shape[:2], width * 16))
         return Quantized(data, scale, block=(1, 32)).mT
 

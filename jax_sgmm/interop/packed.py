@@ -1,7 +1,7 @@
 """Transformer Engine's MXFP8 form for members that differ in both dimensions."""
 
 import functools
-from typing import Any, overload
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jax_sgmm._src.core.formats import E4M3, FP8
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.specs import PackedInputs, PackedSpec
 from jax_sgmm._src.core.tiles import TILE
+from jax_sgmm.interop.storage import HostOrDeviceArray
 
 Packed = tuple[jax.Array, jax.Array]  # data and scale
 
@@ -111,7 +112,7 @@ def quantize_packed(
     return results if isinstance(axis, tuple | list) else results[0]
 
 
-def _check_flat(name: str, value: Any) -> Any:
+def _check_flat(name: str, value: ArrayLike) -> HostOrDeviceArray:
     array = checks.typed_array(name, value, checks.FLOATS)
     if array.ndim != 1:
         raise ValueError(f"{name} must have one axis, but has shape {array.shape}; pass .ravel()")
@@ -120,7 +121,7 @@ def _check_flat(name: str, value: Any) -> Any:
     return array
 
 
-def _in_tiles(name: str, value: Integers, capacity: int) -> Any:
+def _in_tiles(name: str, value: Integers, capacity: int) -> HostOrDeviceArray:
     """Int32 dimensions in tiles: -1 for an illegal one, and at most one more than can fit."""
     lengths = groups.integers(name, value)
     if lengths.ndim != 1:
@@ -128,8 +129,10 @@ def _in_tiles(name: str, value: Integers, capacity: int) -> Any:
     checks.check_group_count(name, len(lengths))
     if lengths.dtype.itemsize < 4:
         lengths = lengths.astype(np.int32)
-    where: Any = jnp.where if isinstance(lengths, jax.Array) else np.where
-    return where(lengths % TILE == 0, groups.clip_to_int32(lengths // TILE, -1, capacity + 1), -1)
+    tiles = groups.clip_to_int32(lengths // TILE, -1, capacity + 1)
+    if isinstance(lengths, jax.Array):
+        return jnp.where(lengths % TILE == 0, tiles, -1)
+    return np.where(lengths % TILE == 0, tiles, -1)
 
 
 def _members(heights: jax.Array, widths: jax.Array, capacity: int) -> jax.Array:
@@ -146,11 +149,15 @@ def _members(heights: jax.Array, widths: jax.Array, capacity: int) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=4)
 def _quantize(
     x: jax.Array, dy: jax.Array | None, heights: jax.Array, widths: jax.Array, spec: PackedSpec
-) -> list[Any]:
+) -> list[Packed | None]:
     x, dy = meshes.untagged((x, dy))
     size, (heights, widths) = x.size, map(meshes.replicate, (heights, widths))
     x, dy = jax.tree.map(lambda array: jnp.pad(array, (0, -size % TILE**2)), (x, dy))
     members = _members(heights, widths, size // TILE**2)
     result = ops.quantize_packed(PackedInputs(x, dy, members), spec)
-    results: Any = result.rowwise, result.columnwise
-    return [parts and (parts.data[:size], parts.scale[: size // _BLOCK]) for parts in results]
+    return [
+        (parts.data[:size], parts.scale[: size // _BLOCK])
+        if parts is not None and parts.scale is not None
+        else None
+        for parts in (result.rowwise, result.columnwise)
+    ]

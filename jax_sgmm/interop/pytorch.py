@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,8 @@ from jax_sgmm._src.api import matmul
 from jax_sgmm._src.core import checks, groups, meshes
 from jax_sgmm._src.core.formats import E2M1, FP8
 from jax_sgmm._src.core.groups import Integers
-from jax_sgmm.interop.scaling import Choice, Scales, Side, check_scales, to_quantized
-from jax_sgmm.interop.storage import BYTE, unpack_fp4
+from jax_sgmm.interop.scaling import Choice, Scales, Side, Sizes, check_scales, to_quantized
+from jax_sgmm.interop.storage import BYTE, HostOrDeviceArray, unpack_fp4
 
 Shape = tuple[int, ...]
 
@@ -75,7 +74,9 @@ def scaled_grouped_mm(
     return _multiply(a, scales_a, b, scales_b, sizes, bias, dtype, bool(use_fast_accum))
 
 
-def _check_matrix(name: str, value: Any, k_axis: int, *layouts: str) -> tuple[Any, Shape]:
+def _check_matrix(
+    name: str, value: ArrayLike, k_axis: int, *layouts: str
+) -> tuple[HostOrDeviceArray, Shape]:
     """The array, and its shape in elements with K last."""
     array = checks.typed_array(name, value, (*FP8, E2M1, BYTE))
     checks.check_rank(name, array.shape, *layouts)
@@ -84,7 +85,7 @@ def _check_matrix(name: str, value: Any, k_axis: int, *layouts: str) -> tuple[An
     return array, (*others, k)
 
 
-def _sizes_from_ends(offs: Integers | None, a: Shape, b: Shape) -> Any:
+def _sizes_from_ends(offs: Integers | None, a: Shape, b: Shape) -> Sizes:
     if len(a) == len(b) == 3:
         if offs is not None:
             raise ValueError("mat_a and mat_b are both stacks, which take no offs; leave it out")
@@ -108,7 +109,7 @@ def _sizes_from_ends(offs: Integers | None, a: Shape, b: Shape) -> Any:
     return sizes.astype(np.int32)
 
 
-def _group_count(sizes: Any, a: Shape, b: Shape) -> int:
+def _group_count(sizes: Sizes, a: Shape, b: Shape) -> int:
     counts = {name: shape[0] for name, shape in (("mat_a", a), ("mat_b", b)) if len(shape) == 3}
     if sizes is not None:
         counts["offs"] = len(sizes)

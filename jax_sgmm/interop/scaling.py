@@ -4,18 +4,20 @@ import dataclasses
 import enum
 import math
 import operator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import E4M3, E8M0, Block
 from jax_sgmm.interop import swizzle
-from jax_sgmm.interop.storage import narrow_floats, real_scales
+from jax_sgmm.interop.storage import HostOrDeviceArray, narrow_floats, real_scales
 from jax_sgmm.interop.tiling import tile_quantized
 
 
@@ -39,6 +41,9 @@ class SwizzleType(enum.IntEnum):
 
 # PyTorch's own enums and plain integers stand for the members above.
 Choice = int | enum.Enum
+Choices = Choice | Sequence[Choice]
+# The size of each group, or None where both operands are stacks.
+Sizes = HostOrDeviceArray | None
 
 _BLOCKS: dict[ScalingType, Block] = {
     ScalingType.RowWise: (1, None),
@@ -67,18 +72,26 @@ class Scales:
     """The checked scales of one operand."""
 
     side: Side = dataclasses.field(metadata={"static": True})
-    per_group: Any = None
-    per_block: Any = None
+    per_group: HostOrDeviceArray | None = None
+    per_block: HostOrDeviceArray | None = None
     block: Block | None = dataclasses.field(default=None, metadata={"static": True})
     swizzled: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-def check_scales(side: Side, scale: Any, recipe: Any, swizzle_type: Any, sizes: Any) -> Scales:
+def check_scales(
+    side: Side,
+    scale: ArrayLike | Sequence[ArrayLike],
+    recipe: Choices,
+    swizzle_type: Choices | None,
+    sizes: Sizes,
+) -> Scales:
     """The scales of one operand, from single values or parallel lists."""
     name = f"scale_{side.name}"
     recipes = _members(f"scale_recipe_{side.name}", recipe, ScalingType)
-    is_list = isinstance(scale, list | tuple) and all(hasattr(part, "shape") for part in scale[:1])
-    arrays = list(scale) if is_list and (len(recipes) > 1 or len(scale) == 1) else [scale]
+    arrays: Sequence[object] = [scale]
+    if isinstance(scale, list | tuple) and (len(recipes) > 1 or len(scale) == 1):
+        holds_arrays = all(hasattr(part, "shape") for part in scale[:1])
+        arrays = scale if holds_arrays else [scale]
     if len(arrays) != len(recipes):
         raise ValueError(
             f"{name} has {len(arrays)} scales, but scale_recipe_{side.name} has {len(recipes)} "
@@ -104,17 +117,18 @@ def check_scales(side: Side, scale: Any, recipe: Any, swizzle_type: Any, sizes: 
     return Scales(side, per_group, array, _BLOCKS[first], swizzled)
 
 
-def _members(name: str, value: Any, kind: type[_Member]) -> list[_Member]:
+def _members(name: str, value: Choices, kind: type[_Member]) -> list[_Member]:
     """Members of `kind`, from its own, PyTorch's or plain integers."""
-    values: Any = value if isinstance(value, list | tuple) else [value]
+    values: Sequence[object] = value if isinstance(value, list | tuple) else [value]
+    numbers = [cast(int, getattr(one, "value", one)) for one in values]
     choices = checks.one_of([f"{kind.__name__}.{member.name}" for member in kind])
     try:
-        return [kind(operator.index(getattr(one, "value", one))) for one in values]
+        return [kind(operator.index(number)) for number in numbers]
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} must be {choices}, but was {value!r}") from None
 
 
-def _is_swizzled(side_name: str, swizzle_type: Any, recipes: list[ScalingType]) -> bool:
+def _is_swizzled(side_name: str, swizzle_type: Choices | None, recipes: list[ScalingType]) -> bool:
     name = f"swizzle_{side_name}"
     types = [] if swizzle_type is None else _members(name, swizzle_type, SwizzleType)
     if len(types) > len(recipes):
@@ -128,7 +142,7 @@ def _is_swizzled(side_name: str, swizzle_type: Any, recipes: list[ScalingType]) 
     return swizzled
 
 
-def _check_tensorwise(name: str, value: Any, side: Side) -> Any:
+def _check_tensorwise(name: str, value: object, side: Side) -> HostOrDeviceArray:
     array = real_scales(name, value)
     if array.size not in (1, side.groups):
         raise ValueError(
@@ -138,7 +152,9 @@ def _check_tensorwise(name: str, value: Any, side: Side) -> Any:
     return array
 
 
-def _check_rowwise(name: str, shape: tuple[int, ...], side: Side, block: Block, sizes: Any) -> None:
+def _check_rowwise(
+    name: str, shape: tuple[int, ...], side: Side, block: Block, sizes: Sizes
+) -> None:
     def without_ones(extents: tuple[int, ...]) -> list[int]:
         return [extent for extent in extents if extent != 1]
 
@@ -154,20 +170,20 @@ def _block_counts(side: Side, block: Block) -> tuple[int, int]:
     return ceil_div(side.shape[-2], block[0]), _blocks_along(side.shape[-1], block)
 
 
-def _blocks_along(length: Any, block: Block) -> Any:
+def _blocks_along(length: swizzle.Extent, block: Block) -> swizzle.Extent:
     assert block[1] is not None
     return ceil_div(length, block[1])
 
 
 def _check_blockwise(
-    name: str, shape: tuple[int, ...], side: Side, block: Block, sizes: Any
+    name: str, shape: tuple[int, ...], side: Side, block: Block, sizes: Sizes
 ) -> None:
     rows, columns = _block_counts(side, block)
     why = f"for blocks of {block[0]}x{block[1]}, with the blocks along K last"
     if not side.splits_k:
         checks.check_shape(name, shape, (*side.shape[:-2], rows, columns), why)
         return
-    needed = 0 if isinstance(sizes, jax.Array) else _blocks_along(sizes, block).sum()
+    needed = _blocks_along(sizes, block).sum() if isinstance(sizes, np.ndarray) else 0
     if len(shape) != 2 or shape[0] != rows or shape[1] < needed:
         raise ValueError(
             f"{name} must have {rows} rows and {needed or 'enough'} columns or more {why} and "
@@ -176,7 +192,7 @@ def _check_blockwise(
 
 
 def _check_swizzled(
-    name: str, shape: tuple[int, ...], side: Side, block: Block, sizes: Any
+    name: str, shape: tuple[int, ...], side: Side, block: Block, sizes: Sizes
 ) -> None:
     (rows, columns), size = _block_counts(side, block), math.prod(shape)
     if size > checks.MAX_DIMENSION:
@@ -186,12 +202,14 @@ def _check_swizzled(
         )
     if len(side.shape) == 3:
         needed = side.groups * swizzle.swizzled_size(rows, columns)
-    elif isinstance(sizes, jax.Array):
+    elif not isinstance(sizes, np.ndarray):  # Sizes on the device cannot be checked by value.
         return
     elif side.splits_k:
-        needed = swizzle.swizzled_size(rows, _blocks_along(sizes.astype(np.int64), block)).sum()
+        needed = swizzle.swizzled_size(
+            np.asarray(rows), _blocks_along(sizes.astype(np.int64), block)
+        ).sum()
     else:
-        needed = swizzle.swizzled_size(sizes.astype(np.int64), columns).sum()
+        needed = swizzle.swizzled_size(sizes.astype(np.int64), np.asarray(columns)).sum()
     if size < needed:
         raise ValueError(
             f"{name} must have at least {needed} entries, with each group padded to 128x4 tiles, "
@@ -214,9 +232,9 @@ def to_quantized(data: jax.Array, scales: Scales, sizes: jax.Array | None) -> Qu
 
 def _whole_scales(scales: Scales, sizes: jax.Array | None) -> jax.Array | None:
     """The scales of an operand whose contracted axis is whole, in `Quantized`'s shape."""
-    side, block, scale = scales.side, scales.block, scales.per_block
-    if block is None:
+    if scales.block is None or scales.per_block is None:
         return None
+    side, block, scale = scales.side, scales.block, jnp.asarray(scales.per_block)
     if block[1] is None:
         return scale.reshape(*side.shape[:-1], 1)
     if not scales.swizzled:
@@ -229,9 +247,9 @@ def _whole_scales(scales: Scales, sizes: jax.Array | None) -> jax.Array | None:
 
 def _split_scales(scales: Scales, sizes: jax.Array) -> jax.Array | None:
     """The scales of an operand whose contracted axis is split, as `tile_quantized` takes them."""
-    side, block, scale = scales.side, scales.block, scales.per_block
-    if block is None:
+    if scales.block is None or scales.per_block is None:
         return None
+    side, block, scale = scales.side, scales.block, jnp.asarray(scales.per_block)
     if block[1] is None:
         return scale.reshape(side.groups, side.shape[0])
     rows, columns = _block_counts(side, block)

@@ -1,7 +1,5 @@
 """Arrays as other frameworks store them: narrow floats as bytes, and 4-bit elements packed."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +8,17 @@ from jax import lax
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.formats import E2M1, E8M0, INT4
 
+HostOrDeviceArray = jax.Array | np.ndarray
+
 BYTE = np.dtype(np.uint8)
 
 
-def narrow_floats(name: str, value: Any, dtype: np.dtype) -> Any:
+def narrow_floats(name: str, value: object, dtype: np.dtype) -> HostOrDeviceArray:
     """An array of the one-byte `dtype`, given as such or as its bytes."""
     return checks.typed_array(name, value, (dtype, BYTE)).view(dtype)
 
 
-def real_scales(name: str, value: Any) -> Any:
+def real_scales(name: str, value: object) -> HostOrDeviceArray:
     """Scales that are given by their values, in any floating dtype or as Python numbers."""
     return checks.scale_array(name, value, (*checks.FLOATS, E8M0))
 
