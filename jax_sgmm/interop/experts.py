@@ -1,25 +1,37 @@
 """`Experts`, one layer's weights with what it takes to call them."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.api.moe import moe_layer
 from jax_sgmm._src.api.types import LayerActivation
 from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.core import checks, groups
+from jax_sgmm._src.core.activation_math import upcast
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.recipes import RecipeLike
 
 Stack = jax.Array | Quantized
 
+_LAYER_ARGUMENTS = ("w_in", "w_out", "b_in", "b_out", "activation", "recipe")
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Experts:
-    """One layer's routed experts, as a pytree. Its fields are the arguments of `moe_layer`.
+    """One layer's routed experts, as a pytree. The first six fields are `moe_layer`'s arguments.
+
+    Attributes:
+        gates_on_input: Whether a gate multiplies its expert's input, as in Llama 4, in place of
+            its output.
+        identity_ids: The ids of further experts that have no weights and return their input, as
+            in LongCat-Flash.
 
     Example:
         >>> import jax.numpy as jnp
@@ -37,10 +49,12 @@ class Experts:
         default="swiglu", metadata={"static": True}
     )
     recipe: RecipeLike = dataclasses.field(default=None, metadata={"static": True})
+    gates_on_input: bool = dataclasses.field(default=False, metadata={"static": True})
+    identity_ids: range = dataclasses.field(default=range(0), metadata={"static": True})
 
     @property
     def count(self) -> int:
-        """How many experts there are."""
+        """How many experts with weights there are."""
         return self.w_out.shape[-3]
 
     def __call__(
@@ -50,8 +64,48 @@ class Experts:
         gates: ArrayLike,
         **options: Any,
     ) -> jax.Array:
-        """`moe_layer` with these experts. `options` are its keywords, and win over the fields."""
-        return moe_layer(x, expert_ids, gates, **(vars(self) | options))
+        """The model's result. `options` are keywords of `moe_layer`, and win over the fields."""
+        fields = {name: getattr(self, name) for name in _LAYER_ARGUMENTS}
+        layer: Callable[..., jax.Array] = functools.partial(moe_layer, **(fields | options))
+        if not (self.gates_on_input or self.identity_ids):
+            return layer(x, expert_ids, gates)
+
+        tokens, ids, weights = _check_routing(x, expert_ids, gates)
+        if self.gates_on_input:
+            y = _with_gates_on_input(layer, tokens, ids, weights)
+        else:
+            y = layer(tokens, ids, weights)
+        if self.identity_ids:
+            is_identity = (ids >= self.identity_ids.start) & (ids < self.identity_ids.stop)
+            share = jnp.where(is_identity, upcast(weights), 0).sum(axis=-1, keepdims=True)
+            y = (upcast(y) + upcast(tokens) * share.astype(upcast(y).dtype)).astype(y.dtype)
+        return y
 
 
 Experts.__module__ = "jax_sgmm.interop"  # the name that pickles hold
+
+
+def _check_routing(
+    x: ArrayLike, expert_ids: ArrayLike | Sequence[Integers], gates: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The arguments as arrays whose shapes agree, so that nothing broadcasts by mistake."""
+    tokens = checks.typed_array("x", x, checks.FLOATS_AND_DOUBLE)
+    weights = checks.typed_array("gates", gates, checks.FLOATS_AND_DOUBLE)
+    ids = groups.integers("expert_ids", expert_ids)
+    if tokens.ndim == 0 or ids.ndim == 0:
+        raise ValueError("x must be [..., H] and expert_ids [..., k], but one is a scalar")
+    expected = (*tokens.shape[:-1], ids.shape[-1])
+    checks.check_shape("expert_ids", ids.shape, expected, "for the tokens in x")
+    checks.check_shape("gates", weights.shape, ids.shape, "like expert_ids")
+    ids = groups.clip_to_int32(ids, -1, checks.MAX_DIMENSION)
+    return jnp.asarray(tokens), jnp.asarray(ids), jnp.asarray(weights)
+
+
+def _with_gates_on_input(
+    layer: Callable[..., jax.Array], tokens: jax.Array, ids: jax.Array, gates: jax.Array
+) -> jax.Array:
+    """Each of a token's k choices becomes a token of its own, scaled by its gate."""
+    wide = upcast(tokens)[..., None, :]
+    scaled = (wide * gates[..., None].astype(wide.dtype)).astype(tokens.dtype)
+    results = layer(scaled, ids[..., None], jnp.ones_like(gates)[..., None])
+    return upcast(results).sum(axis=-2).astype(results.dtype)

@@ -55,6 +55,7 @@ class _Stack(nnx.Module):
             value = getattr(experts, name)
             setattr(self, name, nnx.data(None if value is None else variable(name, value)))
         self.activation, self.recipe = experts.activation, experts.recipe
+        self.gates_on_input = experts.gates_on_input
         self.parallel, self.dtype = parallel, dtype
 
     def arrays(self) -> dict[str, Any]:
@@ -77,7 +78,12 @@ class _Stack(nnx.Module):
         gates: jax.Array,
         w_quantized: MlpQuantizedWeights | None = None,
     ) -> jax.Array:
-        experts = Experts(**self.arrays(), activation=self.activation, recipe=self.recipe)
+        experts = Experts(
+            **self.arrays(),
+            activation=self.activation,
+            recipe=self.recipe,
+            gates_on_input=self.gates_on_input,
+        )
         return experts(x, ids, gates, parallel=self.parallel, w_quantized=w_quantized)
 
 

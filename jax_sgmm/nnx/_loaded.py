@@ -42,6 +42,11 @@ def _check_experts(experts: Experts) -> Experts:
     """`experts`, with each field an array, a `Quantized` or a tuple `(gate, up)` of them."""
     if not isinstance(experts, Experts):
         raise TypeError(f"experts must be an interop.Experts, but was {type(experts).__name__}")
+    if experts.identity_ids:
+        raise ValueError(
+            "experts has identity_ids, for which MoE's router has no logits; route the tokens "
+            "yourself, and call experts(x, expert_ids, gates)"
+        )
     has_halves, fields = checks.is_halves(checks.unwrap(experts.w_in)), dict(vars(experts))
     for name in ("w_in", "w_out", "b_in", "b_out"):
         value = checks.unwrap(fields[name])
