@@ -89,6 +89,14 @@ def test_a_recipe_quantizes_plain_weights(platform, rng, tmp_path, name, recipe)
     assert experts.recipe == recipe
 
 
+@pytest.mark.cpu_every(3)
+@pytest.mark.parametrize("name", ["gpt-oss", "Kimi", "ModelOpt NVFP4"])
+def test_a_recipe_leaves_4_bit_weights_as_stored(cpu, rng, tmp_path, name):
+    layer, experts = written(rng, tmp_path, name), load_experts(tmp_path, LAYER, recipe="blockwise")
+    assert_holds(experts, layer)
+    assert experts.recipe == "blockwise"
+
+
 @pytest.mark.cpu_every(5)
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
@@ -134,13 +142,11 @@ def test_an_absent_file_may_hold_the_biases(cpu, rng, tmp_path):
         load_experts((tmp_path / "model.safetensors").rename(tmp_path / FIRST), LAYER)
 
 
-@pytest.mark.parametrize("name", ["gpt-oss", "gpt-oss BF16"])
-def test_files_without_a_config(cpu, rng, tmp_path, name):
-    layer = written(rng, tmp_path, name)
+def test_gpt_oss_blocks_without_a_config_may_be_interleaved_or_not(cpu, rng, tmp_path):
+    written(rng, tmp_path, "gpt-oss")
     (tmp_path / "config.json").unlink()
-    experts = load_experts([tmp_path / FIRST, tmp_path / SECOND], LAYER)
-    assert_holds(experts, layer)
-    assert experts.activation == ClampedSwiGLU()
+    with pytest.raises(ValueError, match=r"halves or interleaved.*'gpt_oss'"):
+        load_experts([tmp_path / FIRST, tmp_path / SECOND], LAYER, activation=ClampedSwiGLU())
 
 
 def truncate(path):
@@ -166,10 +172,11 @@ def test_damaged_folders(cpu, rng, tmp_path, index, damage, words):
 
 
 def test_one_of_two_files_is_refused_without_a_config_too(cpu, rng, tmp_path):
-    written(rng, tmp_path)
+    written(rng, tmp_path, index=False)
     (tmp_path / "config.json").unlink()
+    (tmp_path / SECOND).unlink()
     with pytest.raises(FileNotFoundError, match=SECOND):
-        load_experts(tmp_path / FIRST, LAYER)
+        load_experts(tmp_path / FIRST, LAYER, activation="swiglu")
 
 
 def each(field, array):
@@ -217,6 +224,14 @@ def test_asymmetric_and_reordered_int4(cpu, rng, tmp_path, field):
         load_experts(tmp_path, LAYER)
 
 
+def test_asymmetric_int4_whose_zero_points_are_not_stored(cpu, rng, tmp_path):
+    tensors, _ = draw_layer(rng, FAMILIES["Kimi"]._replace(block=BLOCK))
+    groups = {"group_0": {"weights": {"num_bits": 4, "symmetric": False}}}
+    write_folder(tmp_path, QWEN | {"quantization_config": {"config_groups": groups}}, tensors)
+    with pytest.raises(ValueError, match="symmetric=false"):
+        load_experts(tmp_path, LAYER)
+
+
 def test_bad_arguments(cpu, rng, tmp_path):
     written(rng, tmp_path)
     with pytest.raises(ValueError, match="layer 0 has no routed experts"):
@@ -235,13 +250,3 @@ def test_the_keywords_choose_what_the_folder_does_not(cpu, rng, tmp_path):
     assert_holds(experts, layer)
     args, gated = tokens(rng), dataclasses.replace(experts, activation="swiglu")
     assert_equal(*(cpu.run(f, *args) for f in (experts, lambda *a: gated(*a, activation="reglu"))))
-
-
-@pytest.mark.parametrize(
-    ("config", "words"),
-    [({"model_type": "llama4_text"}, "input"), ({"zero_expert_num": 4}, "add x")],
-)
-def test_a_layer_that_is_no_gated_sum_warns(cpu, rng, tmp_path, config, words):
-    tensors, _ = draw_layer(rng, FAMILIES["Qwen3-VL"])
-    with pytest.warns(UserWarning, match=words):
-        load_experts(write_folder(tmp_path, QWEN | config, tensors), LAYER)

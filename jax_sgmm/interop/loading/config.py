@@ -1,97 +1,150 @@
-"""What a model's `config.json` says about its experts."""
+"""The part of a model's `config.json` that describes one layer's experts."""
 
-from collections.abc import Iterator
-from typing import Any
+import math
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-import jax
+JsonObject = Mapping[str, object]
 
-from jax_sgmm._src.core.activations import ClampedSwiGLU, GatedName
-
-Config = dict[str, Any]
-
-_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
-_ACTIVATIONS: dict[str, GatedName] = {
-    "silu": "swiglu",
-    "swish": "swiglu",
-    "gelu_new": "geglu",
-    "gelu_pytorch_tanh": "geglu",
-    "quick_gelu": "qgeglu",
-    "relu": "reglu",
-    "relu2": "sreglu",
-}
+_COUNT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+# A multimodal model keeps its language model's config under one of these keys.
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
+# These hold some more keys of the model that they are in, as DBRX's `ffn_config` does.
+_SECTIONS = ("ffn_config", "moe_config")
 
 
-def _nested(config: Config) -> Iterator[Config]:
-    """The config, and each config inside it with what it inherits."""
-    yield config
-    for key, value in config.items():
-        if isinstance(value, dict) and key.endswith("_config") and key != "quantization_config":
-            rest = {name: entry for name, entry in config.items() if not isinstance(entry, dict)}
-            yield from _nested(
-                rest | {"quantization_config": config.get("quantization_config")} | value
-            )
+def bad_value(key: str, value: object, expected: str) -> ValueError:
+    """The refusal of a value that has the wrong type or range."""
+    return ValueError(
+        f"config.json has {key}={reprlib.repr(value)}, which must be {expected}; correct it"
+    )
 
 
-def stated_count(config: Config) -> int | None:
-    """The number of routed experts."""
-    stated = (config.get(key) for key in _COUNTS)
-    return next((int(count) for count in stated if isinstance(count, int | float | str)), None)
+def as_object(key: str, value: object) -> JsonObject:
+    """`value` without its null entries, since a null means the same as no entry."""
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise bad_value(key, value, "a JSON object")
+    return {name: entry for name, entry in value.items() if entry is not None}
 
 
-def of_experts(config: Config, count: int) -> Config:
-    """The part of `config` that describes experts; of several, the one with `count` of them."""
-    parts = [part for part in _nested(config) if stated_count(part)] or [config]
-    return next((part for part in parts if stated_count(part) == count), parts[0])
+def as_number(key: str, value: object) -> float:
+    """`value`, which must not be negative. A number in quotes counts as that number."""
+    try:
+        number = float(value) if type(value) in (int, float, str) else math.nan  # type: ignore[arg-type]
+    except (ValueError, OverflowError):
+        number = math.nan
+    if not number >= 0:
+        raise bad_value(key, value, "a number that is not negative")
+    return number
 
 
-def stated_block(config: Config) -> tuple[int, int] | None:
-    """The extent of an FP8 block."""
-    quantization = config.get("quantization_config") or {}
-    schemes = [
-        group.get("weights") or {} for group in quantization.get("config_groups", {}).values()
+def as_size(key: str, value: object) -> int:
+    """`value`, which must be a whole number."""
+    number = as_number(key, value)
+    if not number.is_integer() or number >= 2**31:
+        raise bad_value(key, value, "a whole number below 2^31")
+    return int(number)
+
+
+class Config(NamedTuple):
+    """The config as one layer's experts see it."""
+
+    values: JsonObject  # with the nested configs that apply merged in, and no nulls
+    layer: int
+    model_types: tuple[str, ...]  # of the whole model first, and of the experts' own part last
+    quantization: JsonObject
+
+    def of_layer(self, key: str) -> object:
+        """The value of `key`, or this layer's entry if the value is a list."""
+        value = self.values.get(key)
+        if not isinstance(value, list):
+            return value
+        if value and self.layer >= len(value):
+            raise bad_value(key, value, f"a list with an entry for layer {self.layer}")
+        return value[self.layer] if value else None
+
+    def number(self, key: str, default: float) -> float:
+        value = self.of_layer(key)
+        return default if value is None else as_number(key, value)
+
+    def sizes(self, keys: Sequence[str]) -> dict[str, int]:
+        """Those of `keys` that are stated, with their values."""
+        stated = {key: self.of_layer(key) for key in keys}
+        return {key: as_size(key, value) for key, value in stated.items() if value is not None}
+
+    def counts(self) -> dict[str, int]:
+        """The number of routed experts, under each key that states it."""
+        return self.sizes(_COUNT_KEYS)
+
+
+def config_of(whole: JsonObject, block: str, layer: int) -> Config:
+    """The config of the experts whose tensors' names start with `block`.
+
+    As in transformers, a nested text config wins over the config around it. One with a
+    `model_type` is a whole model's, so its missing keys have that model's defaults, and not the
+    values around it. Only the number of experts and the quantization always reach inward.
+    """
+    values: JsonObject = {}
+    quantization: JsonObject = {}
+    model_types = []
+    part: JsonObject | None = as_object("config", whole)
+    while part is not None:
+        if "model_type" in part:
+            if not isinstance(part["model_type"], str):
+                raise bad_value("model_type", part["model_type"], "a string")
+            if part["model_type"]:
+                model_types.append(part["model_type"])
+                values = {key: values[key] for key in _COUNT_KEYS if key in values}
+        values = _merge(values, part)
+        for key in ("compression_config", "quantization_config"):
+            quantization = {**quantization, **as_object(key, part.get(key))}
+        if "transform_config" in part:
+            quantization = {**quantization, "transform_config": part["transform_config"]}
+        part = _nested_model(part, block)
+    for key in _SECTIONS:
+        values = _merge(values, as_object(key, values.get(key)))
+    values = _merge(values, _layer_overrides(values, layer))
+    return Config(values, layer, tuple(model_types), quantization)
+
+
+def _states_count(values: JsonObject) -> bool:
+    return any(values.get(key) is not None for key in _COUNT_KEYS)
+
+
+def _merge(outer: JsonObject, inner: JsonObject) -> JsonObject:
+    """`inner` over `outer`. An inner count replaces the outer one, whichever keys they use."""
+    replaced = _COUNT_KEYS if _states_count(inner) else ()
+    return {**{key: value for key, value in outer.items() if key not in replaced}, **inner}
+
+
+def _nested_model(part: JsonObject, block: str) -> JsonObject | None:
+    """The config within `part` of the model that holds `block`, such as Qwen3-Omni's talker."""
+    outer_modules = re.split(r"(?:layers|blocks?)\.\d", block)[0].split(".")
+    named_by_tensors = [
+        f"{module.split('_')[0]}_config" for module in outer_modules if module != "language_model"
     ]
-    blocks = [quantization.get("weight_block_size"), *(s.get("block_structure") for s in schemes)]
-    return next((tuple(block) for block in blocks if isinstance(block, list)), None)
-
-
-def activation_of(config: Config) -> GatedName | ClampedSwiGLU:
-    """The experts' activation."""
-    model, limit = config.get("model_type"), config.get("swiglu_limit")
-    key = next((key for key in ("hidden_act", "hidden_activation") if config.get(key)), None)
-    name = config[key] if key else "silu"
-    for other, value in config.items():
-        if (
-            "swiglu" in other
-            and other not in ("swiglu_limit", "swiglu_alpha")
-            and any(jax.tree.leaves(value))
-        ):
-            raise _unknown(other, value)
-    if model == "gpt_oss" or name == "swigluoai" or "swiglu_alpha" in config:
-        return ClampedSwiGLU(limit or 7.0, config.get("swiglu_alpha") or 1.702)
-    if model == "deepseek_v4":
-        limit = config.get("swiglu_limit", 10.0)
-    if name not in _ACTIVATIONS or (limit and _ACTIVATIONS[name] != "swiglu"):
-        raise _unknown(key, name)
-    return ClampedSwiGLU(limit, alpha=1.0, offset=0.0) if limit else _ACTIVATIONS[name]
-
-
-def caveat_of(config: Config) -> str | None:
-    """How the model's layer differs from a gated sum of these experts' results, if it does."""
-    if str(config.get("model_type")).startswith("llama4"):
-        return (
-            "Llama 4 applies its gate to an expert's input; call "
-            "experts(x * gates, expert_ids, jnp.ones_like(gates))"
-        )
-    if config.get("zero_expert_num"):
-        return (
-            "config.json has zero_expert_num, whose experts return their input; add x times the "
-            "gates of the ids from experts.count on"
-        )
+    with_experts = [
+        key
+        for key, value in part.items()
+        if key.endswith("_config") and isinstance(value, dict) and _states_count(value)
+    ]
+    only_one_with_experts = [] if _states_count(part) or with_experts[1:] else with_experts
+    for key in (*named_by_tensors, *_TEXT_CONFIGS, *only_one_with_experts):
+        if key in part and key not in _SECTIONS:
+            return as_object(key, part[key])
     return None
 
 
-def _unknown(key: str | None, value: Any) -> ValueError:
-    return ValueError(
-        f"config.json has {key}={value!r}, an activation that load_experts does not know; pass "
-        "the experts' function as activation="
-    )
+def _layer_overrides(values: JsonObject, layer: int) -> JsonObject:
+    """What transformers' `per_layer_config` or NVIDIA's `block_configs` changes for `layer`."""
+    for index, overrides in as_object("per_layer_config", values.get("per_layer_config")).items():
+        if as_size("per_layer_config", index) == layer:
+            return as_object("per_layer_config", overrides)
+    blocks = values.get("block_configs", [])
+    if not isinstance(blocks, list):
+        raise bad_value("block_configs", blocks, "a list")
+    return as_object("block_configs", blocks[layer]) if 0 <= layer < len(blocks) else {}

@@ -1,24 +1,28 @@
-"""`load_experts`."""
+"""`load_experts`, which runs the steps of loading and places the arrays on devices."""
 
 import functools
-import itertools
 import numbers
-import warnings
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_sgmm._src.api.types import LayerActivation
 from jax_sgmm._src.core import meshes
+from jax_sgmm._src.core.activations import find_activation
 from jax_sgmm._src.core.recipes import Recipe, RecipeLike, optional_formats
 from jax_sgmm.interop.experts import Experts
-from jax_sgmm.interop.loading import config as configs
-from jax_sgmm.interop.loading import forms
-from jax_sgmm.interop.loading.files import INDEX, Checkpoint, Source, open_checkpoint
-from jax_sgmm.interop.loading.names import Field, Layer, find_layer
+from jax_sgmm.interop.loading import forms, names, validation
+from jax_sgmm.interop.loading.activation import activation_of
+from jax_sgmm.interop.loading.config import Config, config_of
+from jax_sgmm.interop.loading.families import UNKNOWN, Family, family_of
+from jax_sgmm.interop.loading.files import Checkpoint, Source, open_checkpoint
+from jax_sgmm.interop.loading.quantization import quantization_of
 
-Placement = Any  # a NamedSharding, a device or None
+Placement: TypeAlias = NamedSharding | jax.Device | None
+
+_Part = TypeVar("_Part")
 
 
 def load_experts(
@@ -32,12 +36,15 @@ def load_experts(
 ) -> Experts:
     """Read one layer's routed experts, and only their bytes, from a Hugging Face model.
 
+    The config's `model_type` says what the experts compute. For an unknown one, and for files with
+    no config, `activation` must say it. A config with no `model_type` is taken at its word.
+
     Args:
-        folder: With `config.json` and safetensors files, or a list of such files.
+        folder: With `config.json` and safetensors files, or any iterable of such files.
         recipe: Quantizes unquantized weights as they load, and is the default of the call. That is
             otherwise `"blockwise"` for FP8 weights and None for all others.
         sharding: Splits the stack of experts, such as `P("expert")`. A process reads only its own.
-        activation: In place of the config's.
+        activation: In place of the model's own.
         prefix: How the tensors' names start, if the folder holds several models.
 
     Example:
@@ -54,93 +61,128 @@ def load_experts(
     """
     if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
         raise TypeError(f"layer must be an integer, but was {layer!r}")
+    if not isinstance(prefix, str | None):
+        raise TypeError(f"prefix must be a string such as 'model.', but was {prefix!r}")
     optional_formats(recipe)
-    checkpoint = open_checkpoint(folder)
-    found = find_layer(checkpoint, int(layer), prefix)
-    count = next(iter(found.projections["down"].values())).shape[0]
-    config = configs.of_experts(checkpoint.config or _implied_config(found), count)
-    activation = activation or configs.activation_of(config)
-    to_recipe = recipe.forward if isinstance(recipe, Recipe) else recipe
-    stored = {}
-    for name, fields in found.projections.items():
-        form, used = forms.form_of(fields, configs.stated_block(config), _is_k_first(found))
-        interleaved = name == "gate_up" and config.get("model_type") == "gpt_oss"
-        stored[name] = form._replace(interleaved=interleaved, recipe=to_recipe), used
-    _check_complete(checkpoint, found, config, count)
+    layer, checkpoint = int(layer), open_checkpoint(folder)
+    # A family that cannot be served says why, even if its tensors have names of their own.
+    family_of(config_of(checkpoint.config or {}, prefix or "", layer))
+
+    block = names.find_block(checkpoint, layer, prefix)
+    config = config_of(checkpoint.config or {}, block.name, layer)
+    family = _family(checkpoint, block, config, has_activation=activation is not None)
+    projections = names.by_projection(block, family.names, family.gated)
+    if family.flattened:
+        projections = names.unflatten(projections, max(config.counts().values(), default=0))
+
+    gated = list(projections) != ["up", "down"]
+    if activation is None:
+        activation = activation_of(family, config, gated)
+    _check_activation(activation, gated, block)
+    stored = _stored_forms(projections, family, config, recipe)
+    validation.check_layout_is_known(family, config, projections, stored["down"][0].k_first)
+    validation.check_complete(checkpoint, block, projections, family, config)
+    count = projections["down"]["weight"].shape[0]
+    identity_ids = range(count, count + _identity_count(family, config))
+
     placement = _placement(sharding, count)
     loaded = {name: _load(form, fields, placement) for name, (form, fields) in stored.items()}
-    (w_out, b_out), inner = loaded.pop("down"), list(loaded.values())
-    w_in, b_in = zip(*inner, strict=True) if inner[1:] else inner[0]
-    _check_shapes(found, w_in, w_out, b_in, b_out)
-    if caveat := configs.caveat_of(config):
-        warnings.warn(caveat, stacklevel=2)
+    validation.check_shapes(projections, loaded, family, config)
+
     if recipe is None and all(form.kind == "fp8" for form, _ in stored.values()):
         recipe = "blockwise"
-    return Experts(w_in, w_out, b_in if jax.tree.leaves(b_in) else None, b_out, activation, recipe)
+    *inner, down = loaded.values()
+    biases = [bias for projection in inner for bias in projection.biases]
+    return Experts(
+        w_in=_one_or_pair([weight for projection in inner for weight in projection.weights]),
+        w_out=down.weights[0],
+        b_in=_one_or_pair(biases) if biases else None,
+        b_out=down.biases[0] if down.biases else None,
+        activation=activation,
+        recipe=recipe,
+        gates_on_input=family.gates_on_input,
+        identity_ids=identity_ids,
+    )
 
 
-def _implied_config(found: Layer) -> configs.Config:
-    """For files without a config: the two families whose activation their names give away."""
-    names = [field.first.name for field in found.projections["down"].values()]
-    if any(name.endswith(("_proj_blocks", "_proj_bias")) for name in names):
-        return {"model_type": "gpt_oss"}
-    return {"model_type": "deepseek_v4"} if any(n.endswith(".w2.scale") for n in names) else {}
+def _family(
+    checkpoint: Checkpoint, block: names.Block, config: Config, has_activation: bool
+) -> Family:
+    """The family, which may be unknown only if the caller has named the activation."""
+    if checkpoint.config is None:
+        family, cause = UNKNOWN, f"{checkpoint.folder / 'config.json'} is missing"
+    elif config.model_types and names.TOWER.search(block.name):
+        family, cause = UNKNOWN, f"{block.name} is not part of the language model"
+    else:
+        family = family_of(config)
+        cause = f"config.json has the unknown model_type {' / '.join(config.model_types)!r}"
+    if family is UNKNOWN and not has_activation:
+        raise ValueError(
+            f"{cause}, so load_experts does not know what these experts compute; find their "
+            "function in the model's code, and pass it as activation=, such as 'swiglu'"
+        )
+    return family
 
 
-def _is_k_first(found: Layer) -> bool:
-    """Whether stacks are `[G, H, 2I]` and `[G, I, H]`, which their transposes cannot seem to be."""
-    match [fields["weight"].shape for fields in found.projections.values() if "weight" in fields]:
-        case [(_, hidden, both), (_, width, out)]:
-            return (hidden, both) == (out, 2 * width)
-    return False
-
-
-def _check_complete(
-    checkpoint: Checkpoint, found: Layer, config: configs.Config, count: int
-) -> None:
-    stated = configs.stated_count(config)
-    fields = [field for fields in found.projections.values() for field in fields.values()]
-    expected, source = (stated, "config.json") if stated else (found.routed, "the router")
-    absent = checkpoint.file_of is None and checkpoint.absent_shard()
-    for field in fields:
-        if field.shape[0] != (expected or count):
-            remedy = f"add the shard {absent}" if absent else "name all files of the layer"
-            raise ValueError(
-                f"the files have {field.shape[0]} experts like {field.first.name}, but "
-                f"{source} has {expected or count}; {remedy}"
-            )
-    # Without an index, nothing says whether an absent shard holds a bias, or more experts.
-    biased = ["bias" in fields for fields in found.projections.values()]
-    lacks_bias = not all(biased) and (any(biased) or config.get("model_type") == "gpt_oss")
-    if absent and (checkpoint.is_folder or not expected or lacks_bias):
-        raise FileNotFoundError(
-            f"the shard {absent} is missing, and may hold more of these experts; add it, or load "
-            f"a folder with the model's config.json and {INDEX}"
+def _check_activation(activation: LayerActivation, gated: bool, block: names.Block) -> None:
+    """A named activation must suit the projections. A function's shapes are checked at the call."""
+    named = None if callable(activation) else find_activation(activation)
+    if named is not None and named.gated and not gated:
+        raise ValueError(
+            f"activation {activation!r} is gated, but the experts under {block.name} have no gate "
+            "projection; add the shard that holds it, or pass an activation such as 'silu'"
+        )
+    if named is not None and gated and not named.gated:
+        raise ValueError(
+            f"activation {activation!r} is not gated, but the experts under {block.name} have a "
+            "gate projection; pass a gated one, such as 'swiglu' or 'geglu'"
         )
 
 
-def _check_shapes(found: Layer, w_in: Any, w_out: Any, b_in: Any, b_out: Any) -> None:
-    count, width, hidden = w_out.shape
-    (name, *_), expected = found.projections, [("down", "bias", b_out, (count, hidden))]
-    halves, biases = (part if isinstance(part, tuple) else (part,) for part in (w_in, b_in))
-    columns, names = 2 * width // len(halves), (name, "up" if name == "gate" else name)
-    for name, weight, bias in itertools.zip_longest(names[: len(halves)], halves, biases):
-        shape: Any = (count, hidden, columns)
-        expected += [(name, "weight", weight, shape), (name, "bias", bias, (count, columns))]
-    for name, field, array, shape in expected:
-        if array is not None and array.shape != shape:
-            raise ValueError(
-                f"{found.projections[name][field].first.name} gives the shape {array.shape}, but "
-                f"the down projection {w_out.shape} calls for {shape}; if the weights are packed, "
-                "take a checkpoint with 4 bits to an element"
-            )
+def _stored_forms(
+    projections: names.Projections, family: Family, config: Config, recipe: RecipeLike
+) -> dict[names.Projection, tuple[forms.Form, names.Fields]]:
+    """Each projection's form, with the fields that the form reads."""
+    quantization = quantization_of(config.quantization)
+    forward = recipe.forward if isinstance(recipe, Recipe) else recipe
+    stored = {}
+    for name, fields in projections.items():
+        k_first = name == "down" if family.flattened else _is_k_first(projections)
+        form, used = forms.form_of(fields, quantization, k_first)
+        stored[name] = form._replace(interleaved=name == "interleaved", recipe=forward), used
+    return stored
 
 
-def _placement(sharding: Any, count: int) -> Placement:
+def _is_k_first(projections: names.Projections) -> bool:
+    """Whether fused stacks are `[G, H, 2I]` and `[G, I, H]`. Their transposes never fit that."""
+    if "up" in projections:
+        return False
+    match [fields["weight"].shape for fields in projections.values() if "weight" in fields]:
+        case [(_, hidden, gate_and_up), (_, width, out)]:
+            return (hidden, gate_and_up) == (out, 2 * width)
+    return False
+
+
+def _identity_count(family: Family, config: Config) -> int:
+    """How many of LongCat's experts have no weights, and return their input."""
+    count = config.sizes(["zero_expert_num"]).get("zero_expert_num", family.identity_experts)
+    if count and config.values.get("zero_expert_type", "identity") != "identity":
+        raise ValueError(
+            "config.json has a zero_expert_type other than 'identity'; remove zero_expert_num to "
+            "load the experts with weights, and add the others' results yourself"
+        )
+    return count
+
+
+def _one_or_pair(parts: list[_Part]) -> _Part | tuple[_Part, _Part]:
+    return parts[0] if len(parts) == 1 else (parts[0], parts[1])
+
+
+def _placement(sharding: Sharding | PartitionSpec | jax.Device | None, count: int) -> Placement:
     """`sharding`, for arrays of any rank whose first axis is the experts."""
     if sharding is None or isinstance(sharding, jax.Device):
         return sharding
-    if not isinstance(sharding, NamedSharding) and getattr(sharding, "num_devices", 0) == 1:
+    if isinstance(sharding, jax.sharding.SingleDeviceSharding):
         return next(iter(sharding.device_set))
     if isinstance(sharding, PartitionSpec):
         if jax.sharding.get_mesh().empty:
@@ -159,14 +201,14 @@ def _placement(sharding: Any, count: int) -> Placement:
     return NamedSharding(sharding.mesh, PartitionSpec(first))
 
 
-def _load(form: forms.Form, fields: dict[str, Field], placement: Placement) -> Any:
-    def place(field: Field) -> jax.Array:
+def _load(form: forms.Form, fields: names.Fields, placement: Placement) -> forms.Loaded:
+    def place(field: names.Field) -> jax.Array:
         read, experts = functools.cache(field.read), range(field.shape[0])
         if not isinstance(placement, NamedSharding):
             return jax.device_put(read(experts), placement)
 
-        def shard(index: Any) -> Any:
-            return read(experts[index[0]])
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            return read(experts[index[0]] if index else experts)
 
         return jax.make_array_from_callback(field.shape, placement, shard)
 
@@ -178,9 +220,9 @@ def _load(form: forms.Form, fields: dict[str, Field], placement: Placement) -> A
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _convert(form: forms.Form, placement: Placement, arrays: dict[str, jax.Array]) -> Any:
-    convert: Any = functools.partial(forms.convert, form)
-    if isinstance(placement, NamedSharding):
-        specs = placement.spec
-        convert = jax.shard_map(convert, mesh=placement.mesh, in_specs=specs, out_specs=specs)
-    return convert(arrays)
+def _convert(form: forms.Form, placement: Placement, arrays: dict[str, jax.Array]) -> forms.Loaded:
+    convert = functools.partial(forms.convert, form)
+    if not isinstance(placement, NamedSharding):
+        return convert(arrays)
+    specs = placement.spec
+    return jax.shard_map(convert, mesh=placement.mesh, in_specs=specs, out_specs=specs)(arrays)
