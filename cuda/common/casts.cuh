@@ -22,6 +22,15 @@ __device__ inline float smaller(float left, float right) {
   return result;
 }
 
+// Two 16-bit values travel as one word. These convert to and from the type of CUDA's intrinsics.
+template <DType kType>
+__device__ auto as_half2(uint32_t pair) {
+  using Half2 = std::conditional_t<kType == DType::kF16, __half2, __nv_bfloat162>;
+  return reinterpret_cast<Half2&>(pair);
+}
+
+__device__ uint32_t as_word(auto half2) { return reinterpret_cast<uint32_t&>(half2); }
+
 template <DType kType>
 struct MiniFloat;
 
@@ -62,13 +71,9 @@ __device__ uint32_t round_in_software(float value) {
 template <DType kType>
 __device__ uint32_t downcast_pair(float first, float second) {
   if constexpr (kType == DType::kBF16) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
+    return as_word(__floats2bfloat162_rn(first, second));
   } else if constexpr (kType == DType::kF16) {
-    uint32_t pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
-    return pair;
+    return as_word(__floats2half2_rn(first, second));
 #if __CUDA_ARCH__ >= 890
   } else if constexpr (kType == DType::kE4M3) {
     uint16_t pair;
@@ -94,17 +99,7 @@ __device__ inline uint32_t spread_e2m1_pair(uint32_t byte) {
 // Two products of bfloat16 or float16 values.
 template <DType kType = DType::kBF16>
 __device__ uint32_t multiply_pairs(uint32_t left, uint32_t right) {
-  uint32_t pair;
-  if constexpr (kType == DType::kF16) {
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(left), "r"(right));
-  } else {
-#if __CUDA_ARCH__ >= 900
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(left), "r"(right));
-#else
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(left), "r"(right), "r"(0x80008000u));
-#endif
-  }
-  return pair;
+  return as_word(__hmul2_rn(as_half2<kType>(left), as_half2<kType>(right)));
 }
 
 // In one instruction, which the compiler would otherwise trade for two with simpler masks.
@@ -129,12 +124,9 @@ __device__ uint32_t upcast_int4_halves(uint32_t halves) {
   constexpr uint32_t kBias = kType == DType::kF16 ? 0x64086408u : 0x43084308u;
   uint32_t pair;
   asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(pair) : "r"(halves), "r"(0x000f000fu), "r"(kBias));
-  if constexpr (kType == DType::kF16) {
-    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kBias));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(pair) : "r"(kBias), "r"(0xbf80bf80u));
-  }
-  return pair;
+  const auto biased = as_half2<kType>(pair), bias = as_half2<kType>(kBias);
+  if constexpr (kType == DType::kF16) return as_word(__hsub2_rn(biased, bias));
+  return as_word(__hfma2(bias, as_half2<kType>(0xbf80bf80u), biased));  // 0xbf80 is -1
 }
 
 // The two FP8 codes in the low half of `pair`, as float16.

@@ -1,43 +1,51 @@
 // mbarriers and cluster signalling, on 32-bit shared-memory addresses.
 #pragma once
 
+#include <cuda/ptx>
+
 #include "pipeline/cp_async.cuh"
 
 namespace sgmm::sm90 {
 
-// The same place in the shared memory of CTA `rank` of the cluster.
-__device__ inline uint32_t cluster_address(const void* pointer, int rank) {
+namespace ptx = cuda::ptx;
+
+// The address of the same variable in CTA `rank` of the cluster. `__cluster_map_shared_rank` would
+// put 64-bit arithmetic into the mainloops.
+__device__ inline uint32_t cluster_address(const void* shared, int rank) {
   uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address)
-      : "r"(shared_address(pointer)), "r"(rank));
+      : "r"(shared_address(shared)), "r"(rank));
   return address;
 }
 
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+// The same as a pointer, for `cuda::ptx`.
+template <class T>
+__device__ T* in_cta(T* shared, int rank) {
+  return static_cast<T*>(__cvta_shared_to_generic(cluster_address(shared, rank)));
 }
 
-class Barrier {
- public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
-                 : "memory");
-  }
+__device__ inline void sync_cluster() {
+  ptx::barrier_cluster_arrive();
+  ptx::barrier_cluster_wait();
+}
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
+struct Barrier {
+  uint64_t state;
 
-  __device__ void arrive_in_cta(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank))
-                 : "memory");
-  }
+  __device__ void init(int arrivals) { ptx::mbarrier_init(&state, arrivals); }
+  __device__ void arrive() { ptx::mbarrier_arrive(&state); }
 
   // The phase then ends only once copies have delivered `bytes`.
   __device__ void arrive_expect_tx(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
+    ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state,
+                                   bytes);
+  }
+
+  // These two arrive in another CTA of the cluster. `cuda::ptx` releases such an arrival only at
+  // the cluster's scope, which costs a memory fence.
+  __device__ void arrive_in_cta(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank))
                  : "memory");
   }
 
@@ -48,50 +56,23 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's `cp_async` calls have landed.
+  // Arrives once this thread's `cp_async` calls have landed. `cuda::ptx` leaves out the state
+  // space here, which costs instructions.
   __device__ void arrive_after_cp_async() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
 
   __device__ void wait(uint32_t parity) {
 #ifdef SGMM_BOUNDED_WAITS
-    for (const int64_t start = clock64(); !try_wait(parity);) {
+    for (const int64_t start = clock64(); !ptx::mbarrier_try_wait_parity(&state, parity);) {
       if (clock64() - start > (int64_t{1} << 32)) __trap();
     }
 #else
-    while (!try_wait(parity)) {
+    while (!ptx::mbarrier_try_wait_parity(&state, parity)) {
     }
 #endif
   }
-
-  __device__ uint32_t address() const { return shared_address(this); }
-
- private:
-  __device__ bool try_wait(uint32_t parity) {
-    uint32_t done;
-    asm volatile(
-        "{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
-        "p;}"
-        : "=r"(done)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return done;
-  }
-
-  uint64_t state_;
 };
-
-__device__ inline void fence_barrier_init() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-__device__ inline void st_async_to_cta(void* shared, int4 words, Barrier& full, int rank) {
-  asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(cluster_address(shared, rank)),
-      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(cluster_address(&full, rank))
-      : "memory");
-}
 
 }  // namespace sgmm::sm90

@@ -1,25 +1,16 @@
 // Loading a warp's tensor-core fragments from shared memory.
 #pragma once
 
-#include "pipeline/cp_async.cuh"
+#include <cute/arch/copy_sm75.hpp>
 
 namespace sgmm {
 
 // Four 8 x 8 matrices of 16-bit entries. Lane 8j + i gives the address of row i of matrix j.
 template <bool kTransposed = false>
 __device__ uint4 ldmatrix(const void* shared) {
+  using Op = std::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
   uint4 pairs;
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
-                 : "r"(shared_address(shared))
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
-                 : "r"(shared_address(shared))
-                 : "memory");
-  }
+  Op::copy(*static_cast<const cute::uint128_t*>(shared), pairs.x, pairs.y, pairs.z, pairs.w);
   return pairs;
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "pipeline/barrier.cuh"
-#include "pipeline/warp_roles.cuh"
 
 namespace sgmm::sm90 {
+
+// True in one lane of the warp.
+__device__ inline bool elect_one() { return ptx::elect_sync(0xffffffff); }
 
 // One warp's place in a pipeline.
 template <int kStages>

@@ -9,6 +9,7 @@
 #include <cute/arch/mma_sm89.hpp>
 
 #include "common/formats.h"
+#include "pipeline/cp_async.cuh"
 #include "pipeline/ldmatrix.cuh"
 
 namespace sgmm::sm80 {

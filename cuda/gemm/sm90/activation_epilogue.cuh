@@ -10,6 +10,7 @@
 #include "common/scale_formulas.cuh"
 #include "common/vectors.cuh"
 #include "gemm/sm90/store_epilogue.cuh"
+#include "pipeline/ldmatrix.cuh"
 
 namespace sgmm::sm90 {
 

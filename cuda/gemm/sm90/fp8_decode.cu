@@ -46,8 +46,8 @@ class Fp8DecodeCta {
         full.arrive_expect_tx(rows * kStageK);
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
-          tma_load<Reuse::kNone>(smem.weights[block], params.b,
-                                 {k + block * kBlockK, tile.col, tile.group}, full);
+          tma_load_evict_first(smem.weights[block], params.b,
+                               {k + block * kBlockK, tile.col, tile.group}, full);
         }
 #pragma unroll 1
         for (int token = 0; token < tile.rows; token += kBoxTokens) {

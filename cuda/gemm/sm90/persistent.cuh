@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   if (threadIdx.x == 0) {
     shared.cta.init();
     shared.queue.init(4 * Cta::kWarpgroups + 2 + Cta::kRelaying);
-    fence_barrier_init();
+    ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 1 && elect_one()) {
@@ -109,10 +109,10 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   // Up to here, the previous kernel may still be running, so only hints may name global memory.
   pdl_wait();
   if (warp >= 4 * Cta::kWarpgroups) {
-    setmaxnreg_dec<kProducerRegisters>();
+    ptx::setmaxnreg_dec(ptx::n32_t<kProducerRegisters>());
     produce(shared, params, warp % 4);
   } else {
-    setmaxnreg_inc<kConsumerRegisters>();
+    ptx::setmaxnreg_inc(ptx::n32_t<kConsumerRegisters>());
     shared.cta.consume(params, shared.queue, warp);
   }
   // No CTA may leave while its peer can still signal it.

@@ -70,9 +70,11 @@ class TileQueue {
     tile.col += rank * kCols;
     tile.col = tile.col < gemm.tiled_cols() ? tile.col + first_col : gemm.b.rows;
     full.arrive_expect_tx_in_cta(sizeof(Tile), rank);
-    st_async_to_cta(&tiles_[stage].group, {tile.group, tile.row, tile.rows, tile.col}, full, rank);
-    st_async_to_cta(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k, tile.passes}, full,
-                    rank);
+    const auto store = [&](int* first, const int (&words)[4]) {
+      ptx::st_async(in_cta(first, rank), words, in_cta(&full.state, rank));
+    };
+    store(&tiles_[stage].group, {tile.group, tile.row, tile.rows, tile.col});
+    store(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k, tile.passes});
   }
 
   Tile tiles_[kStages];

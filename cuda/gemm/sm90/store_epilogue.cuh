@@ -112,14 +112,14 @@ class StoreEpilogue {
                     buffers.staged[warp][own][box]);
         }
       }
-      tma_store_commit();
+      ptx::cp_async_bulk_commit_group();
     }
     __syncwarp();
   }
 
   // Until this warp's staging buffers are free.
   __device__ static void drain() {
-    tma_store_wait<0>();
+    ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
     __syncwarp();
   }
 

@@ -14,9 +14,8 @@ __device__ uint32_t upcast_scale(uint32_t byte) {
     return truncate_pair({scale, scale});
   } else {
     // Byte 0 is the subnormal 2^-127. Byte 255 lands on infinity, and 0 * s + s makes that NaN.
-    uint32_t pair = max(power_pair(byte), 0x00400040u);
-    asm("fma.rn.bf16x2 %0, %0, %1, %0;" : "+r"(pair) : "r"(0));
-    return pair;
+    const auto pair = as_half2<DType::kBF16>(max(power_pair(byte), 0x00400040u));
+    return as_word(__hfma2(pair, as_half2<DType::kBF16>(0), pair));
   }
 }
 

@@ -73,4 +73,13 @@ __device__ void fence_operands(float (&acc)[kCount]) {
   for (float& value : acc) cute::warpgroup_fence_operand(value);
 }
 
+// Stores 16 x 16 entries of an accumulator, rounded to 16 bits. Lane i gives the address of row
+// i % 16, at column 8 * (i / 16). CuTe's version would add seconds to each file's compilation.
+__device__ inline void stmatrix(void* shared, uint4 pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared)),
+               "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+               : "memory");
+}
+
 }  // namespace sgmm::sm90

@@ -8,6 +8,7 @@
 #include "common/casts.cuh"
 #include "gemm/stream/runs.cuh"
 #include "gemm/stream/token_format.cuh"
+#include "pipeline/cp_async.cuh"
 #include "pipeline/ldmatrix.cuh"
 
 namespace sgmm::stream {
