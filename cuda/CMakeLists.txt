@@ -13,7 +13,6 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbi
 
 nanobind_add_module(_kernels STABLE_ABI
   common/launch.cc
-  ffi/activation.cc
   ffi/aligned_copies.cc
   ffi/call.cc
   ffi/decode_layer_handler.cc

@@ -14,6 +14,12 @@ struct Scale {
   uint32_t bits;  // as stored
 };
 
+// Two values divided by their scale, and rounded to `kElement`.
+template <DType kElement>
+__device__ uint32_t quantize_pair(float2 values, float inverse) {
+  return downcast_pair<kElement>(__fmul_rn(values.x, inverse), __fmul_rn(values.y, inverse));
+}
+
 __device__ inline float exact_scale(float amax, DType element) {
   float per_largest;
   with_format<DType::kE4M3, DType::kE5M2, DType::kE2M1>(

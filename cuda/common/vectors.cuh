@@ -6,15 +6,31 @@
 
 namespace sgmm {
 
+// One value.
+template <DType kType>
+struct One {
+  Unsigned<bits_of(kType)> bits;
+
+  __device__ static One round(const float (&values)[1]) {
+    if constexpr (kType == DType::kF32) {
+      return {__float_as_uint(values[0])};
+    } else {
+      return {uint16_t(downcast_pair<kType>(values[0], 0.f))};
+    }
+  }
+  __device__ float operator[](int) const { return number_from_bits<kType>(bits); }
+};
+
 // Two values. 16-bit ones share a register, and most instructions.
 template <DType kType>
 struct Two {
   uint32_t bits;
 
-  __device__ static Two round(float first, float second) {
-    return {downcast_pair<kType>(first, second)};
+  __device__ static Two round(const float (&values)[2]) {
+    return {downcast_pair<kType>(values[0], values[1])};
   }
   __device__ float2 values() const { return upcast_pair<kType>(bits); }
+  __device__ float operator[](int index) const { return index ? values().y : values().x; }
   __device__ Two of_lane_xor(int mask) const { return {__shfl_xor_sync(kWholeWarp, bits, mask)}; }
   __device__ float amax() const { return larger(fabsf(values().x), fabsf(values().y)); }
 
@@ -40,8 +56,9 @@ template <>
 struct Two<DType::kF32> {
   float2 pair;
 
-  __device__ static Two round(float first, float second) { return {{first, second}}; }
+  __device__ static Two round(const float (&values)[2]) { return {{values[0], values[1]}}; }
   __device__ float2 values() const { return pair; }
+  __device__ float operator[](int index) const { return index ? pair.y : pair.x; }
   __device__ float amax() const { return larger(fabsf(pair.x), fabsf(pair.y)); }
 
   __device__ Two of_lane_xor(int mask) const {
@@ -53,6 +70,15 @@ struct Two<DType::kF32> {
         {larger(fabsf(pair.x), fabsf(other.pair.x)), larger(fabsf(pair.y), fabsf(other.pair.y))}};
   }
 };
+
+// The larger magnitudes among each `kLanes` neighbouring lanes. The whole warp must call it.
+template <int kLanes, DType kType>
+__device__ Two<kType> largest_in_lanes(Two<kType> own) {
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2)
+    own = own.larger_magnitudes(own.of_lane_xor(lanes));
+  return own;
+}
 
 // Eight neighbouring values as they lie in memory.
 template <DType kType>

@@ -33,15 +33,29 @@ __device__ int last_where(int count, Predicate holds) {
   return found;
 }
 
+// The sum of `value` among each `kLanes` neighbouring lanes. The whole warp must call it.
+template <int kLanes>
+__device__ float sum_in_lanes(float value) {
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2)
+    value += __shfl_xor_sync(kWholeWarp, value, lanes);
+  return value;
+}
+
+// The inclusive prefix sum of `value` over the lanes. The whole warp must call it.
+__device__ inline int scan_in_warp(int value) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (lane_index() >= distance) value += earlier;
+  }
+  return value;
+}
+
 // The sum of `value` over the threads before this one, and over all. For a whole CTA, which must
 // synchronise before it uses `of_warps` again.
 template <int kWarps>
 __device__ int2 scan_in_cta(int value, int (&of_warps)[kWarps]) {
-  int inclusive = value;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, inclusive, distance);
-    if (lane_index() >= distance) inclusive += earlier;
-  }
+  const int inclusive = scan_in_warp(value);
   if (lane_index() == 31) of_warps[threadIdx.x / 32] = inclusive;
   __syncthreads();
   const int of_warp = lane_index() < kWarps ? of_warps[lane_index()] : 0;

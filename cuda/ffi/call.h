@@ -43,6 +43,14 @@ class Call {
   const Buffer* find(std::string_view name) const;
   const Buffer& get(std::string_view name) const;
 
+  // The data of a buffer that the call may lack, checked as by `Buffer::expect`, or else null.
+  template <class T = void>
+  T* optional(std::string_view name, std::initializer_list<DType> dtypes,
+              std::initializer_list<int64_t> shape) const {
+    const Buffer* buffer = find(name);
+    return buffer ? buffer->expect(dtypes, shape).as<T>() : nullptr;
+  }
+
   // Throws for a buffer that the handler never asked for, and so would silently ignore.
   void require_all_read() const;
 

@@ -2,7 +2,6 @@
 // They are one call, since each relies on what was launched just before it.
 #include "common/errors.h"
 #include "ffi/handlers.h"
-#include "ffi/operands.h"
 #include "gemm/stream/stream.h"
 #include "routing/routing.h"
 

@@ -1,7 +1,6 @@
 #include <optional>
 
 #include "ffi/handlers.h"
-#include "ffi/operands.h"
 #include "gemm/registry.h"
 
 namespace sgmm {
@@ -59,6 +58,7 @@ std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
   require(!gemm.bias.values && !gemm.a.group_scale.values && !gemm.b.group_scale.values &&
               !gemm.accumulate && !gemm.zero_padding && !job.dbias && !job.zero_unused_tiles,
           "with 'x', nothing else applies to the result, and dead rows stay undefined");
+  require(job.gates, "with 'x', the call needs 'gates'");
   require(!job.sinks[0].rowwise.data == !job.sinks[1].rowwise.data || !job.activation.gated,
           "with 'x', both halves of the gradient must be rowwise, or neither");
   for (const HiddenGradient::Sink& sink : job.sinks) {

@@ -1,9 +1,7 @@
 // The bodies of the FFI handlers. Each checks its call, launches, and returns its kernel's name.
 #pragma once
 
-#include "common/activation.h"
-#include "ffi/call.h"
-#include "gemm/problem.h"
+#include "ffi/operands.h"
 #include "quantize/quantize.h"
 
 namespace sgmm {
@@ -15,9 +13,6 @@ std::string_view run_sort(const Call& call, cudaStream_t stream);
 std::string_view run_combine(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);
 std::string_view run_decode_layer(const Call& call, cudaStream_t stream);
-
-// The activation that a call's attributes describe.
-Activation read_activation(const Call& call);
 
 // All of a call's `HiddenGradient` but its `dh`.
 HiddenGradient read_hidden_gradient(const Call& call);

@@ -23,8 +23,7 @@ LocalOutput read_local(const Call& call, const std::string& name, const Bounds& 
 }
 
 Sink read_sink(const Call& call, const HiddenGradient& job, const std::string& name, int cols) {
-  const Buffer* plain = call.find(name);
-  return {plain ? plain->expect({job.dtype}, {job.bounds.rows, cols}).data : nullptr, cols,
+  return {call.optional(name, {job.dtype}, {job.bounds.rows, cols}), cols,
           name == "hidden" ? LocalOutput{}
                            : read_local(call, name + "_rowwise", job.bounds, cols, kRowwise),
           read_local(call, name + "_columnwise", job.bounds, cols, kColumnwise)};

@@ -12,7 +12,6 @@
 
 #include "common/launch.h"
 #include "ffi/handlers.h"
-#include "ffi/operands.h"
 #include "gemm/registry.h"
 #include "gemm/stream/stream.h"
 #include "routing/routing.h"

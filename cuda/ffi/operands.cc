@@ -77,4 +77,17 @@ GroupVector read_group_vector(const Buffer* buffer, int groups, int rows) {
   return {buffer->as<float>(), shape[0] == 1 ? 0 : shape[1], shape[1] == 1 ? 0 : 1};
 }
 
+Activation read_activation(const Call& call) {
+  const Activation activation{call.choice<Activation::Family>(
+                                  "family", {"none", "swish", "sigmoid", "relu", "squared_relu"}),
+                              call.attribute<bool>("gated"),
+                              call.attribute<float>("linear"),
+                              call.attribute<float>("cubic"),
+                              call.attribute<float>("limit"),
+                              call.attribute<float>("offset")};
+  require(!activation.gated || activation.family != Activation::Family::kNone,
+          "'gated' needs a family of activations");
+  return activation;
+}
+
 }  // namespace sgmm

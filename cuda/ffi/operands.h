@@ -1,4 +1,4 @@
-// Reading a GEMM's operands from a call.
+// Reading a GEMM's operands, and an activation, from a call.
 #pragma once
 
 #include <string>
@@ -17,5 +17,8 @@ Operand read_operand(const Call& call, const std::string& side, Halves halves = 
 
 // A buffer [groups or 1, rows or 1], which may be null.
 GroupVector read_group_vector(const Buffer* buffer, int groups, int rows);
+
+// The activation that a call's attributes describe.
+Activation read_activation(const Call& call);
 
 }  // namespace sgmm

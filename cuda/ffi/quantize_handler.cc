@@ -98,8 +98,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
       job.source.scatter = scatter->expect({kS32}, {x.shape[1], -1}).as<int>();
       job.source.rows_per_token = scatter->shape[1];
     }
-    const Buffer* weights = call.find("weights");
-    if (weights) job.source.weights = weights->expect({kF32}, {rows}).as<float>();
+    job.source.weights = call.optional<float>("weights", {kF32}, {rows});
   }
   if (x.dtype == kE4M3) {
     const Buffer& scales = call.get("x_scale");
@@ -113,9 +112,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   job.outputs[1] = read_output(call, "columnwise", groups, ragged ? job.tiles() : batch, groups,
                                job.cols, ragged ? kTile : rows);
   require(!ragged || !job.outputs[0].square, "a square block would span groups");
-  if (const Buffer* plain = call.find("plain")) {
-    job.plain = plain->expect({x.dtype}, {batch, rows, job.cols}).data;
-  }
+  job.plain = call.optional("plain", {x.dtype}, {batch, rows, job.cols});
   if (const Buffer* dbias = call.find("dbias")) {
     job.dbias = dbias->expect({kF32}, {groups, job.cols}).as<float>();
     job.tile_sums = call.get("tile_sums").expect({kF32}, {job.tiles(), job.cols}).as<float>();
@@ -138,9 +135,7 @@ std::string_view run_quantize_packed(const Call& call, cudaStream_t stream) {
   require(job.tiles <= kLongestAxis / kTile, "'x' has too many tiles");
   require(!job.source.activation.gated, "packed members take no gated activation");
   require(is_fp8(job.element), "packed members are quantized to FP8");
-  if (const Buffer* dy = call.find("dy")) {
-    job.source.dy = dy->expect({x.dtype}, {job.tiles, kElements}).data;
-  }
+  job.source.dy = call.optional("dy", {x.dtype}, {job.tiles, kElements});
   for (const int axis : {0, 1}) {
     const std::string name = axis == 0 ? "rowwise" : "columnwise";
     if (!call.find(name)) continue;

@@ -35,13 +35,12 @@ std::string_view run_combine(const Call& call, cudaStream_t stream) {
   require(cols % 8 == 0, "'rows' must be a multiple of 8 wide");
   require(int64_t{tokens} * per_token <= kLongestAxis, "the combination has too many choices");
   const Buffer& out = call.get("out").expect({kF32, kBF16, kF16}, {tokens, cols});
-  const Buffer* gates = call.find("gates");
   const Combination job{rows.data,
                         rows.dtype,
                         rows.shape[0],
                         cols,
                         choices.as<int>(),
-                        gates ? gates->expect({kF32}, {tokens, per_token}).data : nullptr,
+                        call.optional("gates", {kF32}, {tokens, per_token}),
                         kF32,
                         tokens,
                         per_token,

@@ -1,7 +1,7 @@
 // What every GEMM epilogue needs: group scales, bias, and stores in the result's type.
 #pragma once
 
-#include "common/casts.cuh"
+#include "common/vectors.cuh"
 #include "gemm/problem.h"
 
 namespace sgmm {
@@ -17,34 +17,18 @@ __device__ inline float2 pair_or(const GroupVector& source, int group, int row, 
           value_or(source, group, min(row + 1, rows - 1), absent)};
 }
 
-// Loads pair number `index` of a float32, bfloat16 or float16 array.
-template <DType kType>
-__device__ float2 load_pair(const void* array, int64_t index) {
-  if constexpr (kType == DType::kF32) {
-    return static_cast<const float2*>(array)[index];
-  } else {
-    return upcast_pair<kType>(static_cast<const uint32_t*>(array)[index]);
+// Rounds `values`, and stores them as vector number `index` of `out`. `Vector` is a `One`, a `Two`
+// or an `Eight`. With `accumulate`, what is there already is added first. If `out` were passed by
+// value, ptxas would branch around that load in place of predicating it.
+template <class Vector, int kCount>
+__device__ void store_result(void* const& out, int64_t index, float (&values)[kCount],
+                             bool accumulate) {
+  if (accumulate) {
+    const Vector existing = static_cast<const Vector*>(out)[index];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] += existing[i];
   }
-}
-
-// Stores pair number `index` of a float32, bfloat16 or float16 array.
-template <DType kType>
-__device__ void store_pair(void* array, int64_t index, float2 pair) {
-  if constexpr (kType == DType::kF32) {
-    static_cast<float2*>(array)[index] = pair;
-  } else {
-    static_cast<uint32_t*>(array)[index] = downcast_pair<kType>(pair.x, pair.y);
-  }
-}
-
-// Stores pair number `index` of the result, or adds it to what is there.
-template <DType kType>
-__device__ void finish_pair(const Gemm& gemm, int64_t index, float2 pair) {
-  if (gemm.accumulate) {
-    const float2 existing = load_pair<kType>(gemm.out, index);
-    pair = {pair.x + existing.x, pair.y + existing.y};
-  }
-  store_pair<kType>(gemm.out, index, pair);
+  static_cast<Vector*>(out)[index] = Vector::round(values);
 }
 
 }  // namespace sgmm

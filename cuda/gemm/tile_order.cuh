@@ -55,12 +55,7 @@ class TileOrder {
     const bool exists = window + lane_index() < gemm_.bounds.groups;
     window_ = window;
     span_ = exists ? span_of(gemm_.bounds, window + lane_index()) : Span{};
-    tiles_end_ = exists ? tile_count(span_) : 0;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, tiles_end_, distance);
-      if (lane_index() >= distance) tiles_end_ += earlier;
-    }
-    tiles_end_ += tiles_before;
+    tiles_end_ = scan_in_warp(exists ? tile_count(span_) : 0) + tiles_before;
   }
 
   // Goes down the columns of one band of rows after another. A band's part of `a` stays in L2

@@ -44,20 +44,16 @@ __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& 
       largest[j] = pairs[j][0];
 #pragma unroll
       for (int i = 1; i < kPiece; ++i) largest[j] = largest[j].larger_magnitudes(pairs[j][i]);
-#pragma unroll
-      for (int lanes = 1; lanes * kPiece < block.value; lanes *= 2) {
-        largest[j] = largest[j].larger_magnitudes(largest[j].of_lane_xor(lanes));
-      }
+      largest[j] = largest_in_lanes<block.value / kPiece>(largest[j]);
     }
     if (col >= window.cols) return;
     uint32_t scales[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const auto own = [&](Two<kType> two) { return j % 2 ? two.values().y : two.values().x; };
-      const LocalScale<block.value> local(fabsf(own(largest[j / 2])));
+      const LocalScale<block.value> local(fabsf(largest[j / 2][j % 2]));
       Piece values;
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) values[i] = own(pairs[j / 2][i]);
+      for (int i = 0; i < kPiece; ++i) values[i] = pairs[j / 2][i][j % 2];
       const uint64_t at = (first_column + j) * kPiecesPerRow + piece;
       // A streaming store, which leaves L2 to the rows that are still being read.
       __stcs(reinterpret_cast<uint4*>(output.data) + at,

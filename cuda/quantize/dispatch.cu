@@ -1,8 +1,5 @@
 // The common ways to bring tokens into sorted order. Each token has several rows, so memory is not
 // the limit here, and the grouped quantizer would spend twice the time on instructions.
-#include <algorithm>
-
-#include "common/launch.h"
 #include "pipeline/cp_async.cuh"
 #include "quantize/columns.cuh"
 #include "quantize/schedule.cuh"
@@ -199,10 +196,9 @@ Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
   if (job.source.rows_per_token == 1 && rows.data && columns.data && !quantized) return job;
   if (is_local_e4m3(columns) && bits_of(job.source.dtype) <= 16) {
     const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
-    const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
     with_format<DType::kBF16, DType::kF16, DType::kE4M3>(job.source.dtype, [&](auto type) {
-      launch<gather_columns<type.value>>(std::min<int64_t>(items, cap), kQuantizeThreads, 0, stream,
-                                         job, as_local(columns, job.cols));
+      launch<gather_columns<type.value>>(capped_grid(items), kQuantizeThreads, 0, stream, job,
+                                         as_local(columns, job.cols));
     });
     columns = {};
   }

@@ -1,8 +1,5 @@
 // The grouped quantizer, for a ragged matrix or a stack. A CTA takes one tile of one group into
 // shared memory, through any activation, and writes it out rowwise, columnwise or both.
-#include <algorithm>
-
-#include "common/launch.h"
 #include "quantize/dbias.cuh"
 #include "quantize/outputs.cuh"
 #include "quantize/schedule.cuh"
@@ -155,8 +152,7 @@ void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) 
   // CTAs that take several tiles drift apart, and the two halves of a gated gradient then no longer
   // share their inputs in L2.
   const bool capped = job.bounds.spans && !(job.source.activation.gated && job.source.dy);
-  const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
-  const int64_t ctas = capped ? std::min<int64_t>(items, cap) : items;
+  const int64_t ctas = capped ? capped_grid(items) : items;
   if (job.source.gather.present()) {
     return launch<quantize<kType, true>>(ctas, kQuantizeThreads, sizeof(Shared<kType>), stream, job,
                                          measuring);

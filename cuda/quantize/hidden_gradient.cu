@@ -4,10 +4,6 @@
 // gradient of the hidden rows makes three values: the gradients of the preactivation's two halves,
 // and the gated hidden rows. It quantizes them rowwise from registers, and columnwise through
 // shared memory.
-#include <algorithm>
-
-#include "common/launch.h"
-#include "quantize/columns.cuh"
 #include "quantize/dbias.cuh"
 #include "quantize/hidden_values.cuh"
 #include "quantize/schedule.cuh"
@@ -27,27 +23,6 @@ union Shared {
   SharedTile<kType> tiles[kTilesAtOnce<kType>];
   TileSums sums[2];
 };
-
-// Quantizes this thread's eight columns of a row of both halves' gradients. For a whole warp, half
-// of which shares each row.
-template <int kBlock, DType kType>
-__device__ void write_rows(const Eight<kType> (&values)[kValues], const HiddenGradient& job,
-                           int64_t row, unsigned col, bool exists) {
-  auto largest = Two<kType>::round(values[kOfGateHalf].amax(), values[kOfUpHalf].amax());
-#pragma unroll
-  for (int lanes = 1; 8 * lanes < kBlock; lanes *= 2)
-    largest = largest.larger_magnitudes(largest.of_lane_xor(lanes));
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const LocalOutput& output = job.sinks[half].rowwise;
-    if (!exists || !output.data) return;
-    const LocalScale<kBlock> local(fabsf(half == 0 ? largest.values().x : largest.values().y));
-    *reinterpret_cast<uint2*>(output.data + row * output.pitch + col) =
-        encode_eight(values[half], local.scale.inverse);
-    if (col % kBlock == 0)
-      local.store(output, row * ceil_div(unsigned(output.pitch), kBlock) + col / kBlock);
-  }
-}
 
 struct Identity {
   __device__ Point operator()(float x) const { return {x, 1.f}; }
@@ -86,20 +61,18 @@ __device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, con
       };
       job.activation.family == Activation::Family::kNone ? apply(Identity{})
                                                          : with_function(job.activation, apply);
-#pragma unroll
-      for (int lanes = 1; lanes < kTile / 8; lanes *= 2)
-        dot += __shfl_xor_sync(kWholeWarp, dot, lanes);
+      dot = sum_in_lanes<kTile / 8>(dot);
       if (writing && fill_col() == 0 && job.gates) {
         job.gate_sums[row * ceil_div(job.cols, kTile) + window.col / kTile] = dot;
       }
-      Eight<kType> rounded[kValues];
+      Eight<kType> rounded[kValues][1];
 #pragma unroll
       for (int value = 0; value < kValues; ++value) {
         const HiddenGradient::Sink& sink = job.sinks[value];
-        rounded[value] = Eight<kType>::round(values[value]);
-        if (sink.plain && writing) rounded[value].store(sink.plain, row * sink.pitch + col);
+        rounded[value][0] = Eight<kType>::round(values[value]);
+        if (sink.plain && writing) rounded[value][0].store(sink.plain, row * sink.pitch + col);
         if (sink.columnwise.data && value / kTilesAtOnce<kType> == pass) {
-          shared.tiles[value % kTilesAtOnce<kType>].put(own_row, fill_col(), rounded[value]);
+          shared.tiles[value % kTilesAtOnce<kType>].put(own_row, fill_col(), rounded[value][0]);
         }
         if (kSumming && value != kHidden && pass == 0) {
 #pragma unroll
@@ -107,9 +80,14 @@ __device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, con
             sums[value % 2][j] = __fadd_rn(sums[value % 2][j], values[value][j]);
         }
       }
-      if (!job.sinks[kOfGateHalf].rowwise.data) continue;
-      with_block(job.sinks[kOfGateHalf].rowwise,
-                 [&](auto block) { write_rows<block.value>(rounded, job, row, col, writing); });
+      const LocalOutput& rowwise = job.sinks[kOfGateHalf].rowwise;
+      if (!rowwise.data) continue;
+      with_block(rowwise, [&](auto block) {
+        const unsigned pitch = rowwise.pitch, first_col = col;
+        write_rowwise<block.value>(rounded, job, writing, row * rowwise.pitch + first_col,
+                                   row * ceil_div(pitch, block.value) + first_col / block.value,
+                                   first_col % block.value == 0);
+      });
     }
   }
 }
@@ -160,9 +138,8 @@ template <DType kType, DType kGradientType, bool kSumming>
 void launch_as(const HiddenGradient& job, cudaStream_t stream) {
   const int64_t items = int64_t{job.bounds.tiles()} * ceil_div(job.cols, kTile);
   require(items < (int64_t{1} << 31), "the input has more than 2^31 tiles");
-  const int cap = kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount);
-  launch<hidden_gradient<kType, kGradientType, kSumming>>(
-      std::min<int64_t>(items, cap), kQuantizeThreads, sizeof(Shared<kType>), stream, job);
+  launch<hidden_gradient<kType, kGradientType, kSumming>>(capped_grid(items), kQuantizeThreads,
+                                                          sizeof(Shared<kType>), stream, job);
 }
 
 }  // namespace

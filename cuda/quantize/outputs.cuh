@@ -24,15 +24,11 @@ __device__ inline void raise_to(float* amax, float value) {
 // The tile's amax, for the whole CTA. `warp_maxima` is free again after the CTA's next barrier.
 template <DType kType>
 __device__ float tile_amax(const SharedTile<kType>& tile, unsigned* warp_maxima) {
-  constexpr int kWarps = kQuantizeThreads / 32;
   float amax = 0.f;
   tile.for_each_piece(kRowwise, [&](int, int, const Piece& values) {
     amax = larger(amax, block_amax(values, kPiece));
   });
-  const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
-  if (lane_index() == 0) warp_maxima[threadIdx.x / 32] = of_warp;
-  __syncthreads();
-  return __uint_as_float(__reduce_max_sync(kWholeWarp, warp_maxima[lane_index() % kWarps]));
+  return amax_in_cta(amax, warp_maxima);
 }
 
 template <DType kType>

@@ -18,6 +18,15 @@ __device__ inline float block_amax(const Piece& values, int block) {
   return amax;
 }
 
+// The largest `amax` of the whole CTA, which may use `warp_maxima` again after its next barrier.
+__device__ inline float amax_in_cta(float amax, unsigned* warp_maxima) {
+  constexpr int kWarps = kQuantizeThreads / 32;
+  const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
+  if (lane_index() == 0) warp_maxima[threadIdx.x / 32] = of_warp;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, warp_maxima[lane_index() % kWarps]));
+}
+
 // A piece's elements: 16 bytes of FP8, or 8 bytes of FP4 and then zeros.
 template <DType kElement>
 __device__ uint4 encode_as(const Piece& values, float inverse) {
@@ -25,9 +34,7 @@ __device__ uint4 encode_as(const Piece& values, float inverse) {
 #pragma unroll
   for (int i = 0; i < kPiece; i += 2) {
     const int bit = i * bits_of(kElement);
-    words[bit / 32] |=
-        downcast_pair<kElement>(__fmul_rn(values[i], inverse), __fmul_rn(values[i + 1], inverse))
-        << bit % 32;
+    words[bit / 32] |= quantize_pair<kElement>({values[i], values[i + 1]}, inverse) << bit % 32;
   }
   return {words[0], words[1], words[2], words[3]};
 }
@@ -36,8 +43,7 @@ __device__ uint4 encode_as(const Piece& values, float inverse) {
 template <DType kType>
 __device__ uint2 encode_eight(const Eight<kType>& values, float inverse) {
   const auto codes = [&](int j) {
-    const float2 pair = values.two(j).values();
-    return downcast_pair<DType::kE4M3>(__fmul_rn(pair.x, inverse), __fmul_rn(pair.y, inverse));
+    return quantize_pair<DType::kE4M3>(values.two(j).values(), inverse);
   };
   return {codes(0) | codes(1) << 16, codes(2) | codes(3) << 16};
 }

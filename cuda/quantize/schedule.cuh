@@ -1,12 +1,18 @@
 // Which tiles of a ragged matrix a quantizer's CTAs take.
 #pragma once
 
+#include <algorithm>
+
 #include "common/groups.cuh"
+#include "common/launch.h"
 
 namespace sgmm {
 
 // A cap on the grid keeps a mostly dead buffer from launching idle CTAs.
-constexpr int kCtasPerSm = 64;
+inline int64_t capped_grid(int64_t items) {
+  constexpr int kCtasPerSm = 64;
+  return std::min<int64_t>(items, kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount));
+}
 
 // The tiles between a buffer's dead head and its dead tail.
 __device__ inline Span live_tiles(const Bounds& bounds) {

@@ -51,10 +51,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 2 : 4
   float amax = 0.f;
 #pragma unroll
   for (int i = 0; i < kEdge; ++i) amax = larger(amax, values[i].amax());
-  const unsigned of_warp = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
-  if (lane_index() == 0) warp_maxima[threadIdx.x / 32] = of_warp;
-  __syncthreads();
-  amax = __uint_as_float(__reduce_max_sync(kWholeWarp, warp_maxima[lane_index() % kWarps]));
+  amax = amax_in_cta(amax, warp_maxima);
   const Scale scale = power_of_two_scale(amax, DType::kE4M3, DType::kF32);
 
   uint2 runs[kEdge];

@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "common/launch.h"
-#include "common/vectors.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sm80/sums.cuh"
 #include "pipeline/cp_async.cuh"
@@ -78,12 +77,7 @@ class Epilogue {
       for (int i = 0; i < 8; ++i) {
         values[i] = fmaf(eight[i] * scale, columns.scales[i], columns.biases[i]);
       }
-      if (gemm.accumulate) {
-        const Eight<kOut> existing = *out;
-#pragma unroll
-        for (int i = 0; i < 8; ++i) values[i] += existing[i];
-      }
-      Eight<kOut>::round(values).store(out, 0);
+      store_result<Eight<kOut>>(out, 0, values, gemm.accumulate);
     }
   }
 

@@ -1,10 +1,8 @@
 // The GEMM for what no tuned kernel takes. It reads most formats in any pairing, on the bfloat16
 // tensor cores that every GPU has from Ampere on.
-#include "common/launch.h"
-#include "gemm/epilogue.cuh"
+#include "gemm/sm80/frame.cuh"
 #include "gemm/sm80/mma.cuh"
 #include "gemm/sm80/planes.cuh"
-#include "gemm/sm80/sums.cuh"
 
 namespace sgmm {
 namespace {
@@ -51,30 +49,7 @@ __device__ void multiply(Sums& sums, const Gemm& gemm, const Plane& a, const Pla
   }
 }
 
-template <DType kOut>
-__device__ void store(const Sums& sums, const Gemm& gemm, const Tile& tile) {
-#pragma unroll
-  for (int across = 0; across < Sums::kCols / 8; ++across) {
-    const int col = tile.b.rows.start + Sums::first_col() + 8 * across + lane_index() % 4 * 2;
-    if (col >= gemm.out_pitch) break;
-    const float2 group_scales = pair_or(gemm.b.group_scale, tile.group, col, gemm.b.rows, 1.f);
-    const float2 biases = pair_or(gemm.bias, tile.group, col, gemm.b.rows, 0.f);
-#pragma unroll
-    for (int eight = 0; eight < Sums::kRows / 8; ++eight) {
-      const int row = Sums::first_row() + 8 * eight + lane_index() / 4;
-      if (row >= tile.a.rows.size) break;
-      const float group_scale =
-          value_or(gemm.a.group_scale, tile.group, tile.a.rows.start + row, 1.f);
-      const float* own = &sums.values[eight / 2][across][eight % 2 * 2];
-      const float2 pair{fmaf(own[0] * group_scale, group_scales.x, biases.x),
-                        fmaf(own[1] * group_scale, group_scales.y, biases.y)};
-      const int64_t index = (int64_t{tile.out_row + row} * gemm.out_pitch + col) >> 1;
-      finish_pair<kOut>(gemm, index, pair);
-    }
-  }
-}
-
-extern __shared__ uint4 shared_memory[];
+static_assert(sizeof(Epilogue<Sums>) <= sizeof(Shared));
 
 __global__ void __launch_bounds__(kThreads, 2)
     portable(const __grid_constant__ Gemm gemm, const Plan plan) {
@@ -104,8 +79,10 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
     __syncthreads();
   }
-  with_plain_format(gemm.out_dtype, [&](auto type) { store<type.value>(sums, gemm, tile); });
+  // The epilogue reuses the shared memory, so no copy may still be on its way there.
   cp_async_wait_all();
+  __syncthreads();
+  reinterpret_cast<Epilogue<Sums>*>(shared_memory)->store(sums, gemm, tile);
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 
 #include "common/activations.cuh"
 #include "common/scale_formulas.cuh"
-#include "common/vectors.cuh"
 #include "gemm/sm90/store_epilogue.cuh"
 #include "pipeline/ldmatrix.cuh"
 
@@ -98,8 +97,7 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
       for (int eight = 0; eight < Shape::kCols / 8; eight += 4) {
         const auto codes = [&](int j) {
           const float2 pair = upcast_pair<kOut>(hidden[2 * (eight + j) + half]);
-          return downcast_pair<DType::kE4M3>(__fmul_rn(pair.x, scale.inverse),
-                                             __fmul_rn(pair.y, scale.inverse));
+          return quantize_pair<DType::kE4M3>(pair, scale.inverse);
         };
         const uint2 run = transpose_in_quad(codes(0) | codes(1) << 16, codes(2) | codes(3) << 16);
         if (row >= rows.size) continue;

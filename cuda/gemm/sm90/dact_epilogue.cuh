@@ -7,7 +7,6 @@
 
 #include "gemm/sm90/dact_results.cuh"
 #include "gemm/sm90/stages.cuh"
-#include "quantize/hidden_values.cuh"
 
 namespace sgmm::sm90::dact {
 
@@ -111,7 +110,7 @@ class DactEpilogue {
         batch.rows[i].x[j] = Eight<kType>::load(static_cast<const uint16_t*>(job.x) + first, col);
         batch.rows[i].up[j] = Eight<kType>::load(static_cast<const uint16_t*>(job.up) + first, col);
       }
-      batch.rows[i].gate = job.gates ? __ldg(job.gates + window.row + row) : 1.f;
+      batch.rows[i].gate = __ldg(job.gates + window.row + row);
     }
     return batch;
   }
@@ -135,7 +134,7 @@ class DactEpilogue {
     }
     const float dot = Results::sum({dots[0], dots[1]});
     Results::write(rounded, buffers, job, window, row);
-    if (exists && own_piece() == 0 && job.gates) {
+    if (exists && own_piece() == 0) {
       job.gate_sums[element_of(window, row, 0, job.cols) / kTile] = dot;
     }
   }

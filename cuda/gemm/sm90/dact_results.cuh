@@ -2,7 +2,7 @@
 #pragma once
 
 #include "pipeline/pipeline.cuh"
-#include "quantize/columns.cuh"
+#include "quantize/hidden_values.cuh"
 
 namespace sgmm::sm90::dact {
 
@@ -21,15 +21,6 @@ __device__ inline uint64_t element_of(const Window& window, int row, unsigned co
   return uint64_t{unsigned(window.row + row)} * pitch + (window.col + col);
 }
 
-// Adds up the lanes of a row.
-__device__ inline float sum_of_row(float value) {
-#pragma unroll
-  for (int lanes = 1; lanes < kPiecesPerRow; lanes *= 2) {
-    value += __shfl_xor_sync(kWholeWarp, value, lanes);
-  }
-  return value;
-}
-
 template <int kRows>
 class PlainResults {
  public:
@@ -44,7 +35,9 @@ class PlainResults {
   __device__ static unsigned own_col(int eight) { return 8 * own_piece() + eight * kTile / 2; }
 
   // The sum of a row's shares, in the order that the separate pass takes.
-  __device__ static float sum(float2 own) { return sum_of_row(own.x) + sum_of_row(own.y); }
+  __device__ static float sum(float2 own) {
+    return sum_in_lanes<kPiecesPerRow>(own.x) + sum_in_lanes<kPiecesPerRow>(own.y);
+  }
 
   __device__ void begin(Buffers&, const HiddenGradient&, Pipeline<1>&) {}
 
@@ -82,7 +75,9 @@ class QuantizedResults {
 
   __device__ static unsigned own_col(int eight) { return kPiece * own_piece() + 8 * eight; }
 
-  __device__ static float sum(float2 own) { return sum_of_row(__fadd_rn(own.x, own.y)); }
+  __device__ static float sum(float2 own) {
+    return sum_in_lanes<kPiecesPerRow>(__fadd_rn(own.x, own.y));
+  }
 
   // Writes the previous tile columnwise. Its hidden rows go first, which makes room for `dh`.
   __device__ void begin(Buffers& buffers, const HiddenGradient& job, Pipeline<1>& handover) {
@@ -108,25 +103,8 @@ class QuantizedResults {
                                const Window& window, int row) {
     __syncwarp();  // until its lanes have read these rows of `dh`
     put(values, buffers, row);
-    const auto amax = [&](int half) {
-      return larger(values[half][0].amax(), values[half][1].amax());
-    };
-    auto largest = Two<kType>::round(amax(kOfGateHalf), amax(kOfUpHalf));
-#pragma unroll
-    for (int lanes = 1; lanes < kPiecesPerRow; lanes *= 2) {
-      largest = largest.larger_magnitudes(largest.of_lane_xor(lanes));
-    }
-    if (row >= window.rows || !job.sinks[kOfGateHalf].rowwise.data) return;
     const uint64_t first = element_of(window, row, own_col(0), job.x_pitch);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const LocalOutput& output = job.sinks[half].rowwise;
-      const LocalScale<kTile> local(fabsf(half == 0 ? largest.values().x : largest.values().y));
-      const uint2 low = encode_eight(values[half][0], local.scale.inverse);
-      const uint2 high = encode_eight(values[half][1], local.scale.inverse);
-      *reinterpret_cast<uint4*>(output.data + first) = {low.x, low.y, high.x, high.y};
-      if (own_piece() == 0) local.store(output, first / kTile);
-    }
+    write_rowwise<kTile>(values, job, row < window.rows, first, first / kTile, own_piece() == 0);
   }
 
   // Zeroes the rows that `write` has not had.

@@ -210,9 +210,9 @@ class StoreEpilogue {
   template <DType kOut>
   __device__ static void add_existing(Accumulator& acc, const Gemm& gemm, Span rows, int col) {
     for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
-      const float2 existing = load_pair<kOut>(pairs, index);
-      acc[entry] += existing.x;
-      acc[entry + 1] += existing.y;
+      const Two<kOut> existing = static_cast<const Two<kOut>*>(pairs)[index];
+      acc[entry] += existing[0];
+      acc[entry + 1] += existing[1];
     });
   }
 
@@ -220,7 +220,8 @@ class StoreEpilogue {
   __device__ static void store_masked(const Accumulator& acc, const Gemm& gemm, Span rows,
                                       int col) {
     for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
-      store_pair<kOut>(pairs, index, {acc[entry], acc[entry + 1]});
+      float values[] = {acc[entry], acc[entry + 1]};
+      store_result<Two<kOut>>(pairs, index, values, false);
     });
   }
 

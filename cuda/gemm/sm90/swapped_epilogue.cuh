@@ -35,9 +35,9 @@ __device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile
       const float2 pair = reversed ? float2{lower, upper} : float2{upper, lower};
       if (token >= rows) continue;
       const int64_t index = first + int64_t{token} * (gemm.out_pitch / 2);
-      const float2 result{fmaf(pair.x, group_scales.x, biases.x),
-                          fmaf(pair.y, group_scales.y, biases.y)};
-      finish_pair<type.value>(gemm, index, result);
+      float result[] = {fmaf(pair.x, group_scales.x, biases.x),
+                        fmaf(pair.y, group_scales.y, biases.y)};
+      store_result<Two<type.value>>(gemm.out, index, result, gemm.accumulate);
     }
   });
 }

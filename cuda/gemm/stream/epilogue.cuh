@@ -66,13 +66,9 @@ class Epilogue {
   template <DType kOut>
   __device__ void store(int row, int col, float value) const {
     if (col >= gemm_.out_pitch) return;
-    const int64_t index = int64_t{row} * gemm_.out_pitch + col;
-    if (gemm_.accumulate) value += read_number<kOut>(gemm_.out, index);
-    if constexpr (kOut == DType::kF32) {
-      static_cast<float*>(gemm_.out)[index] = value;
-    } else {
-      static_cast<uint16_t*>(gemm_.out)[index] = downcast_pair<kOut>(value, 0.f);
-    }
+    float values[] = {value};
+    store_result<One<kOut>>(gemm_.out, int64_t{row} * gemm_.out_pitch + col, values,
+                            gemm_.accumulate);
   }
 
   const StreamedGemm& gemm_;

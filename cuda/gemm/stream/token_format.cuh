@@ -16,8 +16,8 @@ __device__ inline float round_to_e4m3(float (&values)[8], float amax) {
   const Scale scale = power_of_two_scale(amax, DType::kE4M3, DType::kF32);
 #pragma unroll
   for (int i = 0; i < 8; i += 2) {
-    const float2 pair = upcast_pair<DType::kE4M3>(downcast_pair<DType::kE4M3>(
-        __fmul_rn(values[i], scale.inverse), __fmul_rn(values[i + 1], scale.inverse)));
+    const float2 pair = upcast_pair<DType::kE4M3>(
+        quantize_pair<DType::kE4M3>({values[i], values[i + 1]}, scale.inverse));
     values[i] = pair.x;
     values[i + 1] = pair.y;
   }
