@@ -1,5 +1,5 @@
-// Conversions between float32 and the narrow formats, two values to a call, the first in the low
-// bits.
+// Conversions between float32 and the narrow formats. Most take a pair: two values packed into one
+// word, the first in the low bits. A code is the bit pattern of an FP8, FP4 or INT4 element.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -10,13 +10,13 @@
 namespace sgmm {
 
 // Unlike fmaxf and fminf, these keep a NaN.
-__device__ inline float larger(float left, float right) {
+__device__ inline float max_nan(float left, float right) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
   return result;
 }
 
-__device__ inline float smaller(float left, float right) {
+__device__ inline float min_nan(float left, float right) {
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(left), "f"(right));
   return result;
@@ -52,8 +52,9 @@ struct MiniFloat<DType::kE2M1> {
   static constexpr float kLargest = 6.f;
 };
 
-// Saturating round-to-nearest-even where the hardware has no such cast. Adding a power of two
-// whose ulp is the format's step makes the adder do the rounding. NaN saturates.
+// Rounds to nearest even, where the hardware has no such cast. It adds a power of two so large that
+// the sum's ulp equals the format's spacing, so the adder does the rounding. Values out of range,
+// and NaN, saturate.
 template <DType kType>
 __device__ uint32_t round_in_software(float value) {
   using Format = MiniFloat<kType>;
@@ -62,9 +63,9 @@ __device__ uint32_t round_in_software(float value) {
   const float magnitude = fminf(fabsf(value), Format::kLargest);
   const uint32_t binade = max(__float_as_uint(magnitude) & 0x7f800000u, kSmallestNormal);
   const uint32_t bias = binade + (kDropped << 23);
-  const uint32_t steps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(bias))) - bias;
+  const uint32_t ulps = __float_as_uint(__fadd_rn(magnitude, __uint_as_float(bias))) - bias;
   const uint32_t sign = __float_as_uint(value) >> 31 << (bits_of(kType) - 1);
-  return (steps + ((binade - kSmallestNormal) >> kDropped)) | sign;
+  return (ulps + ((binade - kSmallestNormal) >> kDropped)) | sign;
 }
 
 // Rounds to nearest even; the formats of 8 bits or fewer saturate.
@@ -89,36 +90,40 @@ __device__ uint32_t downcast_pair(float first, float second) {
   }
 }
 
-// The two E2M1 codes of a byte as bfloat16, times 2^-126: their bits land on the lowest exponents,
-// where E2M1's subnormal 0.5 is a subnormal too. Each product makes two shifted copies.
+// Turns the two E2M1 codes of a byte into a bfloat16 pair that is 2^126 too small. A code's bits
+// only move, to the lowest exponents, where E2M1's subnormal 0.5 is a subnormal too:
+//   E2M1 `s ee m`  ->  bfloat16 `s 000000ee m000000`
+// Each multiplication adds two shifted copies of its input, and the mask keeps the wanted bits.
 __device__ inline uint32_t spread_e2m1_pair(uint32_t byte) {
   const uint32_t codes = byte * (1 << 6 | 1 << 18) & 0x03c003c0u;
   return codes * (1 | 1 << 6) & 0x81c081c0u;
 }
 
-// Two products of bfloat16 or float16 values.
+// Multiplies two pairs of bfloat16 or float16 values, element by element.
 template <DType kType = DType::kBF16>
 __device__ uint32_t multiply_pairs(uint32_t left, uint32_t right) {
   return as_word(__hmul2_rn(as_half2<kType>(left), as_half2<kType>(right)));
 }
 
-// In one instruction, which the compiler would otherwise trade for two with simpler masks.
+// Takes each bit from `where_set` if `mask` has it, and else from `elsewhere`. Written in C++, this
+// compiles to two instructions instead of one.
 __device__ inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
   uint32_t bits;
   asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(where_set), "r"(elsewhere));
   return bits;
 }
 
-// The high halves of two floats that bfloat16 holds exactly.
+// Packs two floats that bfloat16 holds exactly, by keeping their high halves.
 __device__ inline uint32_t truncate_pair(float2 values) {
   return __byte_perm(__float_as_uint(values.x), __float_as_uint(values.y), 0x7632);
 }
 
-// Twice the bfloat16 power of two with this biased exponent.
+// A bfloat16 pair in which both values are 2^(exponent - 127).
 __device__ inline uint32_t power_pair(uint32_t exponent) { return exponent * 0x00800080u; }
 
-// The two INT4 codes in the low bits of each half, as bfloat16 or float16. A code plus 8 becomes
-// the last bits of a number whose ulp is 1.
+// Converts the INT4 codes in bits 0-3 and 16-19 to a bfloat16 or float16 pair. Each code plus 8
+// becomes the last mantissa bits of a number whose ulp is 1 (1024 in float16, 128 in bfloat16).
+// Subtracting that number plus 8 leaves the code's value.
 template <DType kType>
 __device__ uint32_t upcast_int4_halves(uint32_t halves) {
   constexpr uint32_t kBias = kType == DType::kF16 ? 0x64086408u : 0x43084308u;
@@ -129,7 +134,7 @@ __device__ uint32_t upcast_int4_halves(uint32_t halves) {
   return as_word(__hfma2(bias, as_half2<kType>(0xbf80bf80u), biased));  // 0xbf80 is -1
 }
 
-// The two FP8 codes in the low half of `pair`, as float16.
+// Converts the two FP8 codes in the low half of `pair` to float16, exactly.
 template <DType kType>
 __device__ uint32_t fp8_pair_to_f16(uint32_t pair) {
   const uint32_t bytes = __byte_perm(pair, 0, 0x1404);
@@ -145,7 +150,7 @@ __device__ uint32_t fp8_pair_to_f16(uint32_t pair) {
 #endif
 }
 
-// Exact. Bits of `pair` above the two codes are ignored.
+// Converts a pair to float32, exactly. Bits of `pair` above the two values are ignored.
 template <DType kType>
 __device__ float2 upcast_pair(uint32_t pair) {
   if constexpr (kType == DType::kBF16) {
@@ -161,11 +166,12 @@ __device__ float2 upcast_pair(uint32_t pair) {
   }
 }
 
+// E8M0 is a bare exponent. Byte 0 is 2^-127, a subnormal in float32, and byte 255 is NaN.
 __device__ inline float upcast_e8m0(uint32_t byte) {
   return __uint_as_float(byte == 255 ? 0x7fffffffu : max(byte << 23, 0x00400000u));
 }
 
-// One scale, bias or gate, from the low bits of a word that has no others.
+// Converts one scale, bias or router weight. The word's other bits must be zero.
 template <DType kType>
 __device__ float number_from_bits(uint32_t bits) {
   if constexpr (kType == DType::kF32) {

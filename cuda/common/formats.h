@@ -53,8 +53,8 @@ __host__ __device__ void with_format(DType dtype, Use use) {
   if (!found) unsupported();
 }
 
-// For the three formats that every handler admits as unquantized. It has no trap, which would cost
-// an epilogue registers.
+// The same for the unquantized ("plain") formats: bfloat16, float16 and float32. The handlers admit
+// no other, so it has no trap, which would cost an epilogue registers.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif

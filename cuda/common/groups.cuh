@@ -13,24 +13,29 @@ struct Span {
   __device__ int end() const { return start + size; }
 };
 
-// Clamped, so that no value in device memory leads a kernel out of its buffers.
+// Reads a group's rows. They are clamped, so that no value in device memory leads a kernel out of
+// its buffers.
 __device__ inline Span span_of(const Bounds& bounds, int group) {
   const int2 raw = __ldg(bounds.spans + group);
   const int start = min(max(raw.x, 0), bounds.rows);
   return {start, min(max(raw.y, start), bounds.rows) - start};
 }
 
-// Leaves room for every earlier group's short last tile without a running sum.
+// The index of a group's first tile. The formula leaves room for a partial last tile in each
+// earlier group, so it needs no prefix sum, but some tiles stay unused. For groups of 200, 56 and
+// 100 rows:
+//   tile  0      1        2        3       4
+//   rows  0-127  128-199  200-255  unused  256-355
 __device__ inline int first_tile(int group, int start) { return start / kTile + group; }
 
 // The rows of one tile. An unused tile has none.
-struct Run {
+struct RowTile {
   int group;
   Span rows;
 };
 
-// For a whole warp.
-__device__ inline Run find_run(const Bounds& bounds, int tile) {
+// Finds the group and the rows of a tile. The whole warp must call it.
+__device__ inline RowTile find_row_tile(const Bounds& bounds, int tile) {
   const int group = last_where(bounds.groups, [&](int index) {
     return first_tile(index, span_of(bounds, index).start) <= tile;
   });
@@ -40,19 +45,20 @@ __device__ inline Run find_run(const Bounds& bounds, int tile) {
   return {group, {span.start + index * kTile, min(span.size - index * kTile, kTile)}};
 }
 
-// One warp among those that share a job.
+// This warp's index among the `count` warps that share a job.
 struct Worker {
   int index;
   int count;
 };
 
-// For a job that all warps of the grid's first `ctas` CTAs share.
+// Numbers the warps of the grid's first `ctas` CTAs.
 __device__ inline Worker warp_among_ctas(int ctas) {
   const int warps = blockDim.x / 32;
   return {int(blockIdx.x * warps + threadIdx.x / 32), min(int(gridDim.x), ctas) * warps};
 }
 
-// `pattern` repeats from every 4-byte boundary.
+// Fills this warp's share of bytes `begin` to `end` with `pattern`, which repeats from every 4-byte
+// boundary. The first warp also writes the unaligned bytes at both ends.
 __device__ inline void fill_bytes(void* buffer, int64_t begin, int64_t end, uint32_t pattern,
                                   Worker worker) {
   auto* bytes = static_cast<uint8_t*>(buffer);
@@ -69,7 +75,8 @@ __device__ inline void fill_bytes(void* buffer, int64_t begin, int64_t end, uint
   }
 }
 
-// Fills this warp's share of the rows that lie in no group. `buffer` is 16-byte aligned.
+// Fills this warp's share of the dead rows. Each lane checks the gap in front of one group, and the
+// warp then fills every gap that has rows. `buffer` is 16-byte aligned.
 __device__ inline void fill_dead_rows(const Bounds& bounds, void* buffer, int64_t row_bytes,
                                       uint32_t pattern, Worker worker) {
   for (int window = 0; window <= bounds.groups; window += 32) {

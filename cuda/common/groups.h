@@ -1,15 +1,17 @@
-// Where the groups of a ragged axis lie.
+// Where the groups of a ragged axis lie. A group is the consecutive rows of one expert. A row in
+// some group is live. A row before, between or after the groups is dead, and may hold anything.
 #pragma once
 
 #include "common/formats.h"
 
 namespace sgmm {
 
-// A matrix quantized columnwise, along its ragged axis, is a stack of transposed runs of this many
-// rows.
+// A ragged matrix that is quantized columnwise is cut into tiles of this many rows, starting anew
+// at each group. Each tile is stored transposed, which gives the shape [tiles, columns, kTile].
 constexpr int kTile = 128;
 
-// Device memory: the first row of each group and the row after its last, in order.
+// `spans` is in device memory. It holds each group's first row and the row after its last, with the
+// groups in ascending order.
 struct Bounds {
   const int2* spans;
   int groups;
@@ -18,8 +20,8 @@ struct Bounds {
   __host__ __device__ int tiles() const { return rows / kTile + groups; }
 };
 
-// For each row of a ragged axis, the row of a source matrix that stands there. An index outside the
-// source gives zeros.
+// Row i of a gathered matrix is row `rows[i]` of a source matrix. An index outside the source gives
+// a row of zeros.
 struct Gather {
   const int* rows;
   int source_rows;

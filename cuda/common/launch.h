@@ -19,7 +19,7 @@ inline int device_attribute(cudaDeviceAttr attribute, int device = current_devic
   return value;
 }
 
-// 90 for compute capability 9.0.
+// The compute capability as one number: 90 stands for 9.0.
 inline int capability_of(int device) {
   return 10 * device_attribute(cudaDevAttrComputeCapabilityMajor, device) +
          device_attribute(cudaDevAttrComputeCapabilityMinor, device);
@@ -54,7 +54,8 @@ bool has_code_for(int device);
 template <auto kKernel, Target kTarget>
 inline const bool kRegistered = register_kernel(reinterpret_cast<const void*>(kKernel), kTarget);
 
-// Whether a kernel may start under PDL. If so, it must call `pdl_wait` itself.
+// `kEarly` lets a kernel start before the previous one has ended (see pipeline/pdl.cuh). Such a
+// kernel must call `pdl_wait` itself.
 enum class Start { kAfterPrevious, kEarly };
 
 // Whether the code that this device has for a kernel was compiled with the PDL instructions.

@@ -1,4 +1,5 @@
-// The recipes' scale formulas.
+// The recipes' formulas for a block's scale. Each starts from the block's amax, its largest
+// magnitude. An amax that is infinite or NaN gives a NaN scale.
 #pragma once
 
 #include <cfloat>
@@ -10,8 +11,8 @@ namespace sgmm {
 constexpr uint32_t kNanBits = 0x7fffffffu;
 
 struct Scale {
-  float inverse;
-  uint32_t bits;  // as stored
+  float inverse;  // what the elements are multiplied by before they are rounded
+  uint32_t bits;  // the scale in the format in which it is stored
 };
 
 // Two values divided by their scale, and rounded to `kElement`.
@@ -27,7 +28,9 @@ __device__ inline float exact_scale(float amax, DType element) {
   return __fmul_rn(amax, per_largest);
 }
 
-// Rounds the exponent up by adding just under one to it. Only E8M0 goes down to 2^-127.
+// Rounds the exact scale up to a power of two: adding a full mantissa to its bits carries into the
+// exponent, unless the mantissa was zero. The smallest scale is 2^-126 in float32, and 2^-127 in
+// E8M0.
 __device__ inline Scale power_of_two_scale(float amax, DType element, DType stored) {
   const uint32_t bits = __float_as_uint(exact_scale(amax, element));
   const uint32_t exponent =
@@ -48,6 +51,7 @@ __device__ inline Scale two_level_group_scale(float group_amax) {
   return {inverse, group_amax <= FLT_MAX ? __float_as_uint(__frcp_rn(inverse)) : kNanBits};
 }
 
+// NVFP4's E4M3 scale for one block, which is relative to its group's scale.
 __device__ inline Scale two_level_scale(float amax, Scale group_scale) {
   const float wanted = __fmul_rn(amax, exact_scale(group_scale.inverse, DType::kE2M1));
   const uint32_t code = downcast_pair<DType::kE4M3>(wanted, 0.f);

@@ -1,4 +1,4 @@
-// Unquantized values two and eight at a time, as they lie in registers and in memory.
+// Vectors of one, two and eight unquantized values, laid out in registers as they are in memory.
 #pragma once
 
 #include "common/casts.cuh"
@@ -6,12 +6,11 @@
 
 namespace sgmm {
 
-// One value.
 template <DType kType>
-struct One {
+struct Vec1 {
   Unsigned<bits_of(kType)> bits;
 
-  __device__ static One round(const float (&values)[1]) {
+  __device__ static Vec1 round(const float (&values)[1]) {
     if constexpr (kType == DType::kF32) {
       return {__float_as_uint(values[0])};
     } else {
@@ -21,22 +20,22 @@ struct One {
   __device__ float operator[](int) const { return number_from_bits<kType>(bits); }
 };
 
-// Two values. 16-bit ones share a register, and most instructions.
+// Two 16-bit values share a register, so most instructions handle both at once.
 template <DType kType>
-struct Two {
+struct Vec2 {
   uint32_t bits;
 
-  __device__ static Two round(const float (&values)[2]) {
+  __device__ static Vec2 round(const float (&values)[2]) {
     return {downcast_pair<kType>(values[0], values[1])};
   }
   __device__ float2 values() const { return upcast_pair<kType>(bits); }
   __device__ float operator[](int index) const { return index ? values().y : values().x; }
-  __device__ Two of_lane_xor(int mask) const { return {__shfl_xor_sync(kWholeWarp, bits, mask)}; }
-  __device__ float amax() const { return larger(fabsf(values().x), fabsf(values().y)); }
+  __device__ Vec2 shuffle_xor(int mask) const { return {__shfl_xor_sync(kWholeWarp, bits, mask)}; }
+  __device__ float amax() const { return max_nan(fabsf(values().x), fabsf(values().y)); }
 
-  // Place by place, with arbitrary signs. It keeps a NaN.
-  __device__ Two larger_magnitudes(Two other) const {
-    Two result;
+  // Takes the larger magnitude of each element, with an arbitrary sign. It keeps a NaN.
+  __device__ Vec2 larger_magnitudes(Vec2 other) const {
+    Vec2 result;
 #if __CUDA_ARCH__ >= 860
     if constexpr (kType == DType::kBF16) {
       asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;"
@@ -53,45 +52,46 @@ struct Two {
 };
 
 template <>
-struct Two<DType::kF32> {
+struct Vec2<DType::kF32> {
   float2 pair;
 
-  __device__ static Two round(const float (&values)[2]) { return {{values[0], values[1]}}; }
+  __device__ static Vec2 round(const float (&values)[2]) { return {{values[0], values[1]}}; }
   __device__ float2 values() const { return pair; }
   __device__ float operator[](int index) const { return index ? pair.y : pair.x; }
-  __device__ float amax() const { return larger(fabsf(pair.x), fabsf(pair.y)); }
+  __device__ float amax() const { return max_nan(fabsf(pair.x), fabsf(pair.y)); }
 
-  __device__ Two of_lane_xor(int mask) const {
+  __device__ Vec2 shuffle_xor(int mask) const {
     return {{__shfl_xor_sync(kWholeWarp, pair.x, mask), __shfl_xor_sync(kWholeWarp, pair.y, mask)}};
   }
 
-  __device__ Two larger_magnitudes(Two other) const {
+  __device__ Vec2 larger_magnitudes(Vec2 other) const {
     return {
-        {larger(fabsf(pair.x), fabsf(other.pair.x)), larger(fabsf(pair.y), fabsf(other.pair.y))}};
+        {max_nan(fabsf(pair.x), fabsf(other.pair.x)), max_nan(fabsf(pair.y), fabsf(other.pair.y))}};
   }
 };
 
 // The larger magnitudes among each `kLanes` neighbouring lanes. The whole warp must call it.
 template <int kLanes, DType kType>
-__device__ Two<kType> largest_in_lanes(Two<kType> own) {
+__device__ Vec2<kType> largest_in_lanes(Vec2<kType> own) {
 #pragma unroll
   for (int lanes = 1; lanes < kLanes; lanes *= 2)
-    own = own.larger_magnitudes(own.of_lane_xor(lanes));
+    own = own.larger_magnitudes(own.shuffle_xor(lanes));
   return own;
 }
 
-// Eight neighbouring values as they lie in memory.
+// Eight values are one 16-byte chunk, or two in float32. `load` and `store` take the index of the
+// first value, which is a multiple of 8.
 template <DType kType>
-struct Eight {
+struct Vec8 {
   static constexpr int kChunks = bits_of(kType) / 16;
   uint4 chunks[kChunks];
 
-  __device__ static Eight load(const void* array, int64_t index) {
+  __device__ static Vec8 load(const void* array, int64_t index) {
     const uint4* source = static_cast<const uint4*>(array) + (index >> 3) * kChunks;
-    Eight eight;
+    Vec8 vec;
 #pragma unroll
-    for (int i = 0; i < kChunks; ++i) eight.chunks[i] = __ldg(source + i);
-    return eight;
+    for (int i = 0; i < kChunks; ++i) vec.chunks[i] = __ldg(source + i);
+    return vec;
   }
 
   __device__ void store(void* array, int64_t index) const {
@@ -101,7 +101,7 @@ struct Eight {
     }
   }
 
-  __device__ static Eight round(const float (&values)[8]) {
+  __device__ static Vec8 round(const float (&values)[8]) {
     uint32_t words[4 * kChunks];
 #pragma unroll
     for (int i = 0; i < 4 * kChunks; ++i) {
@@ -111,21 +111,21 @@ struct Eight {
         words[i] = downcast_pair<kType>(values[2 * i], values[2 * i + 1]);
       }
     }
-    Eight eight;
-    memcpy(eight.chunks, words, sizeof(words));
-    return eight;
+    Vec8 vec;
+    memcpy(vec.chunks, words, sizeof(words));
+    return vec;
   }
 
-  __device__ Two<kType> two(int index) const {
-    Two<kType> pairs[4];
+  __device__ Vec2<kType> pair_at(int index) const {
+    Vec2<kType> pairs[4];
     memcpy(pairs, chunks, sizeof(pairs));
     return pairs[index];
   }
 
   __device__ float amax() const {
-    return two(0)
-        .larger_magnitudes(two(1))
-        .larger_magnitudes(two(2).larger_magnitudes(two(3)))
+    return pair_at(0)
+        .larger_magnitudes(pair_at(1))
+        .larger_magnitudes(pair_at(2).larger_magnitudes(pair_at(3)))
         .amax();
   }
 

@@ -9,7 +9,8 @@ constexpr unsigned kWholeWarp = 0xffffffffu;
 
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 
-// The same, read anew, so that what derives from it is not hoisted out of a loop into registers.
+// The lane index, read anew at each call. The compiler then cannot hoist what derives from it out
+// of a loop, where it would occupy registers.
 __device__ inline int fresh_lane_index() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -17,10 +18,11 @@ __device__ inline int fresh_lane_index() {
 }
 
 // Tells the compiler that a warp's lanes agree, so that it can use uniform registers and branches.
-__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+__device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
-// The last index below `count` that `holds`, which is true up to some point, or else 0. A 32-way
-// search, for a whole warp.
+// Finds the last index below `count` for which `holds` is true, or 0 if there is none. `holds` must
+// be true up to some index and false after it. The whole warp must call this: each round of the
+// search tests 32 indices.
 template <class Predicate>
 __device__ int last_where(int count, Predicate holds) {
   int found = 0;
@@ -51,16 +53,17 @@ __device__ inline int scan_in_warp(int value) {
   return value;
 }
 
-// The sum of `value` over the threads before this one, and over all. For a whole CTA, which must
-// synchronise before it uses `of_warps` again.
+// Returns the sum of `value` over the threads before this one, and over all threads. The whole CTA
+// must call it, and must synchronise before it uses `warp_totals` again.
 template <int kWarps>
-__device__ int2 scan_in_cta(int value, int (&of_warps)[kWarps]) {
+__device__ int2 scan_in_cta(int value, int (&warp_totals)[kWarps]) {
   const int inclusive = scan_in_warp(value);
-  if (lane_index() == 31) of_warps[threadIdx.x / 32] = inclusive;
+  if (lane_index() == 31) warp_totals[threadIdx.x / 32] = inclusive;
   __syncthreads();
-  const int of_warp = lane_index() < kWarps ? of_warps[lane_index()] : 0;
-  const int before = __reduce_add_sync(kWholeWarp, lane_index() < threadIdx.x / 32 ? of_warp : 0);
-  return {before + inclusive - value, __reduce_add_sync(kWholeWarp, of_warp)};
+  const int warp_total = lane_index() < kWarps ? warp_totals[lane_index()] : 0;
+  const int before =
+      __reduce_add_sync(kWholeWarp, lane_index() < threadIdx.x / 32 ? warp_total : 0);
+  return {before + inclusive - value, __reduce_add_sync(kWholeWarp, warp_total)};
 }
 
 }  // namespace sgmm

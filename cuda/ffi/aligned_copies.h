@@ -16,7 +16,7 @@ class AlignedCopies {
   AlignedCopies(const AlignedCopies&) = delete;
   ~AlignedCopies();
 
-  // `data` if it is aligned, and else a copy that lasts until the stream has run this call.
+  // Returns `data` if it is aligned, and else a copy that lasts until the stream has run this call.
   void* align(void* data, size_t bytes, bool is_result);
 
   // Copies the results to where XLA expects them. Call it after the last launch.

@@ -33,8 +33,8 @@ struct Buffer {
   }
 };
 
-// A call's operands and results, which its "buffers" attribute names in order. Naming them lets one
-// handler serve every combination of optional ones.
+// A call's operands, results and attributes. The attribute "buffers" lists the names of the
+// operands and results in order, so that one handler serves every combination of optional buffers.
 class Call {
  public:
   Call(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes,
@@ -63,7 +63,7 @@ class Call {
     return value.value();
   }
 
-  // The position of a string attribute's value among `choices`.
+  // Turns a string attribute into an enumerator. `choices` names the enumerators in order.
   template <class Enum>
   Enum choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
     int index = 0;

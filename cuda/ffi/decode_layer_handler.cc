@@ -36,7 +36,7 @@ Operand as_operand(const Buffer& matrix) {
   return {matrix.data, matrix.dtype, Layout::kKMajor, 1, matrix.shape[0], matrix.shape[1]};
 }
 
-// The up projection, without its result.
+// Reads all of the up projection but its result, which `write_to` adds.
 StreamedGemm read_up(const Call& call) {
   StreamedGemm up{as_operand(call.get("x").expect({kBF16, kF16}, {-1, -1})),
                   call.attribute<int32_t>("token_block")};
@@ -57,7 +57,7 @@ StreamedGemm read_up(const Call& call) {
   if (const Buffer* ids = call.find("ids")) {
     up.ids = ids->expect({kS32}, {up.a.rows, -1}).as<int>();
     up.rows_per_token = ids->shape[1];
-    require(int64_t{up.a.rows} * up.rows_per_token <= kMostStreamedChoices, "'ids' is too large");
+    require(int64_t{up.a.rows} * up.rows_per_token <= kMaxStreamedChoices, "'ids' is too large");
     up.bounds = {nullptr, first.b.batch, up.a.rows * up.rows_per_token};
   } else {
     up.rows_per_token = 1;
@@ -103,15 +103,15 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
   std::optional<Combination> combination;
   if (up.ids) {
     const int tokens = up.a.rows, per_token = up.rows_per_token;
-    const Buffer* gates = call.find("gates");
-    if (gates) gates->expect({kF32, kBF16, kF16}, {tokens, per_token});
+    const Buffer* router_weights = call.find("gates");
+    if (router_weights) router_weights->expect({kF32, kBF16, kF16}, {tokens, per_token});
     combination = {.rows = down.out,
                    .dtype = down.out_dtype,
                    .row_count = down.bounds.rows,
                    .cols = down.cols,
                    .row_of_choice = up.ids,
-                   .gates = gates ? gates->data : nullptr,
-                   .gates_dtype = gates ? gates->dtype : kF32,
+                   .router_weights = router_weights ? router_weights->data : nullptr,
+                   .router_weights_dtype = router_weights ? router_weights->dtype : kF32,
                    .tokens = tokens,
                    .per_token = per_token,
                    .out = out.expect({kF32, kBF16, kF16}, {tokens, down.cols}).data,

@@ -17,7 +17,8 @@ Bounds check_m_grouped(const Call& call, const Operand& a, const Operand& b) {
   return bounds;
 }
 
-// Tiles do not say how many rows they were made from, but they do limit it.
+// A tiled operand does not record the length of its ragged axis. If both are tiled, this takes the
+// longest axis that has their number of tiles.
 Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
   const int groups = call.bounds(0).groups;
   const Bounds bounds =
@@ -48,7 +49,7 @@ Hidden read_hidden(const Call& call, const Gemm& gemm) {
   return hidden;
 }
 
-// Reads what takes the result as its `dh`, if anything does.
+// A call with the buffer "x" fuses the activation's backward pass, with the GEMM's result as `dh`.
 std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
   if (!call.find("x")) return {};
   const HiddenGradient job = read_hidden_gradient(call);
@@ -58,21 +59,21 @@ std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
   require(!gemm.bias.values && !gemm.a.group_scale.values && !gemm.b.group_scale.values &&
               !gemm.accumulate && !gemm.zero_padding && !job.dbias && !job.zero_unused_tiles,
           "with 'x', nothing else applies to the result, and dead rows stay undefined");
-  require(job.gates, "with 'x', the call needs 'gates'");
-  require(!job.sinks[0].rowwise.data == !job.sinks[1].rowwise.data || !job.activation.gated,
+  require(job.router_weights, "with 'x', the call needs 'gates'");
+  require(!job.results[0].rowwise.data == !job.results[1].rowwise.data || !job.activation.gated,
           "with 'x', both halves of the gradient must be rowwise, or neither");
-  for (const HiddenGradient::Sink& sink : job.sinks) {
+  for (const HiddenGradient::Result& result : job.results) {
     const bool blockwise =
-        !sink.plain && sink.rowwise.block % kTile == 0 && sink.columnwise.block % kTile == 0;
-    require(is_fp8(gemm.a.dtype) ? blockwise : !sink.rowwise.data && !sink.columnwise.data,
+        !result.plain && result.rowwise.block % kTile == 0 && result.columnwise.block % kTile == 0;
+    require(is_fp8(gemm.a.dtype) ? blockwise : !result.rowwise.data && !result.columnwise.data,
             "with 'x', every result must have the format of 'a'");
   }
   return job;
 }
 
-// Reads the result, and the second array of whatever lies in two.
+// Reads the result's buffer, or both if it is split in halves.
 void read_out(const Call& call, Gemm& gemm) {
-  const bool out_in_halves = gemm.halves == Halves::kOfOut;
+  const bool out_in_halves = gemm.halves == Halves::kOut;
   require(!out_in_halves || gemm.b.rows % 256 == 0,
           "each half of 'out' must be a multiple of 128 wide");
   require(gemm.halves == Halves::kNone || out_in_halves == (gemm.grouping == Grouping::kK),
@@ -102,9 +103,9 @@ int assumed_capability(const Call& call) {
 
 Halves halves_named(std::string_view name) {
   if (name.empty()) return Halves::kNone;
-  if (name == "b_along_n") return Halves::kOfBAlongN;
-  if (name == "b_along_k") return Halves::kOfBAlongK;
-  if (name == "out") return Halves::kOfOut;
+  if (name == "b_along_n") return Halves::kBAlongN;
+  if (name == "b_along_k") return Halves::kBAlongK;
+  if (name == "out") return Halves::kOut;
   Call::refuse("attribute", "halves", "has an unknown value");
 }
 
@@ -114,7 +115,7 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   Gemm gemm{call.choice<Grouping>("grouping", {"m", "k"}), read_operand(call, "a"),
             read_operand(call, "b", halves)};
   gemm.halves = halves;
-  if (halves == Halves::kOfBAlongN || halves == Halves::kOfBAlongK) {
+  if (halves == Halves::kBAlongN || halves == Halves::kBAlongK) {
     const Buffer& first = call.get("b");
     gemm.second_half = call.get("b_second")
                            .expect({first.dtype}, {first.shape[0], first.shape[1], first.shape[2]})
@@ -144,7 +145,7 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
   read_out(call, gemm);
   if (add_to) {
     add_to->expect({gemm.out_dtype}, {gemm.out_rows(), gemm.out_pitch});
-    require(!gemm.zero_padding && halves != Halves::kOfOut,
+    require(!gemm.zero_padding && halves != Halves::kOut,
             "'add_to' is one array, whose dead rows stay as they are");
     // XLA aliases the two, unless one is a slice that had to be aligned.
     if (add_to->data != gemm.out) {

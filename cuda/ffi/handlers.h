@@ -14,7 +14,7 @@ std::string_view run_combine(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);
 std::string_view run_decode_layer(const Call& call, cudaStream_t stream);
 
-// All of a call's `HiddenGradient` but its `dh`.
+// Reads every field of a `HiddenGradient` but `dh`, which a fused GEMM does not store.
 HiddenGradient read_hidden_gradient(const Call& call);
 
 // The `Halves` that calls name "", "b_along_n", "b_along_k" or "out".

@@ -6,9 +6,9 @@ namespace sgmm {
 namespace {
 
 using enum DType;
-using Sink = HiddenGradient::Sink;
+using Result = HiddenGradient::Result;
 
-// Reads an E4M3 result with `cols` columns, whose scales' dtype gives its block.
+// Reads an E4M3 result with `cols` columns. Its scales' dtype tells the length of a block.
 LocalOutput read_local(const Call& call, const std::string& name, const Bounds& bounds, int cols,
                        Axis axis) {
   const Buffer* data = call.find(name);
@@ -22,15 +22,15 @@ LocalOutput read_local(const Call& call, const std::string& name, const Bounds& 
   return {data->as<uint8_t>(), scales.data, cols, block};
 }
 
-Sink read_sink(const Call& call, const HiddenGradient& job, const std::string& name, int cols) {
+Result read_result(const Call& call, const HiddenGradient& job, const std::string& name, int cols) {
   return {call.optional(name, {job.dtype}, {job.bounds.rows, cols}), cols,
           name == "hidden" ? LocalOutput{}
                            : read_local(call, name + "_rowwise", job.bounds, cols, kRowwise),
           read_local(call, name + "_columnwise", job.bounds, cols, kColumnwise)};
 }
 
-// The part of a joined result from column `cols` on.
-Sink second_half_of(Sink sink, const HiddenGradient& job) {
+// Where gate and up are joined in one array, so are their gradients. This gives the up half's part.
+Result second_half_of(Result result, const HiddenGradient& job) {
   const auto skip = [](LocalOutput& output, int64_t elements) {
     if (!output.data) return;
     require(elements % output.block == 0, "the halves of a joined gradient must hold whole blocks");
@@ -38,10 +38,11 @@ Sink second_half_of(Sink sink, const HiddenGradient& job) {
     output.scales = static_cast<uint8_t*>(output.scales) +
                     elements / output.block * (output.block == kTile ? 4 : 1);
   };
-  if (sink.plain) sink.plain = static_cast<uint8_t*>(sink.plain) + bytes_of(job.dtype, job.cols);
-  skip(sink.rowwise, job.cols);
-  skip(sink.columnwise, int64_t{job.cols} * kTile);
-  return sink;
+  if (result.plain)
+    result.plain = static_cast<uint8_t*>(result.plain) + bytes_of(job.dtype, job.cols);
+  skip(result.rowwise, job.cols);
+  skip(result.columnwise, int64_t{job.cols} * kTile);
+  return result;
 }
 
 }  // namespace
@@ -59,20 +60,20 @@ HiddenGradient read_hidden_gradient(const Call& call) {
   job.cols = joined ? x.shape[1] / 2 : x.shape[1];
   if (up) job.up = up->expect({x.dtype}, {rows, job.cols}).data;
   if (joined) job.up = x.as<uint8_t>() + bytes_of(x.dtype, job.cols);
-  if (const Buffer* gates = call.find("gates")) {
-    job.gates = gates->expect({kF32}, {rows}).as<float>();
-    job.gate_sums =
+  if (const Buffer* router_weights = call.find("gates")) {
+    job.router_weights = router_weights->expect({kF32}, {rows}).as<float>();
+    job.router_weight_grads =
         call.get("gate_sums").expect({kF32}, {rows, ceil_div(job.cols, kTile)}).as<float>();
   }
-  job.gate_hidden = call.attribute<bool>("gate_hidden");
+  job.weigh_hidden = call.attribute<bool>("gate_hidden");
   job.zero_unused_tiles = call.attribute<bool>("zero_unused_tiles");
-  job.sinks[kOfGateHalf] = read_sink(call, job, "dx", x.shape[1]);
-  if (up) job.sinks[kOfUpHalf] = read_sink(call, job, "dup", job.cols);
-  if (joined) job.sinks[kOfUpHalf] = second_half_of(job.sinks[kOfGateHalf], job);
-  require(!job.sinks[kOfUpHalf].rowwise.data ||
-              job.sinks[kOfUpHalf].rowwise.block == job.sinks[kOfGateHalf].rowwise.block,
+  job.results[kGateGradient] = read_result(call, job, "dx", x.shape[1]);
+  if (up) job.results[kUpGradient] = read_result(call, job, "dup", job.cols);
+  if (joined) job.results[kUpGradient] = second_half_of(job.results[kGateGradient], job);
+  require(!job.results[kUpGradient].rowwise.data ||
+              job.results[kUpGradient].rowwise.block == job.results[kGateGradient].rowwise.block,
           "both halves of the gradient must have the same rowwise format");
-  job.sinks[kHidden] = read_sink(call, job, "hidden", job.cols);
+  job.results[kHidden] = read_result(call, job, "hidden", job.cols);
   if (const Buffer* dbias = call.find("dbias")) {
     job.dbias = dbias->expect({kF32}, {job.bounds.groups, job.bias_cols()}).as<float>();
     job.tile_sums =
@@ -83,7 +84,7 @@ HiddenGradient read_hidden_gradient(const Call& call) {
 
 std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream) {
   HiddenGradient job = read_hidden_gradient(call);
-  job.dh = call.get("dh").expect({ungated_dtype(job.dtype)}, {job.bounds.rows, job.cols}).data;
+  job.dh = call.get("dh").expect({unweighted_dtype(job.dtype)}, {job.bounds.rows, job.cols}).data;
   call.require_all_read();
   launch_hidden_gradient(job, stream);
   return "hidden_gradient";

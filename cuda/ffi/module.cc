@@ -123,9 +123,9 @@ Operand operand_of(const OperandType& type) {
   return operand;
 }
 
-// What a GEMM fuses: whether `a` is gathered; its `Halves`; the dtype of the result
-// and whether it accumulates; and for an activation, whether that is gated, and whether it is its
-// derivative that applies.
+// What a GEMM fuses, in this order: whether `a` is gathered, the name of its `Halves`, the result's
+// dtype, whether it accumulates, whether its activation is gated (None if it has none), and whether
+// it applies that activation's derivative.
 using Fusions =
     std::tuple<bool, std::string_view, std::string_view, bool, std::optional<bool>, bool>;
 
@@ -141,7 +141,8 @@ void apply(const Fusions& fusions, Gemm& gemm, HiddenGradient& dact) {
   if (differentiates) gemm.dact = &dact;
 }
 
-// What the handler would choose: a kernel's name and its words of scratch.
+// Returns the name of the kernel that the handler would choose, and the words of scratch that it
+// needs.
 std::optional<std::tuple<std::string_view, int64_t>> select_gemm(
     int capability, std::string_view name, bool m_grouped, const OperandType& a,
     const OperandType& b, const std::optional<Fusions>& fusions) {
@@ -173,7 +174,7 @@ NB_MODULE(_kernels, module) {
   module.def("streamed_scratch_words", streamed_scratch_words);
   module.def("gemm_names", gemm_names);
   module.attr("decode_rows") = kDecodeRows;
-  module.attr("most_streamed_choices") = kMostStreamedChoices;
+  module.attr("most_streamed_choices") = kMaxStreamedChoices;
   module.attr("runtime_version") = CUDART_VERSION;
 }
 

@@ -60,8 +60,8 @@ Operand read_operand(const Call& call, const std::string& side, Halves halves) {
     require(bits_of(data.dtype) >= 16, "only plain operands can have their contracted axis first");
     std::swap(operand.rows, operand.k);
   }
-  if (halves == Halves::kOfBAlongN || halves == Halves::kOfBAlongK) {
-    int& halved = halves == Halves::kOfBAlongN ? operand.rows : operand.k;
+  if (halves == Halves::kBAlongN || halves == Halves::kBAlongK) {
+    int& halved = halves == Halves::kBAlongN ? operand.rows : operand.k;
     require(halved % 128 == 0 && halved <= kLongestAxis / 2,
             "each half of 'b' must be a multiple of 128 long");
     halved *= 2;

@@ -9,7 +9,7 @@ namespace {
 
 using enum DType;
 
-// Also sets `cols`, the width of the value to quantize.
+// Reads what is to be quantized, and sets `cols` to its width.
 Source read_source(const Call& call, const Buffer& x, int& cols) {
   Source source{x.data, nullptr, nullptr, x.dtype, read_activation(call), x.shape[2]};
   const Buffer *up = call.find("up"), *dy = call.find("dy");
@@ -28,7 +28,7 @@ Source read_source(const Call& call, const Buffer& x, int& cols) {
   return source;
 }
 
-// The recipes that the kernel has a scaler for.
+// Whether the output is that of a recipe which quantize/outputs.cuh implements.
 bool is_known(const Output& output) {
   const bool fp8 = is_fp8(output.element), blocks = output.scales && !output.square;
   switch (output.rule) {
@@ -98,7 +98,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
       job.source.scatter = scatter->expect({kS32}, {x.shape[1], -1}).as<int>();
       job.source.rows_per_token = scatter->shape[1];
     }
-    job.source.weights = call.optional<float>("weights", {kF32}, {rows});
+    job.source.router_weights = call.optional<float>("weights", {kF32}, {rows});
   }
   if (x.dtype == kE4M3) {
     const Buffer& scales = call.get("x_scale");
@@ -126,10 +126,10 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
 std::string_view run_quantize_packed(const Call& call, cudaStream_t stream) {
   constexpr int kElements = kTile * kTile;
   const Buffer& x = call.get("x").expect({kF32, kBF16, kF16}, {-1, kElements});
-  const Buffer& members = call.get("members").expect({kS32}, {-1, 3});
+  const Buffer& matrices = call.get("members").expect({kS32}, {-1, 3});
   PackedQuantization job{{x.data, nullptr, nullptr, x.dtype, read_activation(call)},
-                         members.as<int3>(),
-                         members.shape[0],
+                         matrices.as<int3>(),
+                         matrices.shape[0],
                          x.shape[0],
                          dtype_named(call.attribute<std::string_view>("element"))};
   require(job.tiles <= kLongestAxis / kTile, "'x' has too many tiles");

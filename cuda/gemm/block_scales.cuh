@@ -1,4 +1,12 @@
-// Indexing block scales, and applying those of over 8 bits to bfloat16 elements.
+// Applying block scales of more than 8 bits, such as float32 ones, on the bfloat16 tensor cores.
+//
+// An element times such a scale would be rounded in bfloat16. So the scale is split: its power of
+// two multiplies the elements, exactly, and its residual, which is near 1, stays out of the
+// products. The accumulator holds the true sum divided by the current block's residual, and is
+// rescaled between blocks. With residuals r0 and r1, and products p0 and p1 that lack them:
+//   block 0   acc = p0
+//   block 1   acc = p0 * r0 / r1 + p1
+//   the end   acc = p0 * r0 + p1 * r1   (rescaled to a residual of 1)
 #pragma once
 
 #include <cfloat>
@@ -7,14 +15,11 @@
 
 namespace sgmm {
 
-__device__ inline int log2_of(int power_of_two) { return 31 - __clz(power_of_two | 1); }
+__device__ inline int log2_of(int value) { return 31 - __clz(value | 1); }
 
-// A scale as a product. `exact` is a bfloat16 pair that multiplies elements without rounding. A
-// kernel keeps its accumulator in units of `rest`, which is near 1, so that a change of unit from
-// one block to the next cannot overflow.
 struct SplitScale {
-  uint32_t exact;
-  float rest;
+  uint32_t power_of_two;  // twice, as a bfloat16 pair; 0 or NaN if the scale is 0 or not finite
+  float residual;
 };
 
 __device__ inline SplitScale split_scale(float scale) {
@@ -25,8 +30,8 @@ __device__ inline SplitScale split_scale(float scale) {
           is_split ? scale * __uint_as_float((254 - exponent) << 23) : 1.f};
 }
 
-// What takes an accumulator from one `rest` to the next.
-__device__ inline float change_of_unit(float from, float to) {
+// The factor that rescales an accumulator from one block's residual to the next one's.
+__device__ inline float rescale_factor(float from, float to) {
   return from == to ? 1.f : __fdividef(from, to);
 }
 

@@ -1,4 +1,5 @@
-// A grouped GEMM as the kernels see it.
+// A grouped GEMM as the kernels see it. It computes a @ b.T, so both operands are described as
+// `rows` by `k`: the rows of `a` are the result's rows, and the rows of `b` are its columns.
 #pragma once
 
 #include "common/activation.h"
@@ -11,10 +12,14 @@ struct HiddenGradient;
 // Which axis the groups split: M in the forward pass and dgrad, K in wgrad.
 enum class Grouping : int32_t { kM, kK };
 
-// [batch, rows, k], [batch, k, rows], or [tiles, rows, kTile] for a ragged K.
+// How an operand lies in memory:
+//   kKMajor    [batch, rows, k]
+//   kMnMajor   [batch, k, rows]
+//   kTiled     [tiles, rows, kTile], where K is the ragged axis (see common/groups.h)
 enum class Layout : int32_t { kKMajor, kMnMajor, kTiled };
 
-// A float32 for each group and each row of an operand; a stride of 0 shares it.
+// A float32 for each group and each row of an operand, such as a bias. With a stride of 0, all
+// groups or all rows share one value.
 struct GroupVector {
   const float* values;
   int group_stride;
@@ -25,7 +30,7 @@ struct GroupVector {
   }
 };
 
-// [batch, rows, cols], each entry covering block_rows x block_k elements.
+// An array [batch, rows, cols] of scales, each of which covers block_rows x block_k elements.
 struct BlockScales {
   const void* values;
   DType dtype;
@@ -43,11 +48,12 @@ struct Operand {
   BlockScales scales;
   GroupVector group_scale;  // the scales that are constant along K
   Gather gather;            // only for the `a` of an M-grouped GEMM
-  int planes = 1;           // `data` holds this many whole operands in bfloat16, which add up
+  int planes = 1;           // `data` holds this many planes, one after another; see `PlanePairs`
 };
 
-// The products of planes that a GEMM adds up. Each plane is the rounded remainder of those before,
-// so that planes i and j make about 2^(-8 (i + j)) of the sum. The smallest product comes first.
+// The tensor cores take a float32 or float16 operand as a sum of bfloat16 arrays, its planes. Each
+// plane is the rounded remainder of those before it, so the product of planes i and j is about
+// 2^(-8 (i + j)) of the result. This lists the products that a GEMM adds up, the smallest first.
 struct PlanePairs {
   int count = 1;
   uint8_t a[6], b[6];
@@ -65,11 +71,12 @@ inline PlanePairs plane_pairs_of(const Operand& a, const Operand& b, bool full_p
   return pairs;
 }
 
-// Gate and up weights that lie in two arrays act as one `b`, and their gradient as one result.
-enum class Halves : int32_t { kNone, kOfBAlongN, kOfBAlongK, kOfOut };
+// Gate and up weights may lie in two arrays that act as one `b`, and so may their gradients in
+// `out`. This says which array is split in halves, and along which axis.
+enum class Halves : int32_t { kNone, kBAlongN, kBAlongK, kOut };
 
-// The activation of the result, in the format of `a`: bfloat16, or E4M3 with a float32 scale for
-// each 1x128 block.
+// The output of a fused activation: the hidden rows, in E4M3 with a float32 scale for each 1x128
+// block.
 struct Hidden {
   Activation activation;
   uint8_t* data;
@@ -98,20 +105,20 @@ struct Gemm {
   Operand a, b;
   Bounds bounds;
   GroupVector bias;
-  void* out;  // may be null if there is a `hidden`, and is if there is a `dact`
+  void* out;  // optional with `hidden`, and null with `dact`
   DType out_dtype;
   int out_pitch;
   bool fast_accum, full_precision, zero_padding;
-  int* scratch;     // a counter of tiles; from word 4 on, room to rearrange scales
+  int* scratch;     // the tile counter, and from word 4 on room for transposed scales
   bool accumulate;  // adds to what `out` holds
   Halves halves;
   void* second_half;  // of `b` or of `out`
   Hidden hidden;
   PlanePairs plane_pairs;
-  const HiddenGradient* dact;  // on the host: what takes the result as its `dh`
+  const HiddenGradient* dact;  // host memory: a fused backward pass, whose `dh` is the result
 
-  // The columns that tiles are numbered over. A gated activation pairs each with one of the up
-  // half.
+  // The number of columns that are cut into tiles. With a gated activation these are the gate
+  // half's, and each tile is followed by the matching tile of the up half.
   __host__ __device__ int tiled_cols() const {
     return hidden.activation.gated ? b.rows / 2 : b.rows;
   }

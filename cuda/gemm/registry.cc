@@ -48,18 +48,20 @@ bool has_fp8_formats(const Gemm& gemm) {
 
 bool accepts_fp8(const Gemm& gemm) {
   // Two decode GEMMs are faster than one of these over both halves.
-  const bool halves_repay = gemm.halves == Halves::kNone || !is_decode(gemm);
+  const bool halves_pay_off = gemm.halves == Halves::kNone || !is_decode(gemm);
   return has_fp8_formats(gemm) && !gemm.a.gather.present() && !has_fused_epilogue(gemm) &&
-         halves_repay;
+         halves_pay_off;
 }
 
-// What the kernels with a layer's fusions multiply.
+// Whether the operands are those that the FP8 kernels with a fused gather or activation can
+// multiply.
 bool is_blockwise_projection(const Gemm& gemm) {
-  // Every 256 columns gather the tokens anew. Past this many, a sorted copy is faster.
-  constexpr int kMostGatheringCols = 512;
+  // Each cluster gathers the tokens anew for its 256 columns. With more columns than this, writing
+  // a sorted copy first is faster.
+  constexpr int kMaxGatheringCols = 512;
   return has_fp8_formats(gemm) && gemm.grouping == Grouping::kM && !is_decode(gemm) &&
          gemm.a.dtype == kE4M3 && gemm.b.dtype == kE4M3 && has_scales(gemm.b, kF32, 128, 128) &&
-         (!gemm.a.gather.present() || gemm.b.rows <= kMostGatheringCols);
+         (!gemm.a.gather.present() || gemm.b.rows <= kMaxGatheringCols);
 }
 
 bool accepts_fp8_projection(const Gemm& gemm) {

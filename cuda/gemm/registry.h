@@ -18,15 +18,16 @@ struct Kernel {
   void (*launch)(const Gemm&, cudaStream_t);
 };
 
-// Up to this many rows a group, on average, a call is little more than a stream of weights.
+// A call with at most this many rows a group, on average, is a decode: its time goes into reading
+// the weights.
 constexpr int kDecodeRows = 32;
 
-// In order of preference.
+// All kernels, in order of preference.
 std::span<const Kernel> registered_gemms();
 
-// The first kernel that runs on a GPU of `capability` and accepts `gemm`, or null. A `name` leaves
-// only that kernel to choose. A call that was planned for another GPU may have too little scratch
-// for some.
+// Returns the first kernel that runs on a GPU of `capability` and accepts `gemm`, or null. If
+// `name` is given, only that kernel is tried. Kernels that need more than `scratch_words` are
+// skipped, which matters when the call was planned for another GPU.
 const Kernel* select_kernel(const Gemm& gemm, int capability, std::string_view name = {},
                             int64_t scratch_words = INT64_MAX);
 

@@ -6,20 +6,21 @@
 
 namespace sgmm {
 
-// One CTA's piece of the result. It never spans two groups.
+// The part of the result that one CTA computes at a time. It never spans two groups.
 struct alignas(16) Tile {
   int group;
-  int row;   // in `a`
+  int row;   // the first row in `a`
   int rows;  // 0 once the work has run out
   int col;
   int out_row;
   int k_start;  // in a K-grouped GEMM, the group's first row
   int k;
-  int passes;  // over K, one for each pair of planes
+  int passes;  // how often K is traversed: once for each pair of planes
 };
 
-// Numbers the clusters' tiles group by group. A warp holds 32 groups at a time, one to a lane, and
-// only ever moves forward, so no table of tiles is needed.
+// Maps a tile's index to its position. Tiles are numbered group by group. A warp holds a window of
+// 32 groups, one in each lane, with the prefix sums of their tile counts. The window only moves
+// forward, so no table of tiles is needed.
 template <int kRows, int kCols>
 class TileOrder {
  public:
@@ -28,7 +29,7 @@ class TileOrder {
     load_window(0, 0);
   }
 
-  // For a whole warp. `index` must not decrease from call to call.
+  // The whole warp must call it, and `index` must not decrease from call to call.
   __device__ Tile locate(int index) {
     unsigned later;
     while (!(later = __ballot_sync(kWholeWarp, index < tiles_end_))) {
@@ -58,15 +59,20 @@ class TileOrder {
     tiles_end_ = scan_in_warp(exists ? tile_count(span_) : 0) + tiles_before;
   }
 
-  // Goes down the columns of one band of rows after another. A band's part of `a` stays in L2
-  // while `b` streams past, and is tall enough that the tiles in flight make a rough square.
+  // Within a group, tiles are numbered down each column of a band of rows, one band after another.
+  // A band's part of `a` then stays in L2 while `b` streams past. A band is also tall enough that
+  // the tiles in flight form a rough square. With bands of two rows of tiles:
+  //   0  2  4
+  //   1  3  5
+  //   6  8 10
+  //   7  9 11
   __device__ Tile tile_in_group(int group, Span span, int index) const {
-    constexpr int kBandBits = 8 * (12 << 20), kLeastBand = 2048 / kRows;
+    constexpr int kBandBits = 8 * (12 << 20), kMinBand = 2048 / kRows;
     const Span rows = rows_of(span);
     const int k = m_grouped() ? gemm_.a.k : span.size;
     const int row_tiles = ceil_div(rows.size, kRows);
     const int fitting = kBandBits / kRows / bits_of(gemm_.a.dtype) / max(k, 1);
-    const int wanted = max(fitting, kLeastBand);
+    const int wanted = max(fitting, kMinBand);
     const int band = ceil_div(row_tiles, max((row_tiles + wanted / 2) / wanted, 1));
     const int band_start = index / (band * col_tiles_) * band;
     const int height = min(band, row_tiles - band_start);

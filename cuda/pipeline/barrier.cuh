@@ -1,4 +1,4 @@
-// mbarriers and cluster signalling, on 32-bit shared-memory addresses.
+// mbarriers, and signalling between the CTAs of a cluster.
 #pragma once
 
 #include <cuda/ptx>
@@ -30,13 +30,14 @@ __device__ inline void sync_cluster() {
   ptx::barrier_cluster_wait();
 }
 
+// An mbarrier. Its current phase ends when it has counted all its arrivals and all expected bytes.
 struct Barrier {
   uint64_t state;
 
   __device__ void init(int arrivals) { ptx::mbarrier_init(&state, arrivals); }
   __device__ void arrive() { ptx::mbarrier_arrive(&state); }
 
-  // The phase then ends only once copies have delivered `bytes`.
+  // Arrives, and makes the phase also wait until asynchronous copies have delivered `bytes`.
   __device__ void arrive_expect_tx(int bytes) {
     ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &state,
                                    bytes);
@@ -63,6 +64,8 @@ struct Barrier {
                  : "memory");
   }
 
+  // Waits until the phase with this parity has ended. A build with SGMM_BOUNDED_WAITS traps after
+  // about two seconds, so that a deadlock becomes an error.
   __device__ void wait(uint32_t parity) {
 #ifdef SGMM_BOUNDED_WAITS
     for (const int64_t start = clock64(); !ptx::mbarrier_try_wait_parity(&state, parity);) {

@@ -5,7 +5,8 @@
 
 namespace sgmm {
 
-// Four 8 x 8 matrices of 16-bit entries. Lane 8j + i gives the address of row i of matrix j.
+// Loads four 8 x 8 matrices of 16-bit entries. Lane 8j + i gives the address of row i of matrix j.
+// Lane 4g + t receives entries 2t and 2t + 1 of row g of each matrix, or of its transpose.
 template <bool kTransposed = false>
 __device__ uint4 ldmatrix(const void* shared) {
   using Op = std::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;

@@ -10,6 +10,7 @@ __device__ inline void pdl_wait() {
 #endif
 }
 
+// Lets the next kernel start, once every CTA of this one has called this or has exited.
 __device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();

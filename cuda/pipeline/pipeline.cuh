@@ -8,7 +8,7 @@ namespace sgmm::sm90 {
 // True in one lane of the warp.
 __device__ inline bool elect_one() { return ptx::elect_sync(0xffffffff); }
 
-// One warp's place in a pipeline.
+// The stage that a warp uses next, and the parity of its current pass through the ring of stages.
 template <int kStages>
 struct PipelineState {
   int stage = 0;
@@ -41,22 +41,25 @@ struct Pipeline {
     }
   }
 
-  __device__ void wait_full(PipelineState<kStages> at) { full[at.stage].wait(at.phase); }
+  __device__ void wait_full(PipelineState<kStages> state) { full[state.stage].wait(state.phase); }
 
-  // A new barrier counts as having just ended the phase before the first.
-  __device__ void wait_empty(PipelineState<kStages> at) { empty[at.stage].wait(at.phase ^ 1); }
+  // A new barrier acts as if a phase of parity 1 had just ended, so each stage starts out empty.
+  __device__ void wait_empty(PipelineState<kStages> state) {
+    empty[state.stage].wait(state.phase ^ 1);
+  }
 
-  // For every lane of a reading warp. That is as fast as electing one, and racecheck can follow it,
-  // whereas it does not let one lane's arrival stand for its warp.
+  // Frees a stage. Every lane of a consumer warp must call it. That is as fast as electing one
+  // lane, which compute-sanitizer's racecheck would not accept as standing for its warp.
   __device__ void release(int stage) { empty[stage].arrive(); }
 
-  // The same, where the peer CTA multicasts what only the tensor cores read.
+  // Frees a stage in both CTAs of the cluster, for stages into which the other CTA multicasts. Only
+  // the tensor cores read that data, so one lane's arrival there is enough.
   __device__ void release_to_peer(int stage) {
     release(stage);
     if (elect_one()) empty[stage].arrive_in_cta(~blockIdx.x & 1);
   }
 
-  // The same, where the cluster's leader CTA writes the stage.
+  // Frees a stage that the cluster's first CTA, its leader, fills for all.
   __device__ void release_to_leader(int stage) { empty[stage].arrive_in_cta(0); }
 };
 

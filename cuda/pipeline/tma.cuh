@@ -1,4 +1,6 @@
-// TMA loads and stores, and bulk copies.
+// Copies by the tensor memory accelerator (TMA). A `tma_` function moves the box at coordinates
+// `at` of a tensor map, and a `bulk_` function moves contiguous bytes. A copy into shared memory
+// counts its bytes on the barrier `full`.
 #pragma once
 
 #include <cuda.h>
@@ -12,7 +14,7 @@ __device__ inline void bulk_load(void* shared, const void* global, int bytes, Ba
   ptx::cp_async_bulk(ptx::space_cluster, ptx::space_global, shared, global, bytes, &full.state);
 }
 
-// Copies to the same place in CTA `rank` of the cluster, and signals that CTA's `full`.
+// Copies to the same address in CTA `rank` of the cluster, and signals that CTA's `full`.
 __device__ inline void bulk_copy_to_cta(void* shared, int bytes, Barrier& full, int rank) {
   ptx::cp_async_bulk(ptx::space_cluster, ptx::space_shared, in_cta(shared, rank), shared, bytes,
                      in_cta(&full.state, rank));
@@ -35,7 +37,7 @@ __device__ inline void tma_load_evict_first(void* shared, const CUtensorMap& map
       : "memory");
 }
 
-// Into L2, for one use.
+// Prefetches a box into L2, also to be evicted first.
 __device__ inline void tma_prefetch(const CUtensorMap& map, int3 at) {
   asm volatile(
       "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "

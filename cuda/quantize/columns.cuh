@@ -1,7 +1,8 @@
-// Lean E4M3 quantization of a tile's columns, for the recipes whose scales are local.
+// Columnwise E4M3 quantization of a tile, for the recipes with local scales. It takes fewer
+// instructions than the general code of outputs.cuh.
 #pragma once
 
-#include "quantize/pieces.cuh"
+#include "quantize/encode.cuh"
 #include "quantize/quantize.h"
 
 namespace sgmm {
@@ -28,41 +29,44 @@ __device__ void with_block(const LocalOutput& output, Use use) {
   use(std::integral_constant<int, 32>());
 }
 
-// Quantizes the tile columnwise, as tile `index` of `output`. Each of `kQuantizeThreads` values
-// of `thread` takes 16 rows by 4 columns.
+// Quantizes the tile columnwise, and stores it as tile `index` of `output`. It must be called with
+// each `thread` below `kQuantizeThreads`. Each takes 16 rows of 4 columns, and eight neighbouring
+// lanes cover the 128 rows.
 template <DType kType>
 __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& output, int index,
                               const Window& window, unsigned thread = threadIdx.x) {
-  const unsigned piece = thread % kPiecesPerRow, col = thread / kPiecesPerRow * 4;
+  const unsigned fragment = thread % kFragmentsPerRow, col = thread / kFragmentsPerRow * 4;
   const uint64_t first_column = int64_t{index} * output.pitch + window.col + col;
-  Two<kType> pairs[2][kPiece], largest[2];
+  Vec2<kType> pairs[2][kFragmentSize], largest[2];
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) tile.get_four(piece * kPiece + i, col, pairs[0][i], pairs[1][i]);
+  for (int i = 0; i < kFragmentSize; ++i)
+    tile.get_four(fragment * kFragmentSize + i, col, pairs[0][i], pairs[1][i]);
   with_block(output, [&](auto block) {
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       largest[j] = pairs[j][0];
 #pragma unroll
-      for (int i = 1; i < kPiece; ++i) largest[j] = largest[j].larger_magnitudes(pairs[j][i]);
-      largest[j] = largest_in_lanes<block.value / kPiece>(largest[j]);
+      for (int i = 1; i < kFragmentSize; ++i)
+        largest[j] = largest[j].larger_magnitudes(pairs[j][i]);
+      largest[j] = largest_in_lanes<block.value / kFragmentSize>(largest[j]);
     }
     if (col >= window.cols) return;
     uint32_t scales[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const LocalScale<block.value> local(fabsf(largest[j / 2][j % 2]));
-      Piece values;
+      Fragment values;
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) values[i] = pairs[j / 2][i][j % 2];
-      const uint64_t at = (first_column + j) * kPiecesPerRow + piece;
+      for (int i = 0; i < kFragmentSize; ++i) values[i] = pairs[j / 2][i][j % 2];
+      const uint64_t at = (first_column + j) * kFragmentsPerRow + fragment;
       // A streaming store, which leaves L2 to the rows that are still being read.
       __stcs(reinterpret_cast<uint4*>(output.data) + at,
              encode_as<DType::kE4M3>(values, local.scale.inverse));
-      if (block.value < kTile && piece % 2 == 0) local.store(output, at / 2);
+      if (block.value < kTile && fragment % 2 == 0) local.store(output, at / 2);
       scales[j] = local.scale.bits;
     }
-    // One store, since L2 counts requests as much as bytes.
-    if (block.value == kTile && piece == 0) {
+    // The four scales go in one store, since L2 is limited by requests as much as by bytes.
+    if (block.value == kTile && fragment == 0) {
       static_cast<uint4*>(output.scales)[first_column / 4] = {scales[0], scales[1], scales[2],
                                                               scales[3]};
     }

@@ -1,4 +1,5 @@
-// Bias gradients: the sums of each group's tiles, added in a fixed order.
+// The second step of a bias's gradient: it adds up the column sums of each group's tiles, in a
+// fixed order.
 #include "common/groups.cuh"
 #include "common/launch.h"
 #include "quantize/quantize.h"
@@ -11,7 +12,7 @@ constexpr int kSumWarps = 8;
 // A CTA sums 32 columns of one group, each warp taking every eighth tile.
 __global__ void sum_tiles(const Bounds bounds, const int cols, const float* tile_sums,
                           float* dbias) {
-  __shared__ float of_warps[kSumWarps][32];
+  __shared__ float warp_sums[kSumWarps][32];
   const int strips = ceil_div(cols, 32), warp = threadIdx.x / 32;
   const int group = blockIdx.x / strips, col = blockIdx.x % strips * 32 + lane_index();
   const int per_matrix = ceil_div(bounds.rows, kTile);
@@ -24,10 +25,10 @@ __global__ void sum_tiles(const Bounds bounds, const int cols, const float* tile
   for (int tile = tiles.start + warp; col < cols && tile < tiles.end(); tile += kSumWarps) {
     sum += tile_sums[int64_t{tile} * cols + col];
   }
-  of_warps[warp][lane_index()] = sum;
+  warp_sums[warp][lane_index()] = sum;
   __syncthreads();
   if (warp > 0 || col >= cols) return;
-  for (int other = 1; other < kSumWarps; ++other) sum += of_warps[other][lane_index()];
+  for (int other = 1; other < kSumWarps; ++other) sum += warp_sums[other][lane_index()];
   dbias[int64_t{group} * cols + col] = sum;
 }
 

@@ -1,5 +1,7 @@
-// The common ways to bring tokens into sorted order. Each token has several rows, so memory is not
-// the limit here, and the grouped quantizer would spend twice the time on instructions.
+// Fast paths for dispatch, which copies each token to its rows in the order sorted by expert.
+//
+// A token has several rows, so few bytes are read for each one written. The general quantizer of
+// grouped.cu would then be bound by its instructions, and take twice as long.
 #include "pipeline/cp_async.cuh"
 #include "quantize/columns.cuh"
 #include "quantize/schedule.cuh"
@@ -7,28 +9,28 @@
 namespace sgmm {
 namespace {
 
-constexpr int kWarps = 4, kWarpCols = 32 * kPiece;
+constexpr int kWarps = 4, kWarpCols = 32 * kFragmentSize;
 
-// The scale of an element of E4M3 tokens, as it is stored.
+// Reads the stored scale of one element of an E4M3 token.
 template <int kBlock>
 __device__ auto stored_scale(const Quantization& job, int64_t token, unsigned col) {
   return __ldg(static_cast<const typename LocalScale<kBlock>::Stored*>(job.source.scales) +
                token * ceil_div(job.cols, kBlock) + col / kBlock);
 }
 
-// Reads 512 columns of one token in each warp, and writes them to each of the token's rows: as they
-// are if `kBlock` is 0 or they are E4M3, and otherwise quantized rowwise.
+// Each warp reads 512 columns of one token, and writes them to each of the token's rows. It
+// quantizes them rowwise in blocks of `kBlock`, unless that is 0 or the token is E4M3 already.
 template <DType kType, int kBlock>
 __global__ void __launch_bounds__(32 * kWarps)
     scatter_rows(const __grid_constant__ Quantization job, const LocalOutput output) {
   const Source& source = job.source;
-  const unsigned runs = ceil_div(job.cols, kWarpCols),
+  const unsigned warps_per_token = ceil_div(job.cols, kWarpCols),
                  index = blockIdx.x * kWarps + threadIdx.x / 32;
-  const unsigned token = index / runs;
+  const unsigned token = index / warps_per_token;
   if (token >= source.gather.source_rows) return;
-  const auto col = [&](int eight) {
-    return index % runs * kWarpCols +
-           (kBlock ? kPiece * lane_index() + 8 * eight : 8 * lane_index() + 256 * eight);
+  const auto col = [&](int vec) {
+    return index % warps_per_token * kWarpCols +
+           (kBlock ? kFragmentSize * lane_index() + 8 * vec : 8 * lane_index() + 256 * vec);
   };
   for (int first = 0; first < source.rows_per_token; first += 32) {
     const int choice = first + lane_index();
@@ -42,7 +44,7 @@ __global__ void __launch_bounds__(32 * kWarps)
       for (; live; live &= live - 1)
         write(int64_t{__shfl_sync(kWholeWarp, own_row, __ffs(live) - 1)});
     };
-    const auto write_piece = [&](uint4 codes, uint32_t scale) {
+    const auto write_fragment = [&](uint4 codes, uint32_t scale) {
       for_each_row([&](int64_t row) {
         if (col(0) >= job.cols) return;
         *reinterpret_cast<uint4*>(output.data + row * job.cols + col(0)) = codes;
@@ -55,30 +57,30 @@ __global__ void __launch_bounds__(32 * kWarps)
       });
     };
     if constexpr (kType == DType::kE4M3) {
-      const unsigned at = min(col(0), job.cols - kPiece);
-      write_piece(
-          __ldg(static_cast<const uint4*>(source.x) + (int64_t{token} * job.cols + at) / kPiece),
-          stored_scale<kBlock>(job, token, at));
+      const unsigned at = min(col(0), job.cols - kFragmentSize);
+      write_fragment(__ldg(static_cast<const uint4*>(source.x) +
+                           (int64_t{token} * job.cols + at) / kFragmentSize),
+                     stored_scale<kBlock>(job, token, at));
     } else {
-      Eight<kType> eights[2] = {};
+      Vec8<kType> vectors[2] = {};
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (col(i) < job.cols)
-          eights[i] = Eight<kType>::load(source.x, int64_t{token} * job.cols + col(i));
+          vectors[i] = Vec8<kType>::load(source.x, int64_t{token} * job.cols + col(i));
       }
       if constexpr (kBlock == 0) {
         for_each_row([&](int64_t row) {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
-            if (col(i) < job.cols) eights[i].store(job.plain, row * job.cols + col(i));
+            if (col(i) < job.cols) vectors[i].store(job.plain, row * job.cols + col(i));
           }
         });
       } else {
-        Piece values;
+        Fragment values;
 #pragma unroll
-        for (int i = 0; i < kPiece; ++i) values[i] = eights[i / 8][i % 8];
+        for (int i = 0; i < kFragmentSize; ++i) values[i] = vectors[i / 8][i % 8];
         const LocalScale<kBlock> local(block_amax(values, kBlock));
-        write_piece(encode_as<DType::kE4M3>(values, local.scale.inverse), local.scale.bits);
+        write_fragment(encode_as<DType::kE4M3>(values, local.scale.inverse), local.scale.bits);
       }
     }
   }
@@ -109,7 +111,7 @@ __device__ void fill_dequantized(SharedTile<DType::kBF16>& tile, const Quantizat
       values[j] = pair.x * scale;
       values[j + 1] = pair.y * scale;
     }
-    tile.put(fill_row() + i * kFillRows, fill_col(), Eight<DType::kBF16>::round(values));
+    tile.put(fill_row() + i * kFillRows, fill_col(), Vec8<DType::kBF16>::round(values));
   }
 }
 
@@ -121,11 +123,11 @@ __global__ void __launch_bounds__(kQuantizeThreads, 4)
   const Gather& gather = job.source.gather;
   const Span tiles = live_tiles(job.bounds);
   const unsigned strips = ceil_div(job.cols, kTile);
-  const Span items = own_run(tiles.size * strips);
+  const Span items = own_range(tiles.size * strips);
   for (int index = items.start; index < items.end(); ++index) {
     const int2 item = gathered_item(index, tiles.size, strips, gather.source_rows, kType);
-    const Span rows = find_run(job.bounds, tiles.start + item.x).rows;
-    if (uniform(rows.size) == 0) continue;
+    const Span rows = find_row_tile(job.bounds, tiles.start + item.x).rows;
+    if (warp_uniform(rows.size) == 0) continue;
     const Window window{rows.start, rows.size, item.y * kTile,
                         min(job.cols - item.y * kTile, kTile)};
     TokensOfThread tokens;
@@ -181,7 +183,7 @@ bool keeps_format(const Quantization& job) {
   const auto same = [&](const Output& output) {
     return !output.data || (is_local_e4m3(output) && output.block == job.source.block);
   };
-  return job.source.scatter && !job.source.weights && !job.zero_padding && !job.plain &&
+  return job.source.scatter && !job.source.router_weights && !job.zero_padding && !job.plain &&
          !job.dbias && same(job.outputs[kRowwise]) && same(job.outputs[kColumnwise]);
 }
 
@@ -190,9 +192,10 @@ bool keeps_format(const Quantization& job) {
 Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
   const bool quantized = job.source.scales;
   require(!quantized || keeps_format(job), "E4M3 tokens can only be sorted, in their own format");
-  if (!job.source.gather.present() || job.source.weights || job.zero_padding) return job;
+  if (!job.source.gather.present() || job.source.router_weights || job.zero_padding) return job;
   Output &rows = job.outputs[kRowwise], &columns = job.outputs[kColumnwise];
-  // With one row for each token, one pass for both axes reads the least.
+  // If each token has only one row, the general quantizer reads less, since it serves both axes at
+  // once.
   if (job.source.rows_per_token == 1 && rows.data && columns.data && !quantized) return job;
   if (is_local_e4m3(columns) && bits_of(job.source.dtype) <= 16) {
     const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);

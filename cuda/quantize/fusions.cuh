@@ -7,38 +7,40 @@
 
 namespace sgmm {
 
+// Computes one element: the activation, or with `kGradient` the gradient of x, or with `kForUp` too
+// that of up.
 template <bool kGated, bool kGradient, bool kForUp, class Function>
 __device__ float fuse(Function function, float x, float up, float dy) {
-  const Point gate = function(x);
+  const ValueAndSlope gate = function(x);
   if constexpr (!kGated) return kGradient ? gate.slope * dy : gate.value;
-  const Point other = clip_up(function, up);
-  if constexpr (!kGradient) return gate.value * other.value;
-  return (kForUp ? gate.value * other.slope : gate.slope * other.value) * dy;
+  const ValueAndSlope up_factor = clip_up(function, up);
+  if constexpr (!kGradient) return gate.value * up_factor.value;
+  return (kForUp ? gate.value * up_factor.slope : gate.slope * up_factor.value) * dy;
 }
 
 template <DType kType, bool kActivated, bool kGated, bool kGradient, bool kForUp = false>
 __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const Window& window,
                            bool summing, float (&sums)[8]) {
-  // As many rows in flight as 32 registers hold.
+  // A thread loads as many rows at a time as 32 registers hold.
   constexpr int kInputs = 1 + kGated + kGradient;
-  constexpr int kBatch = 8 / Eight<kType>::kChunks / (kInputs == 3 ? 4 : kInputs);
+  constexpr int kRowsInFlight = 8 / Vec8<kType>::kChunks / (kInputs == 3 ? 4 : kInputs);
   const int col = window.col + fill_col() - (kForUp ? source.up_from : 0);
-  // Its own gradient depends on `up` only through the clamp.
+  // The gradient of up depends on the value of up only if that is clipped.
   const bool reads_up = kGated && (!kForUp || source.activation.limit < INFINITY);
   const int rows = fill_col() < window.cols ? window.rows : 0;
 #pragma unroll 1
-  for (int first = fill_row(); first < kTile; first += kBatch * kFillRows) {
-    Eight<kType> x[kBatch] = {}, up[kBatch] = {}, dy[kBatch] = {};
+  for (int first = fill_row(); first < kTile; first += kRowsInFlight * kFillRows) {
+    Vec8<kType> x[kRowsInFlight] = {}, up[kRowsInFlight] = {}, dy[kRowsInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kRowsInFlight; ++i) {
       const int64_t row = window.row + first + i * kFillRows;
       if (first + i * kFillRows >= rows) continue;
-      x[i] = Eight<kType>::load(source.x, row * source.x_pitch + col);
-      if (reads_up) up[i] = Eight<kType>::load(source.up, row * source.x_pitch + col);
-      if (kGradient) dy[i] = Eight<kType>::load(source.dy, row * source.dy_pitch + col);
+      x[i] = Vec8<kType>::load(source.x, row * source.x_pitch + col);
+      if (reads_up) up[i] = Vec8<kType>::load(source.up, row * source.x_pitch + col);
+      if (kGradient) dy[i] = Vec8<kType>::load(source.dy, row * source.dy_pitch + col);
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kRowsInFlight; ++i) {
       float values[8];
 #pragma unroll
       for (int j = 0; j < 8; ++j) values[j] = x[i][j];
@@ -50,7 +52,7 @@ __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const 
             values[j] = fuse<kGated, kGradient, kForUp>(function, values[j], up[i][j], dy[i][j]);
           }
         });
-        x[i] = Eight<kType>::round(values);
+        x[i] = Vec8<kType>::round(values);
       }
       tile.put(first + i * kFillRows, fill_col(), x[i]);
       if (!summing) continue;
@@ -60,47 +62,50 @@ __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const 
   }
 }
 
-// Fills a tile with gathered rows, each times its weight if there are any. `sums` is as in `fill`.
+// Fills a tile with gathered rows, each times its router weight if there are any. `sums` is as in
+// `fill`.
 template <DType kType>
 __device__ void fill_gathered(SharedTile<kType>& tile, const Source& source, const Window& window,
                               bool summing, float (&sums)[8]) {
-  constexpr int kBatch = 8 / Eight<kType>::kChunks;
+  constexpr int kRowsInFlight = 8 / Vec8<kType>::kChunks;
   const int rows = fill_col() < window.cols ? window.rows : 0;
 #pragma unroll 1
-  for (int first = fill_row(); first < kTile; first += kBatch * kFillRows) {
-    unsigned tokens[kBatch];
+  for (int first = fill_row(); first < kTile; first += kRowsInFlight * kFillRows) {
+    unsigned tokens[kRowsInFlight];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kRowsInFlight; ++i) {
       const int row = first + i * kFillRows;
       tokens[i] = row < rows ? __ldg(source.gather.rows + window.row + row) : -1;
     }
-    Eight<kType> x[kBatch] = {};
+    Vec8<kType> x[kRowsInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kRowsInFlight; ++i) {
       if (tokens[i] >= source.gather.source_rows) continue;
-      x[i] = Eight<kType>::load(source.x,
-                                int64_t{tokens[i]} * source.x_pitch + window.col + fill_col());
+      x[i] = Vec8<kType>::load(source.x,
+                               int64_t{tokens[i]} * source.x_pitch + window.col + fill_col());
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kRowsInFlight; ++i) {
       const int row = first + i * kFillRows;
-      if (source.weights || summing) {
-        const float weight =
-            source.weights && row < rows ? __ldg(source.weights + window.row + row) : 1.f;
+      if (source.router_weights || summing) {
+        const float router_weight = source.router_weights && row < rows
+                                        ? __ldg(source.router_weights + window.row + row)
+                                        : 1.f;
         float values[8];
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
-          values[j] = __fmul_rn(x[i][j], weight);
+          values[j] = __fmul_rn(x[i][j], router_weight);
           sums[j] = __fadd_rn(sums[j], values[j]);
         }
-        x[i] = Eight<kType>::round(values);
+        x[i] = Vec8<kType>::round(values);
       }
       tile.put(row, fill_col(), x[i]);
     }
   }
 }
 
-// If `summing`, adds the unrounded values of this thread's eight columns to `sums`.
+// Fills a tile from rows that are not gathered. If `summing`, it also adds the unrounded values of
+// this thread's eight columns to `sums`, for the bias's gradient.
 template <DType kType, bool kMayBeGated>
 __device__ void fill(SharedTile<kType>& tile, const Source& source, const Window& window,
                      bool summing, float (&sums)[8]) {

@@ -1,5 +1,10 @@
-// The grouped quantizer, for a ragged matrix or a stack. A CTA takes one tile of one group into
-// shared memory, through any activation, and writes it out rowwise, columnwise or both.
+// The general quantizer, for a ragged matrix or a batch of matrices. A CTA loads one 128 x 128 tile
+// into shared memory, applying any activation on the way, and writes it rowwise, columnwise or
+// both.
+//
+// A scale for a whole group or row needs an amax over many tiles. Those recipes take three
+// launches: one measures the amax values, one quantizes, and `finish_group_scales` turns them into
+// scales.
 #include "quantize/dbias.cuh"
 #include "quantize/outputs.cuh"
 #include "quantize/schedule.cuh"
@@ -16,36 +21,37 @@ struct Shared {
   unsigned warp_maxima[kQuantizeThreads / 32];
 };
 
+// One work item: 128 columns of one tile of rows.
 struct Item {
   int tile, group;
-  int row_in_member;
+  int row_in_matrix;
   Window window;
 };
 
 __device__ Item locate(const Quantization& job, int tile, int col) {
   const int cols = min(job.cols - col, kTile);
   if (job.bounds.spans) {
-    const Run run = find_run(job.bounds, tile);
-    return {tile, run.group, 0, {run.rows.start, run.rows.size, col, cols}};
+    const RowTile range = find_row_tile(job.bounds, tile);
+    return {tile, range.group, 0, {range.rows.start, range.rows.size, col, cols}};
   }
-  const int member = tile / job.tiles_per_member(), row = tile % job.tiles_per_member() * kTile;
+  const int matrix = tile / job.tiles_per_matrix(), row = tile % job.tiles_per_matrix() * kTile;
   const int rows = min(job.bounds.rows - row, kTile);
-  return {tile, member, row, {int64_t{member} * job.bounds.rows + row, rows, col, cols}};
+  return {tile, matrix, row, {int64_t{matrix} * job.bounds.rows + row, rows, col, cols}};
 }
 
-__device__ Placement place(const Quantization& job, const Item& item, Axis axis) {
+__device__ Destination destination_of(const Quantization& job, const Item& item, Axis axis) {
   const Window& window = item.window;
   if (axis == kRowwise) {
     return {item.group, window.row, item.tile, window.row, window.rows, window.col, window.cols};
   }
   // Columnwise, each tile of a ragged matrix is a matrix of its own, and is written whole.
-  const int64_t member = job.bounds.spans ? item.tile : item.group;
+  const int64_t matrix = job.bounds.spans ? item.tile : item.group;
   return {item.group,
-          member * job.cols + window.col,
-          member * ceil_div(job.cols, kTile) + window.col / kTile,
+          matrix * job.cols + window.col,
+          matrix * ceil_div(job.cols, kTile) + window.col / kTile,
           int64_t{item.group} * job.cols + window.col,
           window.cols,
-          item.row_in_member,
+          item.row_in_matrix,
           job.bounds.spans ? kTile : window.rows};
 }
 
@@ -61,9 +67,9 @@ __device__ void measure(Shared<kType>& shared, const Quantization& job, const It
   for (int axis = kRowwise; axis <= kColumnwise; ++axis) {
     const Output& output = job.outputs[axis];
     if (output.group_scale_per_row) {
-      measure_rows(shared.tile, Axis(axis), output, place(job, item, Axis(axis)));
+      measure_rows(shared.tile, Axis(axis), output, destination_of(job, item, Axis(axis)));
     } else if (output.group_scale && threadIdx.x == 0) {
-      raise_to(output.group_scale + item.group, amax);
+      atomic_max(output.group_scale + item.group, amax);
     }
   }
 }
@@ -75,7 +81,8 @@ __device__ void write(Shared<kType>& shared, const Quantization& job, const Item
 #pragma unroll
   for (int axis = kRowwise; axis <= kColumnwise; ++axis) {
     if (!job.outputs[axis].data) continue;
-    write_rows(shared.tile, Axis(axis), job.outputs[axis], place(job, item, Axis(axis)), amax);
+    write_rows(shared.tile, Axis(axis), job.outputs[axis], destination_of(job, item, Axis(axis)),
+               amax);
   }
   if (job.dbias) {
     shared.sums.store(job.tile_sums + int64_t{item.tile} * job.cols + window.col, window.cols);
@@ -93,39 +100,40 @@ __device__ bool needs_tile_amax(const Output& output, bool measuring) {
 
 extern __shared__ uint4 shared_memory[];
 
-// With `measuring`, only gathers the amax values that group scales need.
+// With `measuring`, the kernel only finds the amax values that group scales need.
 template <DType kType, bool kGathering>
 __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4)
     quantize(const __grid_constant__ Quantization job, const bool measuring) {
   auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
-  const bool defining = job.zero_padding && job.bounds.spans && !measuring;
-  if (defining && blockIdx.x < kZeroingCtas) {
+  const bool zeroing = job.zero_padding && job.bounds.spans && !measuring;
+  if (zeroing && blockIdx.x < kZeroingCtas) {
     const Worker worker = warp_among_ctas(kZeroingCtas);
     zero_padding_rows(job.bounds, job.outputs[kRowwise], worker);
     if (job.plain) fill_dead_rows(job.bounds, job.plain, bytes_of(kType, job.cols), 0, worker);
   }
-  const bool writing_unused = defining && job.outputs[kColumnwise].data;
+  const bool writing_unused = zeroing && job.outputs[kColumnwise].data;
   const bool summing = job.dbias && !measuring;
   const Span tiles = tiles_to_visit(job, writing_unused);
   const unsigned strips = ceil_div(job.cols, kTile);
-  const Span run = own_run(tiles.size * strips);
-  const unsigned end = kGathering ? run.end() : tiles.size * strips;
-  for (unsigned index = kGathering ? run.start : blockIdx.x; index < end;
+  const Span range = own_range(tiles.size * strips);
+  const unsigned end = kGathering ? range.end() : tiles.size * strips;
+  for (unsigned index = kGathering ? range.start : blockIdx.x; index < end;
        index += kGathering ? 1 : gridDim.x) {
     int2 at{int(index / strips), int(index % strips)};
-    // Panels would scatter a result whose rows are stored whole.
+    // The order by panels suits a columnwise result only. It would scatter the stores of whole
+    // rows.
     if (kGathering && !job.plain && !job.outputs[kRowwise].data) {
       at = gathered_item(index, tiles.size, strips, job.source.gather.source_rows, kType);
     }
     const Item item = locate(job, tiles.start + at.x, at.y * kTile);
-    if (uniform(item.window.rows) == 0 && !writing_unused) continue;
+    if (warp_uniform(item.window.rows) == 0 && !writing_unused) continue;
     float sums[8] = {};
     if constexpr (kGathering) {
       fill_gathered(shared.tile, job.source, item.window, summing, sums);
     } else {
       fill<kType, true>(shared.tile, job.source, item.window, summing, sums);
     }
-    if (summing) shared.sums.post(sums);
+    if (summing) shared.sums.collect(sums);
     __syncthreads();
     const bool whole = needs_tile_amax(job.outputs[kRowwise], measuring) ||
                        needs_tile_amax(job.outputs[kColumnwise], measuring);
@@ -149,8 +157,8 @@ __global__ void finish_group_scales(const Output output) {
 template <DType kType>
 void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) {
   const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
-  // CTAs that take several tiles drift apart, and the two halves of a gated gradient then no longer
-  // share their inputs in L2.
+  // In a gated gradient, two CTAs read the same inputs, one for each half. They share them in L2
+  // only if they run together, and CTAs that take several tiles drift apart.
   const bool capped = job.bounds.spans && !(job.source.activation.gated && job.source.dy);
   const int64_t ctas = capped ? capped_grid(items) : items;
   if (job.source.gather.present()) {

@@ -1,4 +1,4 @@
-// The arithmetic of a `HiddenGradient`.
+// The parts of a `HiddenGradient` that its own kernel and the GEMM's dact epilogue share.
 #pragma once
 
 #include "common/activations.cuh"
@@ -6,51 +6,53 @@
 
 namespace sgmm {
 
-// Computes the three values of eight columns, and returns their share of the gate's gradient.
+// Computes the three values for eight columns of a row. Returns those columns' share of the router
+// weight's gradient, which is the dot product of h and dh.
 template <DType kType, DType kGradientType, class Function>
-__device__ float differentiate(Function function, bool gated, const Eight<kType>& x,
-                               const Eight<kType>& up, const Eight<kGradientType>& dh, float gate,
-                               float hidden_gate, float (&values)[HiddenGradient::kValues][8]) {
+__device__ float differentiate(Function function, bool gated, const Vec8<kType>& x,
+                               const Vec8<kType>& up, const Vec8<kGradientType>& dh,
+                               float router_weight, float hidden_weight,
+                               float (&values)[HiddenGradient::kValues][8]) {
   using enum HiddenGradient::Value;
   float dot = 0.f;
 #pragma unroll
   for (int j = 0; j < 8; ++j) {
-    const Point first = function(x[j]);
-    const Point second = gated ? clip_up(function, up[j]) : Point{1.f, 0.f};
-    const float hidden = first.value * second.value, gated_dh = dh[j] * gate;
+    const ValueAndSlope gate = function(x[j]);
+    const ValueAndSlope up_factor = gated ? clip_up(function, up[j]) : ValueAndSlope{1.f, 0.f};
+    const float hidden = gate.value * up_factor.value, weighted_dh = dh[j] * router_weight;
     dot = fmaf(hidden, dh[j], dot);
-    values[kOfGateHalf][j] = first.slope * second.value * gated_dh;
-    values[kOfUpHalf][j] = first.value * second.slope * gated_dh;
-    values[kHidden][j] = hidden * hidden_gate;
+    values[kGateGradient][j] = gate.slope * up_factor.value * weighted_dh;
+    values[kUpGradient][j] = gate.value * up_factor.slope * weighted_dh;
+    values[kHidden][j] = hidden * hidden_weight;
   }
   return dot;
 }
 
-// Quantizes this thread's part of one row of the gate half's and the up half's gradients, and
-// stores it if the row `exists`. The whole warp must call it. A thread has `kEights` times eight
-// columns from `element` on, and one lane of each block `stores_scale`.
-template <int kBlock, DType kType, int kEights>
-__device__ void write_rowwise(const Eight<kType> (&values)[HiddenGradient::kValues][kEights],
+// Quantizes this thread's part of one row of both halves' gradients, and stores it if the row
+// `exists`. The whole warp must call it. A thread has 8 * `kVectors` columns, which go to index
+// `element`, and one lane of each block `stores_scale`.
+template <int kBlock, DType kType, int kVectors>
+__device__ void write_rowwise(const Vec8<kType> (&values)[HiddenGradient::kValues][kVectors],
                               const HiddenGradient& job, bool exists, uint64_t element,
                               uint64_t scale_index, bool stores_scale) {
   float amax[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     amax[half] = values[half][0].amax();
-    if constexpr (kEights == 2) amax[half] = larger(amax[half], values[half][1].amax());
+    if constexpr (kVectors == 2) amax[half] = max_nan(amax[half], values[half][1].amax());
   }
-  const auto largest = largest_in_lanes<kBlock / (8 * kEights)>(Two<kType>::round(amax));
+  const auto largest = largest_in_lanes<kBlock / (8 * kVectors)>(Vec2<kType>::round(amax));
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const LocalOutput& output = job.sinks[half].rowwise;
+    const LocalOutput& output = job.results[half].rowwise;
     if (!exists || !output.data) return;
     const LocalScale<kBlock> local(fabsf(largest[half]));
-    struct alignas(8 * kEights) Codes {
-      uint2 eights[kEights];
+    struct alignas(8 * kVectors) Codes {
+      uint2 vectors[kVectors];
     } codes;
 #pragma unroll
-    for (int i = 0; i < kEights; ++i)
-      codes.eights[i] = encode_eight(values[half][i], local.scale.inverse);
+    for (int i = 0; i < kVectors; ++i)
+      codes.vectors[i] = encode_vec8(values[half][i], local.scale.inverse);
     *reinterpret_cast<Codes*>(output.data + element) = codes;
     if (stores_scale) local.store(output, scale_index);
   }

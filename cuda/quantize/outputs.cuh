@@ -1,43 +1,45 @@
-// Writes a tile's share of a quantized result, or of the largest magnitudes that one needs first.
+// Writing a tile in any recipe's format, and measuring the amax values that group scales need
+// first.
 #pragma once
 
 #include <type_traits>
 
+#include "quantize/encode.cuh"
 #include "quantize/fusions.cuh"
-#include "quantize/pieces.cuh"
 
 namespace sgmm {
 
-// Where a tile goes in one output, whose rows run along the quantized axis.
-struct Placement {
+// Where a tile goes in one output. The output's rows run along the quantized axis, so columnwise
+// they are the tile's columns.
+struct Destination {
   int group;
-  int64_t row, square_row, group_scale_row;  // of the data, of square scales and of group scales
+  int64_t row, square_row, group_scale_row;  // its first row in the data and in each kind of scale
   int rows;
-  int position, length;  // along the rows
+  int position, length;  // its first element within a row, and how many it has
 };
 
-// Non-negative floats, and NaN above them, order as their bits do.
-__device__ inline void raise_to(float* amax, float value) {
+// Non-negative floats have the same order as their bits, with NaN above them all.
+__device__ inline void atomic_max(float* amax, float value) {
   atomicMax(reinterpret_cast<unsigned*>(amax), __float_as_uint(value));
 }
 
-// The tile's amax, for the whole CTA. `warp_maxima` is free again after the CTA's next barrier.
+// The amax of the whole tile. Every thread of the CTA must call it.
 template <DType kType>
 __device__ float tile_amax(const SharedTile<kType>& tile, unsigned* warp_maxima) {
   float amax = 0.f;
-  tile.for_each_piece(kRowwise, [&](int, int, const Piece& values) {
-    amax = larger(amax, block_amax(values, kPiece));
+  tile.for_each_fragment(kRowwise, [&](int, int, const Fragment& values) {
+    amax = max_nan(amax, block_amax(values, kFragmentSize));
   });
   return amax_in_cta(amax, warp_maxima);
 }
 
 template <DType kType>
 __device__ void measure_rows(const SharedTile<kType>& tile, Axis axis, const Output& output,
-                             const Placement& place) {
-  tile.for_each_piece(axis, [&](int row, int piece, const Piece& values) {
+                             const Destination& destination) {
+  tile.for_each_fragment(axis, [&](int row, int fragment, const Fragment& values) {
     const float amax = block_amax(values, kTile);
-    if (piece == 0 && row < place.rows)
-      raise_to(output.group_scale + place.group_scale_row + row, amax);
+    if (fragment == 0 && row < destination.rows)
+      atomic_max(output.group_scale + destination.group_scale_row + row, amax);
   });
 }
 
@@ -46,13 +48,14 @@ __device__ inline Scale group_scale_of(const Output& output, float amax) {
                                         : amax_scale(amax, output.element);
 }
 
-// A scaler gives a piece its scale. One with a `kBlock` has that scale stored, as a `Stored`.
+// A scaler is a function object that gives a fragment's scale. If its `kBlock` is not 0, a scale of
+// type `Stored` is written for each block of that length.
 template <DType kElement, DType kScale, int kBlock_>
 struct PowerOfTwoBlocks {
   static constexpr int kBlock = kBlock_;
   using Stored = std::conditional_t<kScale == DType::kF32, uint32_t, uint8_t>;
 
-  __device__ Scale operator()(const Piece& values, int) const {
+  __device__ Scale operator()(const Fragment& values, int) const {
     return power_of_two_scale(block_amax(values, kBlock), kElement, kScale);
   }
 };
@@ -62,7 +65,7 @@ struct TwoLevelBlocks {
   using Stored = uint8_t;
   Scale group_scale;
 
-  __device__ Scale operator()(const Piece& values, int) const {
+  __device__ Scale operator()(const Fragment& values, int) const {
     return two_level_scale(block_amax(values, kBlock), group_scale);
   }
 };
@@ -73,7 +76,7 @@ struct WholeRows {
   const float* maxima;
   int rows;
 
-  __device__ Scale operator()(const Piece&, int row) const {
+  __device__ Scale operator()(const Fragment&, int row) const {
     return amax_scale(maxima[min(row, rows - 1)], kElement);
   }
 };
@@ -82,25 +85,27 @@ struct WholeTile {
   static constexpr int kBlock = 0;
   Scale scale;
 
-  __device__ Scale operator()(const Piece&, int) const { return scale; }
+  __device__ Scale operator()(const Fragment&, int) const { return scale; }
 };
 
 template <DType kElement, DType kType, class Scaler>
 __device__ void write_scaled(const SharedTile<kType>& tile, Axis axis, const Output& output,
-                             const Placement& place, Scaler scaler) {
+                             const Destination& destination, Scaler scaler) {
   using Codes = std::conditional_t<bits_of(kElement) == 4, uint2, uint4>;
-  const unsigned offset = threadIdx.x % kPiecesPerRow * kPiece, position = place.position + offset;
-  const int rows = offset < place.length ? place.rows : 0;
-  const unsigned pitch = unsigned(output.pitch) / kPiece;
-  Codes* codes = static_cast<Codes*>(output.data) + place.row * pitch + position / kPiece;
-  tile.for_each_piece(axis, [&](int row, int, const Piece& values) {
+  const unsigned offset = threadIdx.x % kFragmentsPerRow * kFragmentSize,
+                 position = destination.position + offset;
+  const int rows = offset < destination.length ? destination.rows : 0;
+  const unsigned pitch = unsigned(output.pitch) / kFragmentSize;
+  Codes* codes =
+      static_cast<Codes*>(output.data) + destination.row * pitch + position / kFragmentSize;
+  tile.for_each_fragment(axis, [&](int row, int, const Fragment& values) {
     const Scale scale = scaler(values, row);
     if (row >= rows) return;
     const uint4 words = encode_as<kElement>(values, scale.inverse);
     codes[uint64_t{pitch} * row] = reinterpret_cast<const Codes&>(words);
     if constexpr (Scaler::kBlock > 0) {
       auto* scales = static_cast<typename Scaler::Stored*>(output.scales) +
-                     place.row * output.scale_pitch + position / Scaler::kBlock;
+                     destination.row * output.scale_pitch + position / Scaler::kBlock;
       if (offset % Scaler::kBlock == 0) scales[int64_t{row} * output.scale_pitch] = scale.bits;
     }
   });
@@ -108,21 +113,23 @@ __device__ void write_scaled(const SharedTile<kType>& tile, Axis axis, const Out
 
 template <DType kElement, DType kType>
 __device__ void write_fp8(const SharedTile<kType>& tile, Axis axis, const Output& output,
-                          const Placement& place, float square_amax) {
+                          const Destination& destination, float square_amax) {
   const auto write = [&](auto scaler) {
-    write_scaled<kElement>(tile, axis, output, place, scaler);
+    write_scaled<kElement>(tile, axis, output, destination, scaler);
   };
   if (output.scales && !output.square) {
     if (output.block == 32) return write(PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
     return write(PowerOfTwoBlocks<kElement, DType::kF32, 128>{});
   }
   if (output.group_scale_per_row) {
-    return write(WholeRows<kElement>{output.group_scale + place.group_scale_row, place.rows});
+    return write(
+        WholeRows<kElement>{output.group_scale + destination.group_scale_row, destination.rows});
   }
   const Scale scale = output.square ? power_of_two_scale(square_amax, kElement, DType::kF32)
-                                    : amax_scale(output.group_scale[place.group], kElement);
+                                    : amax_scale(output.group_scale[destination.group], kElement);
   if (output.square && threadIdx.x == 0) {
-    const int64_t index = place.square_row * output.scale_pitch + place.position / kTile;
+    const int64_t index =
+        destination.square_row * output.scale_pitch + destination.position / kTile;
     static_cast<uint32_t*>(output.scales)[index] = scale.bits;
   }
   write(WholeTile{scale});
@@ -130,28 +137,29 @@ __device__ void write_fp8(const SharedTile<kType>& tile, Axis axis, const Output
 
 template <DType kElement, DType kType>
 __device__ void write_fp4(const SharedTile<kType>& tile, Axis axis, const Output& output,
-                          const Placement& place) {
+                          const Destination& destination) {
   if (output.rule == Rule::kTwoLevel) {
-    const Scale group_scale = two_level_group_scale(output.group_scale[place.group]);
-    return write_scaled<kElement>(tile, axis, output, place, TwoLevelBlocks{group_scale});
+    const Scale group_scale = two_level_group_scale(output.group_scale[destination.group]);
+    return write_scaled<kElement>(tile, axis, output, destination, TwoLevelBlocks{group_scale});
   }
-  write_scaled<kElement>(tile, axis, output, place, PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
+  write_scaled<kElement>(tile, axis, output, destination,
+                         PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
 }
 
 // `square_amax` is the tile's largest magnitude, where the output has square blocks.
 template <DType kType>
 __device__ void write_rows(const SharedTile<kType>& tile, Axis axis, const Output& output,
-                           const Placement& place, float square_amax) {
+                           const Destination& destination, float square_amax) {
   with_format<DType::kE4M3, DType::kE5M2, DType::kE2M1>(output.element, [&](auto element) {
     if constexpr (is_fp8(element.value)) {
-      write_fp8<element.value>(tile, axis, output, place, square_amax);
+      write_fp8<element.value>(tile, axis, output, destination, square_amax);
     } else {
-      write_fp4<element.value>(tile, axis, output, place);
+      write_fp4<element.value>(tile, axis, output, destination);
     }
   });
 }
 
-// Dead rows look like rows of zeros: zero elements and the smallest scale.
+// Writes the dead rows as quantized rows of zeros: zero elements, and the smallest scale.
 __device__ inline void zero_padding_rows(const Bounds& bounds, const Output& output,
                                          Worker worker) {
   if (!output.data) return;

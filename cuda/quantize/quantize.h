@@ -1,4 +1,8 @@
 // Grouped quantization as the kernels see it.
+//
+// FP8 tensor cores need an operand's contracted axis to be contiguous, with its scale blocks along
+// that axis. A rowwise result keeps the input's layout, for a GEMM that contracts the columns. A
+// columnwise result is transposed, for a GEMM that contracts the rows.
 #pragma once
 
 #include "common/activation.h"
@@ -8,19 +12,20 @@ namespace sgmm {
 
 enum Axis { kRowwise, kColumnwise };
 
-// The value to quantize: x, activation(x), or with `dy` the gradient with respect to x.
+// What is quantized: x itself, activation(x, up), or, if `dy` is given, the gradient that flows
+// back from `dy` through the activation.
 struct Source {
   const void *x, *up, *dy;
   DType dtype;
   Activation activation;
-  int x_pitch, dy_pitch;  // `up` has the pitch of `x`
-  int up_from;            // the first column of a gated gradient that belongs to `up`
-  Gather gather;          // only without an activation
-  const float* weights;   // only with `gather`: a factor for each gathered row
+  int x_pitch, dy_pitch;        // `up` has the pitch of `x`
+  int up_from;                  // the first column of a gated gradient that belongs to `up`
+  Gather gather;                // only without an activation
+  const float* router_weights;  // only with `gather`: a factor for each gathered row
   // Optional, the inverse of `gather`: [source rows, rows_per_token], with -1 for no row.
   const int* scatter;
   int rows_per_token;
-  // For tokens that arrive as E4M3: their scales, as in a `LocalOutput`.
+  // Tokens that are E4M3 already come with scales and a block length, as in a `LocalOutput`.
   const void* scales;
   int block;
 };
@@ -46,33 +51,35 @@ struct Output {
 
 struct Quantization {
   Source source;
-  // Ragged rows where `bounds.spans` is set; otherwise a batch of `bounds.groups` matrices of
-  // `bounds.rows`.
+  // If `bounds.spans` is set, the input is one ragged matrix. Otherwise it is a batch of
+  // `bounds.groups` matrices, each of `bounds.rows` rows.
   Bounds bounds;
   int cols;           // a multiple of 16
   Output outputs[2];  // rowwise and columnwise
-  void* plain;
-  float* dbias;
-  float* tile_sums;  // scratch for dbias, [tiles, cols]
+  void* plain;        // the value itself, unquantized
+  float* dbias;       // its column sums in each group
+  float* tile_sums;   // scratch for dbias, [tiles, cols]
   bool zero_padding;
 
-  __host__ __device__ int tiles_per_member() const { return ceil_div(bounds.rows, kTile); }
+  __host__ __device__ int tiles_per_matrix() const { return ceil_div(bounds.rows, kTile); }
   __host__ __device__ int tiles() const {
-    return bounds.spans ? bounds.tiles() : bounds.groups * tiles_per_member();
+    return bounds.spans ? bounds.tiles() : bounds.groups * tiles_per_matrix();
   }
 };
 
-// MXFP8 for members that follow one another in a flat array, each in its own row-major shape.
+// MXFP8 quantization of a batch of matrices with different shapes. They are packed one after
+// another in a flat array, each row-major, and each a whole number of 128 x 128 tiles.
 struct PackedQuantization {
   Source source;
-  const int3* members;  // first tile, then rows and columns in tiles
-  int member_count, tiles;
+  const int3* matrices;  // for each: its first tile, and its rows and columns in tiles
+  int matrix_count, tiles;
   DType element;
   uint8_t *data[2], *scales[2];  // rowwise and columnwise
   bool swizzle;
 };
 
-// An E4M3 result whose scales are powers of two: float32 for blocks of 128, and E8M0 for 32.
+// An E4M3 result whose scales are local: each depends on its own block alone, so one pass suffices.
+// They are powers of two, stored as float32 for blocks of 128 and as E8M0 for blocks of 32.
 struct LocalOutput {
   uint8_t* data;
   void* scales;
@@ -80,17 +87,19 @@ struct LocalOutput {
   int block;
 };
 
-// The dtype of expert rows before their gate applies. In float16 they could overflow.
-constexpr DType ungated_dtype(DType dtype) { return dtype == DType::kF16 ? DType::kF32 : dtype; }
+// The dtype of an expert's rows before their router weight applies. In float16 they could overflow.
+constexpr DType unweighted_dtype(DType dtype) { return dtype == DType::kF16 ? DType::kF32 : dtype; }
 
-// With h = activation(x, up): the gradient with respect to x and up of gates * h, given `dh`.
+// The backward pass through the router weights and the activation. With h = activation(x, up), and
+// `dh` the gradient of router_weights * h, it gives the gradients of x and of up. It also gives h
+// again, which the down projection's wgrad needs.
 struct HiddenGradient {
-  enum Value { kOfGateHalf, kOfUpHalf, kHidden };
+  enum Value { kGateGradient, kUpGradient, kHidden };
   static constexpr int kValues = 3;
 
-  // The forms in which one value is wanted.
-  struct Sink {
-    void* plain;
+  // The forms in which one of the three values is stored. Each is null if it is not wanted.
+  struct Result {
+    void* plain;  // the value itself, unquantized
     int pitch;
     LocalOutput rowwise, columnwise;
   };
@@ -100,22 +109,23 @@ struct HiddenGradient {
   int x_pitch;
   Activation activation;
   Bounds bounds;
-  int cols;                // of h; a multiple of 16
-  const void* dh;          // in the `ungated_dtype`; null in the epilogue of the GEMM that gives it
-  const float* gates;      // one for each row; null stands for ones, with no `gate_sums`
-  bool zero_unused_tiles;  // whether unused tiles between the groups become zeros
-  bool gate_hidden;        // whether the hidden value is gates * h, or h
-  float* gate_sums;        // [rows, strips]: the dot product of h and dh over each 128 columns
-  Sink sinks[kValues];
+  int cols;                     // of h; a multiple of 16
+  const void* dh;               // in the `unweighted_dtype`; null if a GEMM's epilogue supplies it
+  const float* router_weights;  // one for each row; null stands for ones
+  bool zero_unused_tiles;       // whether unused tiles between the groups become zeros
+  bool weigh_hidden;            // whether router_weights * h is stored in place of h
+  float* router_weight_grads;   // [rows, cols / 128]: h . dh over each 128 columns
+  Result results[kValues];
   float *dbias, *tile_sums;
 
   __host__ __device__ int bias_cols() const { return activation.gated ? 2 * cols : cols; }
 };
 
-// Launches the kernels for sorted tokens that `job` has a use for, and returns what is left of it.
+// Launches the kernels of dispatch.cu for the outputs that they can write. Returns `job` without
+// those.
 Quantization launch_dispatch(Quantization job, cudaStream_t stream);
 
-// Launches the kernel for weights with square blocks, if that is all that `job` asks for.
+// Launches the kernel of squares.cu, and returns true, if it can do all of `job`.
 bool launch_squares(const Quantization& job, cudaStream_t stream);
 
 void launch_hidden_gradient(const HiddenGradient& job, cudaStream_t stream);

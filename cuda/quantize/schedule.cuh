@@ -1,4 +1,5 @@
-// Which tiles of a ragged matrix a quantizer's CTAs take.
+// How a quantizer's CTAs share the work on a ragged matrix. A work item is one strip of 128 columns
+// of one tile of rows.
 #pragma once
 
 #include <algorithm>
@@ -8,26 +9,28 @@
 
 namespace sgmm {
 
-// A cap on the grid keeps a mostly dead buffer from launching idle CTAs.
+// The number of CTAs for `items`. The cap keeps a buffer of mostly dead rows from launching many
+// idle CTAs.
 inline int64_t capped_grid(int64_t items) {
   constexpr int kCtasPerSm = 64;
   return std::min<int64_t>(items, kCtasPerSm * device_attribute(cudaDevAttrMultiProcessorCount));
 }
 
-// The tiles between a buffer's dead head and its dead tail.
+// The tiles from the first group's start to the last group's end.
 __device__ inline Span live_tiles(const Bounds& bounds) {
   const int last = bounds.groups - 1, first = first_tile(0, span_of(bounds, 0).start);
   return {first, max(first_tile(last, span_of(bounds, last).end()) + 1 - first, 0)};
 }
 
-// This CTA's run of `count` items. Runs keep the items in flight close together.
-__device__ inline Span own_run(unsigned count) {
+// This CTA's share of `count` items. A contiguous range keeps the items in flight close together.
+__device__ inline Span own_range(unsigned count) {
   const unsigned each = ceil_div(count, gridDim.x), start = min(blockIdx.x * each, count);
   return {int(start), int(min(each, count - start))};
 }
 
-// The tile and the strip of 128 columns of item `index` of a gathered matrix. Items go down one
-// panel of strips after another, so that the panel's part of the source stays in L2.
+// The tile and the strip of item `index` of a gathered matrix. A panel is a few neighbouring
+// strips. Items go through all tiles of one panel before the next, so that the panel's columns of
+// the source stay in L2 while each token is read for several rows.
 __device__ inline int2 gathered_item(unsigned index, unsigned tiles, unsigned strips,
                                      int source_rows, DType dtype) {
   constexpr int kPanelBytes = 2 << 20;

@@ -1,4 +1,10 @@
 // Sorting a layer's choices by expert, and combining the experts' rows, as the kernels see them.
+//
+// A choice is one entry of the router's [tokens, per_token] expert ids. Sorting gives each choice a
+// row, so that each expert's rows are consecutive. For two tokens and three experts:
+//   ids            2 0 | 0 1        choice_of_row  1 2 3 0
+//   row_of_choice  3 0 | 1 2        token_of_row   0 1 1 0
+//   bounds         [0, 2) [2, 3) [3, 4)
 #pragma once
 
 #include "common/groups.h"
@@ -15,19 +21,21 @@ struct Sort {
   int* scratch;
 };
 
-// out[t] = the sum over j of gates[t, j] * rows[row_of_choice[t, j]], added in order in float32.
+// out[t] = the sum over j of router_weights[t, j] * rows[row_of_choice[t, j]], added in order in
+// float32.
 struct Combination {
   const void* rows;
   DType dtype;
-  int row_count, cols;       // `cols` is a multiple of 8
-  const int* row_of_choice;  // a choice outside the rows adds nothing
-  const void* gates;         // null stands for ones
-  DType gates_dtype;
+  int row_count, cols;         // `cols` is a multiple of 8
+  const int* row_of_choice;    // a choice outside the rows adds nothing
+  const void* router_weights;  // null stands for ones
+  DType router_weights_dtype;
   int tokens, per_token;
   void* out;
   DType out_dtype;
-  // If not 0, `row_of_choice` holds ids, and a choice of one of this many experts has the row of
-  // its own index. The previous kernel may then have written only `rows`.
+  // This is 0 unless the rows are unsorted, as the streaming GEMM leaves them. Then it is the
+  // number of experts, `row_of_choice` holds expert ids, and choice i has row i if its id is valid.
+  // The kernel then starts early, so the previous kernel may write no input but `rows`.
   int experts;
 };
 

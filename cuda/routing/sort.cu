@@ -1,7 +1,9 @@
-// A deterministic counting sort by expert. One kernel counts each chunk of the choices, and another
-// places each choice behind those of earlier experts, chunks, warps and lanes.
+// A deterministic counting sort by expert. The choices are cut into chunks, one for each CTA.
+// `count_chunks` counts each chunk's choices of each expert. `place_choices` then gives each choice
+// the row behind those of earlier experts, chunks, warps and lanes.
 //
-// A CTA's counters cover a window of the experts, so with very many, several CTAs read each chunk.
+// A CTA has counters (buckets) for a window of 511 experts. With more experts than that, one CTA
+// for each window reads each chunk.
 #include <algorithm>
 
 #include "common/launch.h"
@@ -11,16 +13,17 @@
 namespace sgmm {
 namespace {
 
-constexpr int kWarps = 16, kThreads = 32 * kWarps, kLeastChunk = 2 * kThreads, kMostChunks = 128;
-// A window's first bucket takes all the experts before it.
+constexpr int kWarps = 16, kThreads = 32 * kWarps, kMinChunk = 2 * kThreads, kMaxChunks = 128;
+// Bucket 0 counts the choices of all experts before the window, and bucket i those of its i-th
+// expert.
 constexpr int kBuckets = kThreads, kWindow = kBuckets - 1;
-constexpr int kBatch = 4;  // loads in flight for each lane
+constexpr int kLoadsInFlight = 4;
 
 struct Grid {
   int chunks, windows, warp_share;
 
   Grid(int count, int experts)
-      : chunks(std::min<int64_t>(ceil_div(int64_t{count}, kLeastChunk), kMostChunks)),
+      : chunks(std::min<int64_t>(ceil_div(int64_t{count}, kMinChunk), kMaxChunks)),
         windows(ceil_div(experts, kWindow)),
         warp_share(ceil_div(int64_t{count}, chunks * kThreads) * 32) {}
 
@@ -35,13 +38,14 @@ __device__ void for_each_choice(const Sort& sort, const Grid& grid, Use use) {
   const int64_t first = int64_t{grid.chunk() * kWarps + threadIdx.x / 32} * grid.warp_share;
   const int first_expert = grid.window() * kWindow;
   const unsigned end_expert = min(first_expert + kWindow, sort.experts);
-  for (int done = 0; done < grid.warp_share; done += 32 * kBatch) {
+  for (int done = 0; done < grid.warp_share; done += 32 * kLoadsInFlight) {
     const auto choice = [&](int i) { return first + done + 32 * i + lane_index(); };
-    int ids[kBatch];
+    int ids[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) ids[i] = choice(i) < sort.count ? sort.ids[choice(i)] : -1;
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      ids[i] = choice(i) < sort.count ? sort.ids[choice(i)] : -1;
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kLoadsInFlight; ++i) {
       if (done + 32 * i >= grid.warp_share) break;
       use(choice(i), unsigned(ids[i]) < end_expert ? max(ids[i] - first_expert + 1, 0) : -1);
     }
@@ -60,11 +64,12 @@ __global__ void __launch_bounds__(kThreads) count_chunks(const Sort sort, const 
 }
 
 __global__ void __launch_bounds__(kThreads) place_choices(const Sort sort, const Grid grid) {
-  // First each warp's count in each bucket, and then the next row that it gives out there.
-  __shared__ int next_row[kWarps][kBuckets], of_warps[kWarps];
+  // `next_row` first holds each warp's count for each bucket, and later the next row that the warp
+  // gives to a choice in that bucket.
+  __shared__ int next_row[kWarps][kBuckets], warp_totals[kWarps];
   int (&own_rows)[kBuckets] = next_row[threadIdx.x / 32];
   const int bucket = threadIdx.x, expert = grid.window() * kWindow + bucket - 1;
-  for (auto& of_warp : next_row) of_warp[bucket] = 0;
+  for (auto& warp_counters : next_row) warp_counters[bucket] = 0;
   __syncthreads();
   for_each_choice(sort, grid, [&](int64_t, int bucket) {
     if (bucket >= 0) atomicAdd(own_rows + bucket, 1);
@@ -81,27 +86,27 @@ __global__ void __launch_bounds__(kThreads) place_choices(const Sort sort, const
   }
   __syncthreads();
   if (grid.chunks == 1) {
-    for (const auto& of_warp : next_row) size += of_warp[bucket];
+    for (const auto& warp_counters : next_row) size += warp_counters[bucket];
   }
-  const auto [start, live_rows] = scan_in_cta(size, of_warps);
+  const auto [start, live_rows] = scan_in_cta(size, warp_totals);
   if (grid.chunk() == 0 && bucket > 0 && expert < sort.experts) {
     sort.bounds[expert] = {start, start + size};
   }
   int row = start + in_earlier_chunks;
-  for (auto& of_warp : next_row) {
-    const int count = of_warp[bucket];
-    of_warp[bucket] = row;
+  for (auto& warp_counters : next_row) {
+    const int count = warp_counters[bucket];
+    warp_counters[bucket] = row;
     row += count;
   }
   __syncthreads();
 
   const bool last_window = grid.window() == grid.windows - 1;
   for_each_choice(sort, grid, [&, live_rows = live_rows](int64_t choice, int bucket) {
-    const unsigned alike = __match_any_sync(kWholeWarp, bucket);
-    const int rank = __popc(alike & ((1u << lane_index()) - 1));
+    const unsigned same_bucket = __match_any_sync(kWholeWarp, bucket);
+    const int rank = __popc(same_bucket & ((1u << lane_index()) - 1));
     const int row = bucket > 0 ? own_rows[bucket] + rank : -1;
     __syncwarp();
-    if (bucket > 0 && rank == 0) own_rows[bucket] = row + __popc(alike);
+    if (bucket > 0 && rank == 0) own_rows[bucket] = row + __popc(same_bucket);
     __syncwarp();
     if (choice >= sort.count) return;
     if (bucket > 0) {

@@ -1,82 +1,85 @@
-// The mainloop of 16-bit operands: a cp.async pipeline with one barrier for each stage, and
-// fragments that load while the previous ones multiply.
+// The mainloop for 16-bit operands: a cp.async pipeline with one CTA barrier for each step. A step
+// has two halves of 16 of K, and the fragments of each load while the previous half multiplies.
 #pragma once
 
-#include "gemm/sm80/boxes.cuh"
-#include "gemm/sm80/sums.cuh"
+#include "gemm/sm80/accumulators.cuh"
+#include "gemm/sm80/loaders.cuh"
 
 namespace sgmm::sm80 {
 
 template <DType kType, bool kAMnMajor, bool kBMnMajor>
 class PlainMainloop {
-  // Loops are unrolled over the four phases of 128 of K, and each phase has its own stage.
+  // The loop is unrolled over the four stages, which together hold 128 of K.
   static constexpr int kStages = 4, kStageK = kTile / kStages, kTileCols = 256;
 
   template <int kRows, bool kMnMajor>
-  using Pieces =
-      std::conditional_t<kMnMajor, MnMajorPieces<kRows, kStageK>, KMajorPieces<kRows, 16, kStageK>>;
+  using Loader =
+      std::conditional_t<kMnMajor, MnMajorLoader<kRows, kStageK>, KMajorLoader<kRows, 16, kStageK>>;
   template <int kRows, bool kMnMajor>
-  using Stage = Box<kMnMajor ? kStageK : kRows, 2 * (kMnMajor ? kRows : kStageK)>;
+  using Stage = SmemTile<kMnMajor ? kStageK : kRows, 2 * (kMnMajor ? kRows : kStageK)>;
 
  public:
-  using Sums = PlainSums<kTileCols>;
+  using Accumulator = PlainAccumulator<kTileCols>;
 
-  __device__ void run(Sums& sums, const Gemm& gemm, const Tile& tile, int pair) {
-    Pieces<kTileRows, kAMnMajor> a(gemm.a, tile.a, gemm.plane_pairs.a[pair]);
-    Pieces<kTileCols, kBMnMajor> b(gemm.b, tile.b, gemm.plane_pairs.b[pair]);
-    const auto fetch = [&](int phase) {
-      a.fetch(a_[phase], phase);
-      b.fetch(b_[phase], phase);
+  __device__ void run(Accumulator& acc, const Gemm& gemm, const Tile& tile, int plane_pair) {
+    Loader<kTileRows, kAMnMajor> a(gemm.a, tile.a, gemm.plane_pairs.a[plane_pair]);
+    Loader<kTileCols, kBMnMajor> b(gemm.b, tile.b, gemm.plane_pairs.b[plane_pair]);
+    const auto fetch = [&](int stage) {
+      a.fetch(a_[stage], stage);
+      b.fetch(b_[stage], stage);
       cp_async_commit();
     };
 #pragma unroll
-    for (int phase = 0; phase < kStages - 1; ++phase) fetch(phase);
+    for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
     cp_async_wait<kStages - 2>();
     __syncthreads();
-    Fragments near = load(0, 0);
+    Fragments first_half = load(0, 0);
 #pragma unroll 1
-    for (int k_left = uniform(tile.a.ks.size);; k_left -= kTile) {
+    for (int k_left = warp_uniform(tile.a.ks.size);; k_left -= kTile) {
 #pragma unroll
-      for (int phase = 0; phase < kStages; ++phase) {
-        if (phase * kStageK >= k_left) return;
-        const Fragments far = load(phase, 2);
-        fetch((phase + kStages - 1) % kStages);
-        multiply(sums, near);
+      for (int stage = 0; stage < kStages; ++stage) {
+        if (stage * kStageK >= k_left) return;
+        const Fragments second_half = load(stage, 2);
+        fetch((stage + kStages - 1) % kStages);
+        multiply(acc, first_half);
         cp_async_wait<kStages - 2>();
         __syncthreads();
-        near = load((phase + 1) % kStages, 0);
-        multiply(sums, far);
+        first_half = load((stage + 1) % kStages, 0);
+        multiply(acc, second_half);
       }
     }
   }
 
  private:
-  static constexpr int kDown = Sums::kRows / 16, kAcross = Sums::kCols / 8;  // a warp's mma.syncs
+  static constexpr int kMTiles = Accumulator::kRows / 16, kNTiles = Accumulator::kCols / 8;
 
   struct Fragments {
-    uint4 a[kDown], b[kAcross / 2];
+    uint4 a[kMTiles], b[kNTiles / 2];
   };
 
-  __device__ Fragments load(int phase, int chunk) {
+  __device__ Fragments load(int stage, int chunk) {
     Fragments fragments;
 #pragma unroll
-    for (int i = 0; i < kDown; ++i) {
-      fragments.a[i] = load_fragment<false, kAMnMajor>(a_[phase], Sums::first_row(), i, chunk);
+    for (int i = 0; i < kMTiles; ++i) {
+      fragments.a[i] =
+          load_fragment<false, kAMnMajor>(a_[stage], Accumulator::first_row(), i, chunk);
     }
 #pragma unroll
-    for (int i = 0; i < kAcross / 2; ++i) {
-      fragments.b[i] = load_fragment<true, kBMnMajor>(b_[phase], Sums::first_col(), i, chunk);
+    for (int i = 0; i < kNTiles / 2; ++i) {
+      fragments.b[i] =
+          load_fragment<true, kBMnMajor>(b_[stage], Accumulator::first_col(), i, chunk);
     }
     return fragments;
   }
 
-  __device__ static void multiply(Sums& sums, const Fragments& fragments) {
+  // Issues a warp's mma.syncs. Odd rows of them go backwards, so that each shares a fragment with
+  // the one before it.
+  __device__ static void multiply(Accumulator& acc, const Fragments& fragments) {
 #pragma unroll
-    for (int i = 0; i < kDown * kAcross; ++i) {
-      const int down = i / kAcross, across = down % 2 ? kAcross - 1 - i % kAcross : i % kAcross;
-      const uint4& b = fragments.b[across / 2];
-      mma<kType>(sums.values[down][across], fragments.a[down], across % 2 ? b.z : b.x,
-                 across % 2 ? b.w : b.y);
+    for (int i = 0; i < kMTiles * kNTiles; ++i) {
+      const int m = i / kNTiles, n = m % 2 ? kNTiles - 1 - i % kNTiles : i % kNTiles;
+      const uint4& b = fragments.b[n / 2];
+      mma<kType>(acc.values[m][n], fragments.a[m], n % 2 ? b.z : b.x, n % 2 ? b.w : b.y);
     }
   }
 

@@ -1,8 +1,12 @@
-// mma.sync, a warp's matrix multiply of 16 x 8 results over 32 bytes of K. CuTe supplies the
-// instructions.
+// mma.sync, with which a warp multiplies a 16-row A by an 8-column B over 32 bytes of K. CuTe
+// supplies the instructions.
 //
-// Lane 4g + t holds rows g and g + 8 of A and of the result, and column g of B. Of K it holds word
-// t of the near and of the far 16 bytes, and of the result columns 2t and 2t + 1.
+// Each lane holds a fragment of each matrix. With K counted in 4-byte words, lane 4g + t has:
+//   a.x, a.z          row g,     words t and t + 4
+//   a.y, a.w          row g + 8, words t and t + 4
+//   b_low, b_high     column g,  words t and t + 4
+//   acc[0], acc[1]    row g,     columns 2t and 2t + 1
+//   acc[2], acc[3]    row g + 8, columns 2t and 2t + 1
 #pragma once
 
 #include <cute/arch/mma_sm80.hpp>
@@ -30,10 +34,9 @@ SGMM_MMA_SYNC(E5M2, E4M3, SM89_16x8x32_F32)
 SGMM_MMA_SYNC(E5M2, E5M2, SM89_16x8x32_F32)
 #undef SGMM_MMA_SYNC
 
-// `a` holds the near words of both rows, and then the far ones.
 template <DType kA, DType kB = kA>
-__device__ void mma(float (&acc)[4], uint4 a, uint32_t b_near, uint32_t b_far) {
-  MmaSync<kA, kB>::Op::fma(acc[0], acc[1], acc[2], acc[3], a.x, a.y, a.z, a.w, b_near, b_far,
+__device__ void mma(float (&acc)[4], uint4 a, uint32_t b_low, uint32_t b_high) {
+  MmaSync<kA, kB>::Op::fma(acc[0], acc[1], acc[2], acc[3], a.x, a.y, a.z, a.w, b_low, b_high,
                            acc[0], acc[1], acc[2], acc[3]);
 }
 

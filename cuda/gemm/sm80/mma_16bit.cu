@@ -1,5 +1,5 @@
-// Plain bfloat16 or float16 operands on mma.sync, read in the orientation that they have.
-#include "gemm/sm80/frame.cuh"
+// The mma.sync GEMM for bfloat16 or float16 operands, K-major or MN-major.
+#include "gemm/sm80/kernel.cuh"
 #include "gemm/sm80/mainloop.cuh"
 
 namespace sgmm {

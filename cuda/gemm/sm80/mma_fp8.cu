@@ -1,8 +1,8 @@
-// FP8 times FP8 on mma.sync, which has them from Ada on. As on Hopper, each partial sum over 128 of
-// K is scaled and promoted into float32.
+// The mma.sync GEMM for two FP8 operands, which needs Ada or later. As on Hopper, each partial sum
+// over 128 of K is promoted: multiplied by its block scales, and added to a float32 accumulator.
 #include "gemm/block_scales.cuh"
-#include "gemm/sm80/boxes.cuh"
-#include "gemm/sm80/frame.cuh"
+#include "gemm/sm80/kernel.cuh"
+#include "gemm/sm80/loaders.cuh"
 
 namespace sgmm {
 namespace {
@@ -14,14 +14,14 @@ class Fp8Mainloop {
   static constexpr int kStages = 3, kStageK = 128;
 
  public:
-  using Sums = PlainSums<kTileRows>;
+  using Accumulator = PlainAccumulator<kTileRows>;
 
-  __device__ void run(Sums& sums, const Gemm& gemm, const Tile& tile, int) {
+  __device__ void run(Accumulator& acc, const Gemm& gemm, const Tile& tile, int) {
 #if __CUDA_ARCH__ >= 890
-    KMajorPieces<kTileRows, 8, kStageK> a(gemm.a, tile.a, 0), b(gemm.b, tile.b, 0);
+    KMajorLoader<kTileRows, 8, kStageK> a(gemm.a, tile.a, 0), b(gemm.b, tile.b, 0);
     const RowScale scale =
         threadIdx.x < kTileRows ? RowScale(gemm.a, tile.a) : RowScale(gemm.b, tile.b);
-    const int steps = uniform(ceil_div(tile.a.ks.size, kStageK));
+    const int steps = warp_uniform(ceil_div(tile.a.ks.size, kStageK));
 #pragma unroll 1
     for (int step = 1 - kStages; step < steps; ++step) {
       cp_async_wait<kStages - 2>();
@@ -33,8 +33,8 @@ class Fp8Mainloop {
         scale.fetch(stage.scales[threadIdx.x], ahead);
       }
       cp_async_commit();
-      if (step >= 0 && uniform(Sums::first_row() < tile.a.rows.size)) {
-        multiply(sums, stages_[unsigned(step) % kStages]);
+      if (step >= 0 && warp_uniform(Accumulator::first_row() < tile.a.rows.size)) {
+        multiply(acc, stages_[unsigned(step) % kStages]);
       }
     }
 #else
@@ -44,19 +44,19 @@ class Fp8Mainloop {
 
  private:
   struct Stage {
-    Box<kTileRows, kStageK> a, b;
+    SmemTile<kTileRows, kStageK> a, b;
     float scales[2 * kTileRows];  // of each row of `a`, and then of `b`
   };
 
-  // The scales of one thread's row.
+  // Copies the scales of one row: a row of `a` in the first 128 threads, and of `b` in the others.
   class RowScale {
    public:
     __device__ RowScale(const Operand& operand, const Panel& panel) {
       const BlockScales& scales = operand.scales;
       const int row = panel.rows.start + min(int(threadIdx.x % kTileRows), panel.rows.size - 1);
-      const int64_t line =
+      const int64_t scale_row =
           int64_t{panel.matrix} * scales.rows + (row >> log2_of(scales.block_rows));
-      first_ = scales.present() ? static_cast<const float*>(scales.values) + line * scales.cols
+      first_ = scales.present() ? static_cast<const float*>(scales.values) + scale_row * scales.cols
                                 : nullptr;
       stride_ = operand.layout == Layout::kTiled ? scales.rows : 1;
     }
@@ -71,35 +71,34 @@ class Fp8Mainloop {
     int stride_;
   };
 
-  __device__ static void multiply(Sums& sums, Stage& stage) {
-    constexpr int kAcross = Sums::kCols / 8, kSteps = kStageK / 32;
-    const int col = Sums::first_col();
-    uint4 b[kSteps][kAcross / 2];
+  __device__ static void multiply(Accumulator& acc, Stage& stage) {
+    constexpr int kNTiles = Accumulator::kCols / 8, kSteps = kStageK / 32;
+    const int col = Accumulator::first_col();
+    uint4 b[kSteps][kNTiles / 2];
 #pragma unroll
-    for (int i = 0; i < kSteps * kAcross / 2; ++i) {
-      const int step = i % kSteps, across = i / kSteps;
-      b[step][across] = load_fragment<true, false>(stage.b, col, across, 2 * step);
+    for (int i = 0; i < kSteps * kNTiles / 2; ++i) {
+      const int step = i % kSteps, n = i / kSteps;
+      b[step][n] = load_fragment<true, false>(stage.b, col, n, 2 * step);
     }
-    const float* of_rows = stage.scales + Sums::first_row() + lane_index() / 4;
-    const float* of_cols = stage.scales + kTileRows + col + lane_index() % 4 * 2;
+    const float* row_scales = stage.scales + Accumulator::first_row() + lane_index() / 4;
+    const float* col_scales = stage.scales + kTileRows + col + lane_index() % 4 * 2;
 #pragma unroll
-    for (int down = 0; down < Sums::kRows / 16; ++down) {
-      float partial[kAcross][4] = {};
+    for (int m = 0; m < Accumulator::kRows / 16; ++m) {
+      float partial[kNTiles][4] = {};
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const uint4 a = load_fragment<false, false>(stage.a, Sums::first_row(), down, 2 * step);
+        const uint4 a = load_fragment<false, false>(stage.a, Accumulator::first_row(), m, 2 * step);
 #pragma unroll
-        for (int across = 0; across < kAcross; ++across) {
-          const uint4& two = b[step][across / 2];
-          mma<kA, kB>(partial[across], a, across % 2 ? two.z : two.x, across % 2 ? two.w : two.y);
+        for (int n = 0; n < kNTiles; ++n) {
+          const uint4& b_pair = b[step][n / 2];
+          mma<kA, kB>(partial[n], a, n % 2 ? b_pair.z : b_pair.x, n % 2 ? b_pair.w : b_pair.y);
         }
       }
 #pragma unroll
-      for (int i = 0; i < 4 * kAcross; ++i) {
-        const int across = i / 4, entry = i % 4;
-        const float scale = of_rows[16 * down + entry / 2 * 8] * of_cols[8 * across + entry % 2];
-        sums.values[down][across][entry] =
-            fmaf(partial[across][entry], scale, sums.values[down][across][entry]);
+      for (int i = 0; i < 4 * kNTiles; ++i) {
+        const int n = i / 4, entry = i % 4;
+        const float scale = row_scales[16 * m + entry / 2 * 8] * col_scales[8 * n + entry % 2];
+        acc.values[m][n][entry] = fmaf(partial[n][entry], scale, acc.values[m][n][entry]);
       }
     }
   }

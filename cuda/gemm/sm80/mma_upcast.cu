@@ -1,6 +1,6 @@
-// Quantized operands on the bfloat16 tensor cores: bfloat16 times any weights, or FP8 times FP8
-// with scales of one kind.
-#include "gemm/sm80/frame.cuh"
+// The mma.sync GEMM that upcasts quantized operands to bfloat16. It multiplies bfloat16 by any
+// quantized weights, or FP8 by FP8 if both have blocks of the same length.
+#include "gemm/sm80/kernel.cuh"
 #include "gemm/sm80/upcast_mainloop.cuh"
 #include "gemm/stored_formats.h"
 
@@ -21,12 +21,12 @@ bool mma_upcasts(const Operand& a, const Operand& b) {
 void launch_mma_upcast(const Gemm& gemm, cudaStream_t stream) {
   using namespace sm80;
   with_stored_format(gemm.b, [&]<DType kElement, DType kScale, int kBlockK>() {
-    constexpr DType kFed = is_fp8(kElement) ? kE4M3 : kElement;
+    constexpr DType kLoaded = is_fp8(kElement) ? kE4M3 : kElement;
     if constexpr (is_fp8(kElement)) {
-      using Mainloop = UpcastMainloop<UpcastRows<kScale, kBlockK>, kFed, kScale, kBlockK>;
+      using Mainloop = UpcastMainloop<UpcastALoader<kScale, kBlockK>, kLoaded, kScale, kBlockK>;
       if (is_fp8(gemm.a.dtype)) return launch_mma<Mainloop>(gemm, stream);
     }
-    launch_mma<UpcastMainloop<PlainRows, kFed, kScale, kBlockK>>(gemm, stream);
+    launch_mma<UpcastMainloop<PlainALoader, kLoaded, kScale, kBlockK>>(gemm, stream);
   });
 }
 

@@ -1,7 +1,7 @@
-// Brings an operand of any format into shared memory as bfloat16.
+// Brings an operand of any format into shared memory as bfloat16, for the portable kernel.
 //
-// A value that bfloat16 cannot hold becomes a sum of two or three *planes*, each the rounded
-// remainder of those before, with 8 more bits.
+// A value that bfloat16 cannot hold becomes a sum of two or three planes. Each plane is the rounded
+// remainder of those before it, and adds 8 bits of precision.
 #pragma once
 
 #include "common/casts.cuh"
@@ -11,26 +11,26 @@
 
 namespace sgmm::sm80 {
 
-constexpr int kStageK = 32, kMostPlanes = 3;
+constexpr int kStageK = 32, kMaxPlanes = 3;
 
-// [row][k] or, for an MN-major operand, [k][row]. The padding spreads the banks.
+// A plane is [row][k] or, for an MN-major operand, [k][row]. The padding avoids bank conflicts.
 constexpr int kKMajorPitch = kStageK + 8, kMnMajorPitch = kTileRows + 8;
 using Plane = uint16_t[kTileRows * kKMajorPitch];
 
-// In a step, each thread moves a run of this many neighbouring elements of each operand.
-constexpr int kRun = kTileRows * kStageK / kThreads;
+// In a step, each thread moves this many neighbouring elements of each operand.
+constexpr int kThreadElements = kTileRows * kStageK / kThreads;
 
 // Each thread's raw bytes, as they arrive from memory.
-struct Landing {
-  uint4 chunks[kRun / 4][kThreads];
+struct RawStage {
+  uint4 chunks[kThreadElements / 4][kThreads];
   uint32_t scale_words[kThreads];
 };
 
-// One thread's way from an operand to its planes.
-class Feed {
+// Copies one thread's elements to a `RawStage`, and later converts them from there into the planes.
+class PlaneLoader {
  public:
-  __device__ Feed(const Operand& operand, const Panel& panel, Landing& landing)
-      : operand_(operand), landing_(landing) {
+  __device__ PlaneLoader(const Operand& operand, const Panel& panel, RawStage& raw)
+      : operand_(operand), raw_(raw) {
     const int64_t matrix = panel.matrix;
     const int row = panel.rows.start + own_row(), k = panel.ks.start;
     rows_left_ = panel.rows.size - own_row();
@@ -58,24 +58,25 @@ class Feed {
                 inside);
   }
 
-  // Returns whether any plane but the first got more than zeros.
-  __device__ bool deposit(Plane* planes, int count) const {
+  // Scales the elements that have arrived, and splits them into `count` planes. Returns whether any
+  // plane but the first got a value other than zero.
+  __device__ bool write_planes(Plane* planes, int count) const {
     const int at =
         mn_major() ? own_k() * kMnMajorPitch + own_row() : own_row() * kKMajorPitch + own_k();
     Values values;
     upcast(values);
     uint32_t remainder_bits = 0;
 #pragma unroll
-    for (int plane = 0; plane < kMostPlanes && plane < count; ++plane) {
-      uint32_t pairs[kRun / 2];
+    for (int plane = 0; plane < kMaxPlanes && plane < count; ++plane) {
+      uint32_t pairs[kThreadElements / 2];
       if (plane == count - 1) {
 #pragma unroll
-        for (int i = 0; i < kRun / 2; ++i) {
+        for (int i = 0; i < kThreadElements / 2; ++i) {
           pairs[i] = downcast_pair<DType::kBF16>(values[i].x, values[i].y);
         }
       } else {
 #pragma unroll
-        for (int i = 0; i < kRun / 2; ++i) pairs[i] = take_leading_part(values[i]);
+        for (int i = 0; i < kThreadElements / 2; ++i) pairs[i] = take_leading_part(values[i]);
       }
 #pragma unroll
       for (const uint32_t pair : pairs) remainder_bits |= plane > 0 ? pair : 0;
@@ -87,17 +88,20 @@ class Feed {
   }
 
  private:
-  using Values = float2[kRun / 2];
+  using Values = float2[kThreadElements / 2];
 
   __device__ bool mn_major() const { return operand_.layout == Layout::kMnMajor; }
   __device__ int own_row() const {
-    return mn_major() ? threadIdx.x % (kTileRows / kRun) * kRun : threadIdx.x / (kStageK / kRun);
+    return mn_major() ? threadIdx.x % (kTileRows / kThreadElements) * kThreadElements
+                      : threadIdx.x / (kStageK / kThreadElements);
   }
   __device__ int own_k() const {
-    return mn_major() ? threadIdx.x / (kTileRows / kRun) : threadIdx.x % (kStageK / kRun) * kRun;
+    return mn_major() ? threadIdx.x / (kTileRows / kThreadElements)
+                      : threadIdx.x % (kStageK / kThreadElements) * kThreadElements;
   }
 
-  // Saturates, so that a finite value stays finite and an infinity is left in the remainder.
+  // Rounds `values` to bfloat16, and leaves the remainders in them. The rounding saturates, so that
+  // a finite value stays finite and an infinity is left in the remainder.
   __device__ static uint32_t take_leading_part(float2& values) {
     uint32_t pair;
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values.y), "f"(values.x));
@@ -111,20 +115,21 @@ class Feed {
     const int bits = bits_of(operand_.dtype);
     const auto* source =
         static_cast<const uint8_t*>(operand_.data) + (count ? element / 8 * bits : 0);
-    if (bits == 4) return cp_async<8>(&landing_.chunks[0][threadIdx.x], source, count ? 8 : 0);
+    if (bits == 4) return cp_async<8>(&raw_.chunks[0][threadIdx.x], source, count ? 8 : 0);
 #pragma unroll
-    for (int chunk = 0; chunk < kRun / 4 && 8 * chunk < bits; ++chunk) {
-      const bool inside = 128 * chunk < min(count, kRun) * bits;
-      cp_async<16>(&landing_.chunks[chunk][threadIdx.x], source + 16 * chunk * inside, 16 * inside);
+    for (int chunk = 0; chunk < kThreadElements / 4 && 8 * chunk < bits; ++chunk) {
+      const bool inside = 128 * chunk < min(count, kThreadElements) * bits;
+      cp_async<16>(&raw_.chunks[chunk][threadIdx.x], source + 16 * chunk * inside, 16 * inside);
     }
   }
 
-  // A one-byte scale is the last byte read of its word.
+  // cp.async copies aligned words. For a one-byte scale it reads the word up to that byte, and
+  // zeros fill the rest.
   __device__ void fetch_scale(uint64_t entry, bool inside) {
     const bool wide = operand_.scales.dtype == DType::kF32;
     const auto* words = static_cast<const uint32_t*>(operand_.scales.values);
     scale_byte_ = entry % 4;
-    cp_async(&landing_.scale_words[threadIdx.x],
+    cp_async(&raw_.scale_words[threadIdx.x],
              words + (!inside ? 0
                       : wide  ? entry
                               : entry / 4),
@@ -137,14 +142,14 @@ class Feed {
   __device__ void upcast_as(Values& values) const {
     uint4 chunks[ceil_div(bits_of(kType), 8)];
 #pragma unroll
-    for (int i = 0; 8 * i < bits_of(kType); ++i) chunks[i] = landing_.chunks[i][threadIdx.x];
+    for (int i = 0; 8 * i < bits_of(kType); ++i) chunks[i] = raw_.chunks[i][threadIdx.x];
     if constexpr (kType == DType::kF32) {
       memcpy(values, chunks, sizeof(chunks));
     } else {
       uint32_t words[sizeof(chunks) / 4];
       memcpy(words, chunks, sizeof(chunks));
 #pragma unroll
-      for (int i = 0; i < kRun / 2; ++i) {
+      for (int i = 0; i < kThreadElements / 2; ++i) {
         const int bit = 2 * i * bits_of(kType);
         values[i] = upcast_pair<kType>(words[bit / 32] >> bit % 32);
       }
@@ -152,7 +157,7 @@ class Feed {
   }
 
   __device__ float scale() const {
-    const uint32_t word = landing_.scale_words[threadIdx.x], byte = word >> 8 * scale_byte_;
+    const uint32_t word = raw_.scale_words[threadIdx.x], byte = word >> 8 * scale_byte_;
     float value;
     with_format<DType::kF32, DType::kE8M0, DType::kE4M3>(operand_.scales.dtype, [&](auto type) {
       if constexpr (type.value == DType::kF32) value = __uint_as_float(word);
@@ -166,13 +171,13 @@ class Feed {
     with_format<DType::kBF16, DType::kF16, DType::kF32, DType::kE4M3, DType::kE5M2, DType::kE2M1>(
         operand_.dtype, [&](auto type) { upcast_as<type.value>(values); });
     if (!operand_.scales.values) return;
-    const float group_scale = scale();
+    const float block_scale = scale();
 #pragma unroll
-    for (float2& pair : values) pair = {pair.x * group_scale, pair.y * group_scale};
+    for (float2& pair : values) pair = {pair.x * block_scale, pair.y * block_scale};
   }
 
   const Operand& operand_;
-  Landing& landing_;
+  RawStage& raw_;
   int64_t first_element_, first_scale_;
   int rows_left_;
   unsigned k_size_;

@@ -12,7 +12,7 @@ constexpr int kThreads = 256, kTileRows = 128;
 struct Panel {
   int matrix;
   Span rows;
-  Span ks;  // in `matrix`; for a tiled operand, from the start of that tile on
+  Span ks;  // its range of K; a tiled operand continues it in the matrices that follow
 };
 
 struct Tile {
@@ -31,8 +31,8 @@ class Grid {
 
   int64_t ctas() const { return int64_t{row_tiles_} * col_tiles_; }
 
-  // Finds this CTA's tile, which may have no rows. CTAs go down bands of rows, so that those in
-  // flight share operands in L2.
+  // Finds this CTA's tile, which may have no rows. CTAs are numbered down each column of a band of
+  // rows, as in gemm/tile_order.cuh, so that those in flight share operands in L2.
   __device__ Tile locate(const Gemm& gemm) const {
     const int band_start = blockIdx.x / (kBand * col_tiles_) * kBand;
     const int height = min(kBand, row_tiles_ - band_start);
@@ -40,9 +40,9 @@ class Grid {
     const int row_tile = band_start + in_band % height, col = in_band / height * kTileCols;
     const Span cols{col, min(gemm.b.rows - col, kTileCols)};
     if (gemm.grouping == Grouping::kM) {
-      const Run run = find_run(gemm.bounds, row_tile);
+      const RowTile found = find_row_tile(gemm.bounds, row_tile);
       const Span ks{0, gemm.a.k};
-      return {run.group, run.rows.start, {0, run.rows, ks}, {run.group, cols, ks}};
+      return {found.group, found.rows.start, {0, found.rows, ks}, {found.group, cols, ks}};
     }
     const int per_group = ceil_div(gemm.a.rows, kTileRows);
     const int group = row_tile / per_group, row = row_tile % per_group * kTileRows;

@@ -1,4 +1,4 @@
-// Plain bfloat16 or float16 operands on Hopper, read in the orientation that they have.
+// The Hopper GEMM for bfloat16 or float16 operands, K-major or MN-major.
 #include "gemm/sm90/direct_mainloop.cuh"
 #include "gemm/sm90/gemm_cta.cuh"
 

@@ -1,4 +1,5 @@
-// The dgrad of a down projection on Hopper, with the activation's derivative in its epilogue.
+// The dgrad of a down projection on Hopper, with the activation's backward pass (dact) in its
+// epilogue.
 #include "gemm/sm90/dact_epilogue.cuh"
 #include "gemm/sm90/direct_mainloop.cuh"
 #include "gemm/sm90/gathered_stages.cuh"

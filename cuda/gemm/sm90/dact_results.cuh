@@ -1,4 +1,6 @@
-// The two ways in which a `DactEpilogue` writes its values: as they are, or in `blockwise`.
+// The two ways in which a `DactEpilogue` writes its three values: in bfloat16, or quantized as the
+// `blockwise` recipe asks. For each tile it calls `begin`, then `write` for each row, and then
+// `end`.
 #pragma once
 
 #include "pipeline/pipeline.cuh"
@@ -9,12 +11,12 @@ namespace sgmm::sm90::dact {
 using enum HiddenGradient::Value;
 constexpr int kValues = HiddenGradient::kValues;
 constexpr DType kType = DType::kBF16;
-// One warpgroup does the work. Eight lanes share a row, and each has twice eight of its columns.
-constexpr int kThreads = 128, kRowsAtOnce = kThreads / kPiecesPerRow;
-using Values = Eight<kType>[kValues][2];
+// One warpgroup does the work. Eight lanes share a row, and each has two vectors of eight columns.
+constexpr int kThreads = 128, kRowsAtOnce = kThreads / kFragmentsPerRow;
+using Values = Vec8<kType>[kValues][2];
 
-__device__ inline unsigned own_row() { return threadIdx.x % kThreads / kPiecesPerRow; }
-__device__ inline unsigned own_piece() { return threadIdx.x % kPiecesPerRow; }
+__device__ inline unsigned own_row() { return threadIdx.x % kThreads / kFragmentsPerRow; }
+__device__ inline unsigned lane_in_row() { return threadIdx.x % kFragmentsPerRow; }
 
 // The index of a window's row and column in a matrix.
 __device__ inline uint64_t element_of(const Window& window, int row, unsigned col, unsigned pitch) {
@@ -24,7 +26,7 @@ __device__ inline uint64_t element_of(const Window& window, int row, unsigned co
 template <int kRows>
 class PlainResults {
  public:
-  static constexpr int kBatch = 1;  // rows whose loads a thread has in flight
+  static constexpr int kRowsInFlight = 1;
 
   struct Buffers {
     uint4 dh[kRows][kTile / 8];
@@ -32,11 +34,12 @@ class PlainResults {
     __device__ uint4* dh_at(unsigned row, unsigned col) { return &dh[row][col / 8]; }
   };
 
-  __device__ static unsigned own_col(int eight) { return 8 * own_piece() + eight * kTile / 2; }
+  __device__ static unsigned own_col(int vec) { return 8 * lane_in_row() + vec * kTile / 2; }
 
-  // The sum of a row's shares, in the order that the separate pass takes.
+  // Adds up the lanes' shares of a row's dot product. The order is that of
+  // quantize/hidden_gradient.cu, so the bits are the same.
   __device__ static float sum(float2 own) {
-    return sum_in_lanes<kPiecesPerRow>(own.x) + sum_in_lanes<kPiecesPerRow>(own.y);
+    return sum_in_lanes<kFragmentsPerRow>(own.x) + sum_in_lanes<kFragmentsPerRow>(own.y);
   }
 
   __device__ void begin(Buffers&, const HiddenGradient&, Pipeline<1>&) {}
@@ -45,10 +48,10 @@ class PlainResults {
                                const Window& window, int row) {
 #pragma unroll
     for (int value = 0; value < kValues; ++value) {
-      const HiddenGradient::Sink& sink = job.sinks[value];
-      if (row >= window.rows || !sink.plain) continue;
+      const HiddenGradient::Result& result = job.results[value];
+      if (row >= window.rows || !result.plain) continue;
       auto* first =
-          static_cast<uint16_t*>(sink.plain) + element_of(window, row, own_col(0), sink.pitch);
+          static_cast<uint16_t*>(result.plain) + element_of(window, row, own_col(0), result.pitch);
       for (const int j : {0, 1}) values[value][j].store(first, j * kTile / 2);
     }
   }
@@ -62,7 +65,7 @@ class PlainResults {
 // while the next tile's first loads are in flight.
 class QuantizedResults {
  public:
-  static constexpr int kBatch = 2;
+  static constexpr int kRowsInFlight = 2;
 
   // `dh` arrives in the tile of the hidden rows, which then replace it row by row.
   struct Buffers {
@@ -73,18 +76,19 @@ class QuantizedResults {
     }
   };
 
-  __device__ static unsigned own_col(int eight) { return kPiece * own_piece() + 8 * eight; }
+  __device__ static unsigned own_col(int vec) { return kFragmentSize * lane_in_row() + 8 * vec; }
 
   __device__ static float sum(float2 own) {
-    return sum_in_lanes<kPiecesPerRow>(__fadd_rn(own.x, own.y));
+    return sum_in_lanes<kFragmentsPerRow>(__fadd_rn(own.x, own.y));
   }
 
-  // Writes the previous tile columnwise. Its hidden rows go first, which makes room for `dh`.
+  // Writes the previous tile columnwise. Its hidden rows go first, which frees their buffer for the
+  // next `dh`.
   __device__ void begin(Buffers& buffers, const HiddenGradient& job, Pipeline<1>& handover) {
     if (tile_ < 0) return;
 #pragma unroll 1
     for (int value = kHidden; value >= 0; --value) {
-      LocalOutput output = job.sinks[value].columnwise;
+      LocalOutput output = job.results[value].columnwise;
       output.block = kTile;
       if (output.data) {
 #pragma unroll
@@ -98,16 +102,16 @@ class QuantizedResults {
     sync_warpgroup();
   }
 
-  // For a whole warp.
+  // The whole warp must call it.
   __device__ static void write(const Values& values, Buffers& buffers, const HiddenGradient& job,
                                const Window& window, int row) {
-    __syncwarp();  // until its lanes have read these rows of `dh`
+    __syncwarp();  // every lane must have read its `dh` before that is overwritten
     put(values, buffers, row);
     const uint64_t first = element_of(window, row, own_col(0), job.x_pitch);
-    write_rowwise<kTile>(values, job, row < window.rows, first, first / kTile, own_piece() == 0);
+    write_rowwise<kTile>(values, job, row < window.rows, first, first / kTile, lane_in_row() == 0);
   }
 
-  // Zeroes the rows that `write` has not had.
+  // Zeroes the tile's rows from `written` on, and notes the tile for the next `begin`.
   __device__ void end(Buffers& buffers, Pipeline<1>&, const Window& window, int group,
                       int written) {
 #pragma unroll 1
@@ -129,7 +133,7 @@ class QuantizedResults {
     asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
   }
 
-  int tile_ = -1, col_ = 0;  // of what is yet to be written columnwise
+  int tile_ = -1, col_ = 0;  // the tile that is yet to be written columnwise
 };
 
 }  // namespace sgmm::sm90::dact

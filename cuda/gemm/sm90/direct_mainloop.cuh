@@ -10,36 +10,38 @@ struct DirectMainloop {
   using OperandStages = OperandStages_;
   using Shape = typename OperandStages::Shape;
 
-  // Accumulates one tile, and calls `meanwhile` once. One stage's wgmmas stay in flight while the
-  // next stage's start.
-  template <int kLive, class Work>
+  // Accumulates this warpgroup's live slabs of one tile. One stage's wgmmas stay in flight while
+  // the next stage's start. It calls `overlapped_work` once, if possible while the first wgmmas
+  // run.
+  template <int kLiveSlabs, class Work>
   __device__ static void run(typename Shape::Accumulator (&acc)[Shape::kSlabsEach],
                              OperandStages& stages, const typename OperandStages::Buffers* buffers,
-                             const Tile& tile, int warp, typename OperandStages::Position& at,
-                             Work meanwhile) {
+                             const Tile& tile, int warp, typename OperandStages::State& state,
+                             Work overlapped_work) {
     const int steps = OperandStages::steps_of(tile);
     int previous_stage = 0;
 #pragma unroll
-    for (int own = 0; own < kLive; ++own) fence_operands(acc[own]);
+    for (int own_slab = 0; own_slab < kLiveSlabs; ++own_slab) fence_operands(acc[own_slab]);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance()) {
-      stages.wait(at);
-      if constexpr (kLive > 0) {
+    for (int step = 0; step < steps; ++step, state.advance()) {
+      stages.wait(state);
+      if constexpr (kLiveSlabs > 0) {
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int own = 0; own < kLive; ++own) {
-          OperandStages::start(acc[own], true, buffers, at.stage, Shape::slab_of(warp, own));
+        for (int own_slab = 0; own_slab < kLiveSlabs; ++own_slab) {
+          OperandStages::start(acc[own_slab], true, buffers, state.stage,
+                               Shape::slab_of(warp, own_slab));
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
       }
-      step > 0 ? stages.release(previous_stage) : meanwhile();
-      previous_stage = at.stage;
+      step > 0 ? stages.release(previous_stage) : overlapped_work();
+      previous_stage = state.stage;
     }
-    if constexpr (kLive > 0) cute::warpgroup_wait<0>();
+    if constexpr (kLiveSlabs > 0) cute::warpgroup_wait<0>();
 #pragma unroll
-    for (int own = 0; own < kLive; ++own) fence_operands(acc[own]);
-    steps > 0 ? stages.release(previous_stage) : meanwhile();
+    for (int own_slab = 0; own_slab < kLiveSlabs; ++own_slab) fence_operands(acc[own_slab]);
+    steps > 0 ? stages.release(previous_stage) : overlapped_work();
   }
 };
 

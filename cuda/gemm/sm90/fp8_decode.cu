@@ -1,7 +1,7 @@
 // The FP8 decode GEMM: a few tokens with 1x128 scales, times weights with 128x128 scales.
 //
-// The call is a stream of weights, so they get most of shared memory. Like the upcast kernel, this
-// one swaps A and B, so that the wgmma's N is as narrow as the group.
+// Its time goes into reading the weights, so they get most of shared memory. It swaps A and B: the
+// weights are the wgmma's 64 rows, and the tokens are its N, which can be as narrow as 16.
 #include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/persistent.cuh"
 #include "gemm/sm90/swapped_epilogue.cuh"
@@ -14,7 +14,8 @@ using namespace sm90;
 
 template <DType kTokens, DType kWeights>
 class Fp8DecodeCta {
-  // Memory delivers 256 bytes of a row faster than twice 128, so a stage has two blocks of scales.
+  // Memory delivers 256 bytes of a row faster than twice 128, so a stage holds two blocks of 128 of
+  // K.
   static constexpr int kBlockK = 128, kBlocks = 2, kStageK = kBlocks * kBlockK;
   static constexpr int kStages = 4, kWarps = 8, kBoxTokens = 16;
 
@@ -35,13 +36,13 @@ class Fp8DecodeCta {
   __device__ void init() { pipeline_.init(1 + 32, kWarps); }
 
   __device__ void load_operands(const Params& params, auto& queue) {
-    PipelineState<kStages> at;
+    PipelineState<kStages> state;
     queue.for_each([&](const Tile tile) {
       const int rows = kCols + ceil_div(tile.rows, kBoxTokens) * kBoxTokens;
-      for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
-        Stage& smem = stages_[at.stage];
-        Barrier& full = pipeline_.full[at.stage];
-        pipeline_.wait_empty(at);
+      for (int k = 0; k < tile.k; k += kStageK, state.advance()) {
+        Stage& smem = stages_[state.stage];
+        Barrier& full = pipeline_.full[state.stage];
+        pipeline_.wait_empty(state);
         if (!elect_one()) continue;
         full.arrive_expect_tx(rows * kStageK);
 #pragma unroll
@@ -65,32 +66,32 @@ class Fp8DecodeCta {
   __device__ void load_scales(const Params& params, auto& queue) {
     const BlockScales &a = params.gemm.a.scales, &b = params.gemm.b.scales;
     const int block = lane_index() % kBlocks;
-    PipelineState<kStages> at;
+    PipelineState<kStages> state;
     queue.for_each([&](const Tile tile) {
-      const float* of_tokens = static_cast<const float*>(a.values) + int64_t{tile.row} * a.cols;
-      const float* of_weights = static_cast<const float*>(b.values) +
-                                (int64_t{tile.group} * b.rows + tile.col / kCols) * b.cols;
-      for (int first = 0; first < a.cols; first += kBlocks, at.advance()) {
+      const float* token_scales = static_cast<const float*>(a.values) + int64_t{tile.row} * a.cols;
+      const float* weight_scales = static_cast<const float*>(b.values) +
+                                   (int64_t{tile.group} * b.rows + tile.col / kCols) * b.cols;
+      for (int first = 0; first < a.cols; first += kBlocks, state.advance()) {
         const int col = min(first + block, a.cols - 1), bytes = first + block < a.cols ? 4 : 0;
-        Scales& scales = scales_[at.stage][block];
-        pipeline_.wait_empty(at);
+        Scales& scales = scales_[state.stage][block];
+        pipeline_.wait_empty(state);
 #pragma unroll 1
         for (int token = lane_index() / kBlocks; token < tile.rows; token += 32 / kBlocks) {
-          cp_async(scales.tokens + token, of_tokens + int64_t{token} * a.cols + col, bytes);
+          cp_async(scales.tokens + token, token_scales + int64_t{token} * a.cols + col, bytes);
         }
-        if (lane_index() < kBlocks) cp_async(&scales.weights, of_weights + col, bytes);
-        pipeline_.full[at.stage].arrive_after_cp_async();
+        if (lane_index() < kBlocks) cp_async(&scales.weights, weight_scales + col, bytes);
+        pipeline_.full[state.stage].arrive_after_cp_async();
       }
     });
   }
 
   __device__ void consume(const Params& params, auto& queue, int warp) {
-    PipelineState<kStages> at;
+    PipelineState<kStages> state;
     queue.for_each([&](const Tile& tile) {
-      const int tokens = uniform(tile.rows);
-      if (tokens <= 16) return run<16>(params.gemm, tile, warp, at);
-      if (tokens <= 32) return run<32>(params.gemm, tile, warp, at);
-      run<64>(params.gemm, tile, warp, at);
+      const int tokens = warp_uniform(tile.rows);
+      if (tokens <= 16) return run<16>(params.gemm, tile, warp, state);
+      if (tokens <= 32) return run<32>(params.gemm, tile, warp, state);
+      run<64>(params.gemm, tile, warp, state);
     });
   }
 
@@ -104,15 +105,15 @@ class Fp8DecodeCta {
     float tokens[kRows], weights;
   };
 
-  template <int kMostTokens>
-  __device__ void run(const Gemm& gemm, const Tile& tile, int warp, PipelineState<kStages>& at) {
-    using Op = typename Fp8Wgmma<kWeights, kTokens, kMostTokens>::Op;
+  template <int kMaxTokens>
+  __device__ void run(const Gemm& gemm, const Tile& tile, int warp, PipelineState<kStages>& state) {
+    using Op = typename Fp8Wgmma<kWeights, kTokens, kMaxTokens>::Op;
     typename Op::CRegisters acc = {};
 #pragma unroll 1
-    for (int k = 0; k < gemm.a.k; k += kStageK, at.advance()) {
-      const Stage& smem = stages_[at.stage];
+    for (int k = 0; k < gemm.a.k; k += kStageK, state.advance()) {
+      const Stage& smem = stages_[state.stage];
       typename Op::CRegisters partial[kBlocks];
-      pipeline_.wait_full(at);
+      pipeline_.wait_full(state);
       cute::warpgroup_arrive();
 #pragma unroll
       for (int i = 0; i < kBlocks * kStepsPerBox; ++i) {
@@ -126,9 +127,9 @@ class Fp8DecodeCta {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         fence_operands(partial[block]);
-        promote(acc, partial[block], scales_[at.stage][block]);
+        promote(acc, partial[block], scales_[state.stage][block]);
       }
-      pipeline_.release(at.stage);
+      pipeline_.release(state.stage);
     }
     store_swapped(acc, gemm, tile, tile.col + 16 * warp + pair_up_rows(acc), false);
     __syncwarp();
@@ -144,8 +145,9 @@ class Fp8DecodeCta {
     }
   }
 
-  // A lane's two rows are eight apart. Trades one with the next row's lane, so that they are
-  // neighbours, and returns the first.
+  // A lane holds rows g and g + 8, but `store_swapped` needs neighbours. So the lanes of rows g and
+  // g + 1, for even g, trade: one ends with g and g + 1, and the other with g + 8 and g + 9.
+  // Returns this lane's first row.
   template <int kCount>
   __device__ static int pair_up_rows(float (&acc)[kCount]) {
     const int row = lane_index() / 4;

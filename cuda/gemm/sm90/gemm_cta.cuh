@@ -20,7 +20,7 @@ class GemmCta {
 
   static void launch(const Gemm& gemm, cudaStream_t stream) {
     Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0), {}, gemm};
-    if (gemm.halves == Halves::kOfBAlongN || gemm.halves == Halves::kOfBAlongK) {
+    if (gemm.halves == Halves::kBAlongN || gemm.halves == Halves::kBAlongK) {
       params.second_half = OperandStages::map_b(gemm, 1);
     }
     launch_persistent<GemmCta>(Epilogue::complete(params), stream);
@@ -32,54 +32,57 @@ class GemmCta {
   }
 
   __device__ void load_operands(const Params& params, auto& queue) {
-    typename OperandStages::Position at;
-    queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, at); });
+    typename OperandStages::State state;
+    queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, state); });
   }
 
   __device__ void load_scales(const auto& params, auto& queue) {
-    typename OperandStages::Position stage_at;
-    PipelineState<1> epilogue_at;
+    typename OperandStages::State stage_state;
+    PipelineState<1> epilogue_state;
     queue.for_each([&](const Tile& tile) {
-      stages_.load_scales(operands_, params, tile, stage_at);
-      epilogue_.prepare(params, tile, epilogue_at);
+      stages_.load_scales(operands_, params, tile, stage_state);
+      epilogue_.prepare(params, tile, epilogue_state);
     });
   }
 
   __device__ void relay(auto& queue)
     requires kRelaying
   {
-    typename OperandStages::Position at;
-    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, tile, at); });
+    typename OperandStages::State state;
+    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, tile, state); });
   }
 
   __device__ void consume(const auto& params, auto& queue, int warp) {
     if constexpr (Epilogue::kWarpgroups > 0) {
       if (warp >= Shape::kWarps) return epilogue_.run(params, results_, queue);
     }
-    typename OperandStages::Position stage_at;
-    PipelineState<1> epilogue_at;
-    typename Epilogue::Unsent unsent{};
-    const auto send = [&] { epilogue_.send(unsent, results_, params, warp); };
+    typename OperandStages::State stage_state;
+    PipelineState<1> epilogue_state;
+    typename Epilogue::PendingStore pending{};
+    // A tile's TMA store is issued during the next tile's first wgmmas.
+    const auto issue_store = [&] { epilogue_.issue_store(pending, results_, params, warp); };
     queue.for_each([&](const Tile& tile) {
       typename Shape::Accumulator acc[Shape::kSlabsEach] = {};
-      with_constant<Shape::kSlabsEach>(uniform(Shape::live_slabs(warp, tile.rows)), [&](auto live) {
-        Mainloop::template run<live.value>(acc, stages_, operands_, tile, warp, stage_at, send);
-      });
-      unsent = epilogue_.finish(acc, results_, params.gemm, tile, warp, epilogue_at);
+      with_constant<Shape::kSlabsEach>(
+          warp_uniform(Shape::live_slabs(warp, tile.rows)), [&](auto live) {
+            Mainloop::template run<live.value>(acc, stages_, operands_, tile, warp, stage_state,
+                                               issue_store);
+          });
+      pending = epilogue_.finish(acc, results_, params.gemm, tile, warp, epilogue_state);
     });
-    send();
-    Epilogue::drain();
+    issue_store();
+    Epilogue::wait_for_stores();
   }
 
  private:
   // Calls `function` with `value` as a constant, since a branch inside the mainloop would keep its
   // wgmmas from overlapping.
-  template <int kMost, class Function>
+  template <int kMax, class Function>
   __device__ static void with_constant(int value, Function function) {
-    if constexpr (kMost > 0) {
-      if (value < kMost) return with_constant<kMost - 1>(value, function);
+    if constexpr (kMax > 0) {
+      if (value < kMax) return with_constant<kMax - 1>(value, function);
     }
-    function(std::integral_constant<int, kMost>());
+    function(std::integral_constant<int, kMax>());
   }
 
   // Swizzled boxes need 1024-byte alignment, so they come first.

@@ -1,13 +1,16 @@
-// The frame of every Hopper GEMM: one persistent, warp-specialized CTA on each SM.
+// The kernel that all Hopper GEMMs share: one persistent, warp-specialized CTA on each SM.
 //
-// A `Cta` type is the kernel's shared memory. It gives the tile's shape and these roles:
-//   load_operands   a producer warp fills the stages by TMA
-//   load_scales     a producer warp fetches scales and bias
-//   relay           a producer warp passes on what has landed; only a `kRelaying` CTA has it
-//   consume         kWarpgroups consumer warpgroups multiply and store
-// A third producer warp schedules tiles, and the one that would relay zeroes the dead rows.
+// A `Cta` object is the kernel's shared memory. Its type gives the tile's shape and these roles:
+//   consume         `kWarpgroups` consumer warpgroups multiply and store
+//   load_operands   producer warp 0 fills the stages by TMA
+//   load_scales     producer warp 1 fetches scales and bias
+//   relay           producer warp 3 does further work on each stage that has arrived, before the
+//                   consumers get it; only a `kRelaying` CTA has this role
+// Producer warp 2 schedules the tiles, and warp 3 also zeroes the result's dead rows. Every role
+// reads the same sequence of tiles from a `TileQueue`.
 //
-// A small kernel first prepares the tile counter and any `kStepScales`.
+// A small kernel (prepare.h) first zeroes the tile counter, and with `kStepScales` transposes the
+// block scales.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +29,7 @@ struct Params {
   Gemm gemm;
   CUtensorMap second_half;
   BothStepScales scales;
-  bool claiming;  // false if there is a cluster for every tile
+  bool claiming;  // whether tiles are claimed from the counter; if not, each has its own cluster
 };
 
 template <class Cta>
@@ -35,7 +38,7 @@ constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
 template <class Cta>
 using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, Cta::kDecode>;
 
-// What the frame asks of a kernel. Its `Arguments` are `Params`, or extend them.
+// What the kernel asks of a `Cta`. The kernel's `Arguments` are `Params`, or extend them.
 template <class Cta, class Arguments>
 concept PersistentCta = requires(Cta cta, const Arguments& params, QueueOf<Cta> queue, int warp) {
   requires Cta::kWarpgroups > 0 && Cta::kProducerRegisters % 8 == 0;
@@ -71,15 +74,15 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
 }
 
 // Prefetches weights into L2 while the first tile is being found, or memory would idle for
-// microseconds. It guesses that every group has one row of tiles: a wrong guess mostly fetches what
-// another CTA wants. For one warp.
+// microseconds. It guesses this CTA's tile by assuming one row of tiles in every group. A wrong
+// guess mostly fetches what another CTA wants. One warp calls it.
 template <class Cta>
 __device__ void prefetch_first_weights(const Params& params) {
-  constexpr int kBytesOfEachRow = (64 << 10) / Cta::kCols;
+  constexpr int kBytesPerRow = (64 << 10) / Cta::kCols;
   const Operand& weights = params.gemm.b;
   const int col_tiles = ceil_div(weights.rows, Cta::kCols), group = blockIdx.x / col_tiles;
   const int start = lane_index() * bytes_of(weights.dtype, 128);
-  if (group < weights.batch && start < kBytesOfEachRow) {
+  if (group < weights.batch && start < kBytesPerRow) {
     tma_prefetch(params.b, {start, int(blockIdx.x % col_tiles * Cta::kCols), group});
   }
 }
@@ -89,7 +92,8 @@ extern __shared__ __align__(1024) uint8_t shared_memory[];
 template <class Cta, class Arguments>
 __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClusterSize, 1, 1)
     persistent(const __grid_constant__ Arguments params) {
-  // The warpgroups share out the registers that the CTA starts with, in eights.
+  // The producer warpgroup gives up registers, and the consumers share them. Counts are for each
+  // thread, and are multiples of 8.
   constexpr int kPool = 65536 / kThreads<Cta> / 8 * 8 * (Cta::kWarpgroups + 1);
   constexpr int kProducerRegisters = Cta::kProducerRegisters;
   constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / Cta::kWarpgroups / 8 * 8;
@@ -99,14 +103,14 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
     shared.queue.init(4 * Cta::kWarpgroups + 2 + Cta::kRelaying);
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
-  const int warp = uniform(threadIdx.x / 32);
+  const int warp = warp_uniform(threadIdx.x / 32);
   if (warp == 1 && elect_one()) {
     if (!params.gemm.a.gather.present()) prefetch_tensor_map(params.a);
     prefetch_tensor_map(params.b);
   }
   if (Cta::kDecode && warp == 2) prefetch_first_weights<Cta>(params);
   Cta::kClusterSize > 1 ? sync_cluster() : __syncthreads();
-  // Up to here, the previous kernel may still be running, so only hints may name global memory.
+  // The previous kernel may run until here, so the code above may only prefetch from global memory.
   pdl_wait();
   if (warp >= 4 * Cta::kWarpgroups) {
     ptx::setmaxnreg_dec(ptx::n32_t<kProducerRegisters>());
@@ -125,12 +129,12 @@ void launch_persistent(Arguments params, cudaStream_t stream) {
   constexpr int kCtas = Cta::kClusterSize;
   static_assert(sizeof(Shared<Cta>) <= 227 * 1024);
   const Gemm& gemm = params.gemm;
-  const int64_t most_tiles = (int64_t{gemm.out_rows()} / Cta::kRows + gemm.bounds.groups) *
-                             ceil_div(gemm.tiled_cols(), Cta::kCols * kCtas);
-  require(most_tiles < (1 << 30), "the GEMM has more than 2^30 tiles");
+  const int64_t max_tiles = (int64_t{gemm.out_rows()} / Cta::kRows + gemm.bounds.groups) *
+                            ceil_div(gemm.tiled_cols(), Cta::kCols * kCtas);
+  require(max_tiles < (1 << 30), "the GEMM has more than 2^30 tiles");
   const int64_t clusters =
-      std::min<int64_t>(most_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kCtas);
-  params.claiming = most_tiles > clusters;
+      std::min<int64_t>(max_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kCtas);
+  params.claiming = max_tiles > clusters;
   if (params.claiming || Cta::kStepScales) {
     params.scales = prepare_gemm(gemm, Cta::kStepScales, stream);
   }

@@ -8,7 +8,7 @@
 namespace sgmm::sm90 {
 namespace {
 
-// The patch of one matrix of scales that a CTA transposes. A thread takes one row.
+// A CTA transposes a patch of `kThreads` rows by `kSteps` steps, and each thread takes one row.
 constexpr int kThreads = 256, kSteps = 16;
 
 struct Transposition {
@@ -19,14 +19,14 @@ struct Transposition {
   int64_t patches;
 };
 
-// Reads `steps` scales in the widest pieces that their rows' alignment allows.
-template <class Piece>
+// Reads `steps` scales of a row, a `Vector` at a time.
+template <class Vector>
 __device__ void read_row(float (&values)[kSteps], const float* from, int steps) {
-  constexpr int kWidth = sizeof(Piece) / sizeof(float);
+  constexpr int kWidth = sizeof(Vector) / sizeof(float);
 #pragma unroll
   for (int i = 0; i < kSteps; i += kWidth) {
-    const Piece piece = i < steps ? *reinterpret_cast<const Piece*>(from + i) : Piece{};
-    memcpy(values + i, &piece, sizeof(piece));
+    const Vector vector = i < steps ? *reinterpret_cast<const Vector*>(from + i) : Vector{};
+    memcpy(values + i, &vector, sizeof(vector));
   }
 }
 
@@ -34,13 +34,14 @@ __device__ void transpose(const Transposition& job, unsigned index, Span live) {
   const BlockScales& source = job.source;
   const unsigned across = ceil_div(source.cols, kSteps), down = ceil_div(source.rows, kThreads);
   const int64_t matrix = index / across / down;
-  const int step = index % across * kSteps, own = index / across % down * kThreads + threadIdx.x;
-  // Runs of four are read whole, so they are written whole.
-  if (own < (live.start & ~3) || (own & ~3) >= live.end()) return;
-  bool exists = own >= live.start && own < live.end();
-  unsigned row = own;
+  const int step = index % across * kSteps,
+            target_row = index / across % down * kThreads + threadIdx.x;
+  // The GEMM copies scales in aligned groups of four rows, so each such group is written whole.
+  if (target_row < (live.start & ~3) || (target_row & ~3) >= live.end()) return;
+  bool exists = target_row >= live.start && target_row < live.end();
+  unsigned row = target_row;
   if (exists && job.gather.present()) {
-    row = job.gather.rows[own];
+    row = job.gather.rows[target_row];
     exists = row < job.gather.source_rows;
   }
   const int steps = min(source.cols - step, kSteps);
@@ -50,7 +51,7 @@ __device__ void transpose(const Transposition& job, unsigned index, Span live) {
   float values[kSteps];
   aligned ? read_row<float4>(values, from, exists ? steps : 0)
           : read_row<float>(values, from, exists ? steps : 0);
-  float* to = job.target + (matrix * source.cols + step) * job.pitch + own;
+  float* to = job.target + (matrix * source.cols + step) * job.pitch + target_row;
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) {
     if (i < steps) to[int64_t{i} * job.pitch] = values[i];

@@ -1,15 +1,15 @@
-// The small kernel that runs ahead of a GEMM. It zeroes the tile counter, and makes block scales
-// MN-major, as the FP8 mainloop takes them: one aligned run for each step along K.
+// The small kernel that runs ahead of a GEMM. It zeroes the tile counter, and transposes block
+// scales from [rows, steps] to [steps, rows], where a step is 128 of K.
 //
-// Stored scales are K-major. Gathering them a word at a time inside the mainloop costs more than a
-// pass that transposes them beforehand.
+// The FP8 mainloop can then fetch a step's scales with one bulk copy. Gathering them a word at a
+// time inside the mainloop costs more than this pass.
 #pragma once
 
 #include "gemm/problem.h"
 
 namespace sgmm::sm90 {
 
-// [batch, steps, pitch], where the pitch is a multiple of 16 bytes.
+// Transposed scales, [batch, steps, pitch]. The pitch is a multiple of 16 bytes.
 struct StepScales {
   const float* values;
   int steps, pitch;
@@ -23,7 +23,8 @@ constexpr int kCounterWords = 4;  // keeps what follows aligned
 
 inline int pitch_of(const BlockScales& scales) { return ceil_div(scales.rows, 4) * 4; }
 
-// The size of an operand's transposed scales. Those of tiles are usually in order already.
+// The scratch for an operand's transposed scales. Scales of a single step, as a tiled operand has
+// them, usually need no transposition.
 inline int64_t transposed_words(const Operand& operand) {
   const BlockScales& scales = operand.scales;
   const bool in_order = scales.cols == 1 && pitch_of(scales) == scales.rows;
@@ -31,7 +32,7 @@ inline int64_t transposed_words(const Operand& operand) {
   return int64_t{operand.batch} * scales.cols * pitch_of(scales);
 }
 
-// The scratch of a GEMM whose block scales, if it has any, are made MN-major.
+// The whole scratch of a GEMM that transposes its block scales.
 inline int64_t step_scale_words(const Gemm& gemm) {
   return kCounterWords + transposed_words(gemm.a) + transposed_words(gemm.b);
 }

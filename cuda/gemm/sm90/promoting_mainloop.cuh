@@ -1,6 +1,6 @@
-// The FP8 mainloop. Each partial sum over 128 of K is scaled and promoted into float32 registers,
-// since Hopper's FP8 accumulator is short. One warpgroup promotes while the tensor cores serve
-// another.
+// The FP8 mainloop. Hopper's FP8 tensor cores accumulate with fewer bits than float32 has. So they
+// only sum 128 of K at a time, and that partial sum is promoted: multiplied by its block scales,
+// and added to a float32 accumulator. One warpgroup promotes while the tensor cores serve another.
 #pragma once
 
 #include "gemm/sm90/stages.cuh"
@@ -13,44 +13,45 @@ class PromotingMainloop {
   using OperandStages = OperandStages_;
   using Shape = typename OperandStages::Shape;
 
-  // Accumulates one tile, and calls `meanwhile` once, if it can while its first wgmmas run.
-  template <int kLive, class Work>
+  // Accumulates this warpgroup's live slabs of one tile. It calls `overlapped_work` once, if
+  // possible while the first wgmmas run.
+  template <int kLiveSlabs, class Work>
   __device__ static void run(typename Shape::Accumulator (&acc)[Shape::kSlabsEach],
                              OperandStages& stages, const typename OperandStages::Buffers* buffers,
-                             const Tile& tile, int warp, typename OperandStages::Position& at,
-                             Work meanwhile) {
-    const typename Scales::Skew skew = Scales::skew_of(tile);
+                             const Tile& tile, int warp, typename OperandStages::State& state,
+                             Work overlapped_work) {
+    const typename Scales::Offsets offsets = Scales::offsets_of(tile);
     const auto step = [&](auto first) {
-      stages.wait(at);
+      stages.wait(state);
       typename Scales::Columns columns;
 #pragma unroll
-      for (int own = 0; own < kLive; ++own) {
+      for (int own_slab = 0; own_slab < kLiveSlabs; ++own_slab) {
         float2 rows;
         const auto read_scales = [&] {
-          rows = stages.scales(at.stage).rows(Shape::first_row(warp, own), skew);
-          if (own == 0) columns = stages.scales(at.stage).columns(skew);
+          rows = stages.scales(state.stage).rows(Shape::first_row(warp, own_slab), offsets);
+          if (own_slab == 0) columns = stages.scales(state.stage).columns(offsets);
         };
-        if (kReadingFirst) read_scales();
+        if (kReadScalesFirst) read_scales();
         typename Shape::Accumulator partial;
         cute::warpgroup_arrive();
-        OperandStages::start(partial, false, buffers, at.stage, Shape::slab_of(warp, own));
+        OperandStages::start(partial, false, buffers, state.stage, Shape::slab_of(warp, own_slab));
         cute::warpgroup_commit_batch();
-        if (!kReadingFirst) read_scales();
-        if (first.value && own == 0) meanwhile();
+        if (!kReadScalesFirst) read_scales();
+        if (first.value && own_slab == 0) overlapped_work();
         cute::warpgroup_wait<0>();
         fence_operands(partial);
-        if (own == kLive - 1) stages.release(at.stage);
-        promote<first.value>(acc[own], partial, rows, columns);
+        if (own_slab == kLiveSlabs - 1) stages.release(state.stage);
+        promote<first.value>(acc[own_slab], partial, rows, columns);
       }
-      if (kLive == 0) stages.release(at.stage);
-      at.advance();
+      if (kLiveSlabs == 0) stages.release(state.stage);
+      state.advance();
     };
     int steps = OperandStages::steps_of(tile);
-    if (kLive > 0 && steps > 0) {
+    if (kLiveSlabs > 0 && steps > 0) {
       step(std::true_type());
       --steps;
     } else {
-      meanwhile();
+      overlapped_work();
     }
 #pragma unroll 1
     for (; steps > 0; --steps) step(std::false_type());
@@ -58,8 +59,9 @@ class PromotingMainloop {
 
  private:
   using Scales = typename OperandStages::Scales;
-  // Shared-memory reads queue behind a warp's wgmmas, where many would delay its promotion.
-  static constexpr bool kReadingFirst = OperandStages::kScaling == Scaling::kColumn;
+  // A warp's shared-memory reads queue behind its wgmmas. A scale for each column takes so many
+  // reads that they would delay the promotion, so they go before the wgmmas.
+  static constexpr bool kReadScalesFirst = OperandStages::kScaling == Scaling::kColumn;
 
   template <bool kFirst>
   __device__ static void promote(typename Shape::Accumulator& acc,

@@ -6,9 +6,12 @@
 
 namespace sgmm::sm90 {
 
-// A queue of tiles in shared memory. A cluster's leader CTA finds tiles and posts them to all of
-// its CTAs, which take neighbouring columns of the same rows. Clusters claim every tile from a
-// counter, so one that starts late, because a collective holds its SMs, owes no work.
+// A queue of tiles in shared memory. One warp of the cluster's first CTA, its leader, finds each
+// tile and posts it to the queues of all its CTAs, which take neighbouring columns of the same
+// rows.
+//
+// Clusters claim every tile from a global counter. So a cluster that starts late, because a
+// collective holds its SMs, leaves its share to the others.
 template <int kRows, int kCols, int kClusterSize, bool kDecode>
 class TileQueue {
  public:
@@ -16,49 +19,51 @@ class TileQueue {
 
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
-  // Posts tiles until none is left. For one warp of the leader CTA.
+  // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
   __device__ void schedule(const Gemm& gemm, bool claiming) {
     // The first claim is in flight while the bounds load.
     int claimed = claiming ? claim(gemm.scratch) : blockIdx.x / kClusterSize;
     TileOrder<kRows, kCols * kClusterSize> order(gemm);
-    PipelineState<kStages> at;
+    PipelineState<kStages> state;
     for (int round = 1;; ++round) {
-      const Tile tile = order.locate(uniform(claimed));
-      post(gemm, tile, 0, at.stage);
+      const Tile tile = order.locate(warp_uniform(claimed));
+      post(gemm, tile, 0, state.stage);
       if (tile.rows == 0) return;
       if (gemm.hidden.activation.gated) {
-        at.advance();
-        pipeline_.wait_empty(at);
-        post(gemm, tile, gemm.tiled_cols(), at.stage);
+        state.advance();
+        pipeline_.wait_empty(state);
+        post(gemm, tile, gemm.tiled_cols(), state.stage);
       }
-      // Long tiles are claimed only one ahead, or a slow cluster would end with a long backlog.
-      if (kDecode || tile.k >= kLongK) pipeline_.wait_empty(at.next().next());
-      // The queue first fills slowly, or one cluster could race to take all of a small job.
+      // Tiles that take long are claimed only one ahead, or a slow cluster would end with a long
+      // backlog.
+      if (kDecode || tile.k >= kLongK) pipeline_.wait_empty(state.next().next());
+      // The first claims are delayed, or one cluster could take all tiles of a small GEMM.
       if (claiming && round < kStages) __nanosleep(500);
-      at.advance();
-      pipeline_.wait_empty(at);
+      state.advance();
+      pipeline_.wait_empty(state);
       claimed = claiming ? claim(gemm.scratch) : gridDim.x;
     }
   }
 
-  // Calls `work(tile)` until the work runs out. For each warp that reads the queue.
+  // Calls `work(tile)` until the work runs out. Every warp that reads the queue calls it.
   template <class Work>
   __device__ void for_each(Work work) {
-    for (PipelineState<kStages> at;; at.advance()) {
-      pipeline_.wait_full(at);
-      if (tiles_[at.stage].rows == 0) return;
-      work(tiles_[at.stage]);
-      kClusterSize == 1 ? pipeline_.release(at.stage) : pipeline_.release_to_leader(at.stage);
+    for (PipelineState<kStages> state;; state.advance()) {
+      pipeline_.wait_full(state);
+      if (tiles_[state.stage].rows == 0) return;
+      work(tiles_[state.stage]);
+      kClusterSize == 1 ? pipeline_.release(state.stage) : pipeline_.release_to_leader(state.stage);
     }
   }
 
  private:
-  // The first lane gets the index.
+  // Claims the next tile. Only lane 0 gets its index.
   __device__ static int claim(int* counter) {
     return lane_index() == 0 ? atomicAdd(counter, 1) : 0;
   }
 
-  // Gives each CTA its columns of `tile`, counted from `first_col`. For the whole warp.
+  // Lane r posts to CTA r its columns of `tile`, shifted by `first_col`. A CTA whose columns lie
+  // past the end gets `col == gemm.b.rows`, and will store nothing.
   __device__ void post(const Gemm& gemm, Tile tile, int first_col, int stage) {
     const int rank = lane_index();
     if (rank >= kClusterSize) return;

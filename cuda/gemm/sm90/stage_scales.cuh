@@ -5,7 +5,8 @@
 
 namespace sgmm::sm90 {
 
-// What one scale of `b` covers. Where `b` has scales, `a` has one for each row.
+// What one scale of `b` covers in a step: all of the tile's columns, or one. If `b` has scales, `a`
+// has one for each row.
 enum class Scaling { kNone, kWholeTile, kColumn };
 
 template <class Shape, Scaling kScaling>
@@ -16,8 +17,9 @@ class alignas(16) StageScales {
  public:
   static constexpr bool kPresent = kScaling != Scaling::kNone;
 
-  // Copies start and end on multiples of four scales, so a tile's first may lie a few places in.
-  struct Skew {
+  // A bulk copy starts on a multiple of four scales, so a tile's first scale may be up to three
+  // entries into the buffer. A tile that starts at row 6 copies from row 4, and has an offset of 2.
+  struct Offsets {
     int a, b;
   };
 
@@ -28,14 +30,14 @@ class alignas(16) StageScales {
     __device__ float operator[](int index) const { return values[kByColumn ? index : 0]; }
   };
 
-  // Where a tile's scales are, step after step.
+  // The addresses of a tile's scales in global memory.
   class Source {
    public:
     __device__ Source(const Params& params, const Tile& tile)
         : a_(params.scales.a, params.gemm, tile, 0, {tile.row, tile.rows}),
           b_(params.scales.b, params.gemm, tile, tile.group, b_rows(params.gemm, tile)) {}
 
-    // For one thread.
+    // Starts to copy one step's scales. One thread calls it.
     __device__ void load(StageScales& target, Barrier& full, const Params& params, int step) const {
       full.arrive_expect_tx(a_.bytes + b_.bytes);
       bulk_load(target.a_, a_.first + int64_t{step} * params.scales.a.pitch, a_.bytes, full);
@@ -43,12 +45,12 @@ class alignas(16) StageScales {
     }
 
    private:
-    struct Run {
+    struct Segment {
       const float* first;
       int bytes;
 
-      __device__ Run(const StepScales& scales, const Gemm& gemm, const Tile& tile, int64_t matrix,
-                     Span rows)
+      __device__ Segment(const StepScales& scales, const Gemm& gemm, const Tile& tile,
+                         int64_t matrix, Span rows)
           : bytes(16 * ceil_div(rows.start % 4 + rows.size, 4)) {
         if (gemm.grouping == Grouping::kK) matrix = first_tile(tile.group, tile.k_start);
         first = scales.values + matrix * scales.steps * scales.pitch + (rows.start & ~3);
@@ -63,21 +65,21 @@ class alignas(16) StageScales {
       return {col / Shape::kCols, 1};
     }
 
-    Run a_, b_;
+    Segment a_, b_;
   };
 
-  __device__ static Skew skew_of(const Tile& tile) {
-    return {uniform(tile.row % 4), kByColumn ? 0 : uniform(tile.col / Shape::kCols % 4)};
+  __device__ static Offsets offsets_of(const Tile& tile) {
+    return {warp_uniform(tile.row % 4), kByColumn ? 0 : warp_uniform(tile.col / Shape::kCols % 4)};
   }
 
-  // Of a lane's two rows among the 16 from `first_row`.
-  __device__ float2 rows(int first_row, Skew skew) const {
-    const float* own = a_ + skew.a + first_row + lane_index() / 4;
-    return kPresent ? float2{own[0], own[8]} : float2{1.f, 1.f};
+  // The scales of a lane's two rows among the 16 from `first_row`.
+  __device__ float2 rows(int first_row, Offsets offsets) const {
+    const float* first = a_ + offsets.a + first_row + lane_index() / 4;
+    return kPresent ? float2{first[0], first[8]} : float2{1.f, 1.f};
   }
 
-  __device__ Columns columns(Skew skew) const {
-    Columns result{kScaling == Scaling::kWholeTile ? b_[skew.b] : 1.f};
+  __device__ Columns columns(Offsets offsets) const {
+    Columns result{kScaling == Scaling::kWholeTile ? b_[offsets.b] : 1.f};
     if constexpr (kByColumn) {
 #pragma unroll
       for (int i = 0; i < Shape::kCols / 8; ++i) {

@@ -7,8 +7,13 @@
 
 namespace sgmm::sm90 {
 
-// How a CTA's tile is cut. Slab s belongs to warpgroup s % kWarpgroups, so that a group's short
-// last tile is shared evenly; slabs past its end are neither loaded nor multiplied.
+// How a CTA's tile is cut into slabs of 64 rows. Slab s belongs to warpgroup s % kWarpgroups, so
+// that the warpgroups share a group's partial last tile evenly. With two warpgroups of two slabs
+// each:
+//   rows        0-63   64-127   128-191   192-255
+//   warpgroup   0      1        0         1
+//   own_slab    0      0        1         1
+// Slabs past the group's end are neither loaded nor multiplied. The others are live.
 template <int kWarpgroups_, int kSlabsEach_, int kCols_, int kStages_>
 struct Shape {
   static constexpr int kWarpgroups = kWarpgroups_, kSlabsEach = kSlabsEach_;
@@ -19,17 +24,20 @@ struct Shape {
 
   using Accumulator = float[kCols / 2];
 
-  __device__ static int slab_of(int warp, int own) { return own * kWarpgroups + warp / 4; }
-  __device__ static int first_row(int warp, int own) {
-    return slab_of(warp, own) * kSlabRows + warp % 4 * 16;
+  __device__ static int slab_of(int warp, int own_slab) {
+    return own_slab * kWarpgroups + warp / 4;
+  }
+  __device__ static int first_row(int warp, int own_slab) {
+    return slab_of(warp, own_slab) * kSlabRows + warp % 4 * 16;
   }
   __device__ static int live_slabs(int warp, int rows) {
     return (ceil_div(rows, kSlabRows) + kWarpgroups - 1 - warp / 4) / kWarpgroups;
   }
 };
 
-// Three warpgroups keep the tensor cores busiest. Two have registers for a second slab, which
-// shares the column scales that shared memory is too slow to deliver twice.
+// Three warpgroups of one slab each keep the tensor cores busiest. But if each column has its own
+// scale, shared memory is too slow to deliver those for every slab. Two warpgroups have registers
+// for two slabs each, which share one read of the scales.
 using ThreeSlabs = Shape<3, 1, 128, 4>;
 using FourSlabs = Shape<2, 2, 128, 3>;
 
@@ -46,17 +54,17 @@ class Stages {
  public:
   using Shape = Shape_;
   static constexpr Scaling kScaling = kScaling_;
-  using Position = PipelineState<Shape::kStages>;
+  using State = PipelineState<Shape::kStages>;
   using Scales = StageScales<Shape, kScaling>;
   static constexpr int kStageK = Instruction::kStageK;
 
   static CUtensorMap map_a(const Gemm& gemm) { return map(gemm, gemm.a, kSlabRows); }
 
-  // The map of `b`, or if it lies in two arrays of the first or the second.
+  // The tensor map of `b`. If `b` is split in two arrays, `half` chooses one.
   static CUtensorMap map_b(const Gemm& gemm, int half) {
     Operand b = gemm.b;
-    if (gemm.halves == Halves::kOfBAlongN) b.rows /= 2;
-    if (gemm.halves == Halves::kOfBAlongK) b.k /= 2;
+    if (gemm.halves == Halves::kBAlongN) b.rows /= 2;
+    if (gemm.halves == Halves::kBAlongK) b.k /= 2;
     if (half == 1) b.data = gemm.second_half;
     return map(gemm, b, Instruction::kBMnMajor ? kStageK : Shape::kCols);
   }
@@ -71,7 +79,7 @@ class Stages {
   }
 
   // Loads a tile's stages, from one producer warp.
-  __device__ void load(Buffers* buffers, const Params& params, const Tile tile, Position& at) {
+  __device__ void load(Buffers* buffers, const Params& params, const Tile tile, State& state) {
     const int bytes = ceil_div(tile.rows, kSlabRows) * kBoxBytes + sizeof(Buffers::b);
 #pragma unroll 1
     for (int pass = 0; pass < passes_of(tile); ++pass) {
@@ -79,35 +87,37 @@ class Stages {
       const int a_plane = kTakesPlanes ? pairs.a[pass] : 0,
                 b_plane = kTakesPlanes ? pairs.b[pass] : 0;
 #pragma unroll 1
-      for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
-        Barrier& full = pipeline_.full[at.stage];
-        pipeline_.wait_empty(at);
+      for (int k = 0; k < tile.k; k += kStageK, state.advance()) {
+        Barrier& full = pipeline_.full[state.stage];
+        pipeline_.wait_empty(state);
         if (!elect_one()) continue;
         full.arrive_expect_tx(bytes);
-        load_b(buffers[at.stage], params, tile, k, full, b_plane);
-        load_a(buffers[at.stage], params, tile, k, full, a_plane);
+        load_b(buffers[state.stage], params, tile, k, full, b_plane);
+        load_a(buffers[state.stage], params, tile, k, full, a_plane);
       }
     }
   }
 
-  // For another warp, since one could barely start a stage's copies as fast as it is multiplied.
-  __device__ void load_scales(Buffers*, const Params& params, const Tile& tile, Position& at) {
+  // Loads a tile's scales, from a second producer warp. One warp could barely issue all of a
+  // stage's copies in the time that the stage takes to multiply.
+  __device__ void load_scales(Buffers*, const Params& params, const Tile& tile, State& state) {
     if constexpr (Scales::kPresent) {
       const typename Scales::Source source(params, tile);
 #pragma unroll 1
-      for (int step = 0, steps = steps_of(tile); step < steps; ++step, at.advance()) {
-        pipeline_.wait_empty(at);
-        if (elect_one()) source.load(scales_[at.stage], pipeline_.full[at.stage], params, step);
+      for (int step = 0, steps = steps_of(tile); step < steps; ++step, state.advance()) {
+        pipeline_.wait_empty(state);
+        if (elect_one())
+          source.load(scales_[state.stage], pipeline_.full[state.stage], params, step);
       }
     }
   }
 
   __device__ static int steps_of(const Tile& tile) {
-    return uniform(ceil_div(tile.k, kStageK) * passes_of(tile));
+    return warp_uniform(ceil_div(tile.k, kStageK) * passes_of(tile));
   }
 
   __device__ const Scales& scales(int stage) const { return scales_[stage]; }
-  __device__ void wait(Position at) { pipeline_.wait_full(at); }
+  __device__ void wait(State state) { pipeline_.wait_full(state); }
   __device__ void release(int stage) { pipeline_.release_to_peer(stage); }
 
   // Issues the wgmmas of one slab over one stage.
@@ -124,16 +134,18 @@ class Stages {
   }
 
  protected:
+  // Only 16-bit operands can have several planes.
   static constexpr bool kTakesPlanes = kStageK == kBoxWidthBytes / 2;
 
   __device__ static int passes_of(const Tile& tile) { return kTakesPlanes ? tile.passes : 1; }
 
-  // The CTAs of a cluster take turns to multicast the slabs of `a`. For one thread.
+  // Both CTAs of a cluster need the same slabs of `a`, so each loads every other slab and
+  // multicasts it. One thread calls it.
   __device__ static void load_a(Buffers& smem, const Params& params, const Tile& tile, int k,
                                 Barrier& full, int plane) {
     const int slabs = ceil_div(tile.rows, kSlabRows), rank = blockIdx.x % Shape::kClusterSize;
-    const Path<Instruction::kAMnMajor> a(params.gemm, params.gemm.a, tile,
-                                         tile.row + rank * kSlabRows, 0, plane);
+    const BoxCoordinates<Instruction::kAMnMajor> a(params.gemm, params.gemm.a, tile,
+                                                   tile.row + rank * kSlabRows, 0, plane);
 #pragma unroll
     for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterSize) {
       if (rank + slab >= slabs) break;
@@ -141,25 +153,29 @@ class Stages {
     }
   }
 
-  // For one thread.
+  // Loads this CTA's columns of `b`, from whichever half holds them. One thread calls it.
   __device__ static void load_b(Buffers& smem, const Params& params, const Tile& tile, int k,
                                 Barrier& full, int plane = 0) {
     const Gemm& gemm = params.gemm;
     const int skipped_cols =
-        gemm.halves == Halves::kOfBAlongN && tile.col >= gemm.b.rows / 2 ? gemm.b.rows / 2 : 0;
-    const int skipped_k = gemm.halves == Halves::kOfBAlongK && k >= gemm.b.k / 2 ? gemm.b.k / 2 : 0;
+        gemm.halves == Halves::kBAlongN && tile.col >= gemm.b.rows / 2 ? gemm.b.rows / 2 : 0;
+    const int skipped_k = gemm.halves == Halves::kBAlongK && k >= gemm.b.k / 2 ? gemm.b.k / 2 : 0;
     const CUtensorMap& map = skipped_cols + skipped_k ? params.second_half : params.b;
-    const Path<Instruction::kBMnMajor> b(gemm, gemm.b, tile, tile.col - skipped_cols, tile.group,
-                                         plane);
+    const BoxCoordinates<Instruction::kBMnMajor> b(gemm, gemm.b, tile, tile.col - skipped_cols,
+                                                   tile.group, plane);
 #pragma unroll
     for (int box = 0; box < (Instruction::kBMnMajor ? Shape::kCols / kSlabRows : 1); ++box) {
       tma_load(smem.b[box], map, b.at(k - skipped_k, box), full);
     }
   }
 
-  // An operand's tensor map. In wgrad, rows of a plain matrix that lie past a group's end must read
-  // as zeros, since 0 * NaN is NaN. So its map has a middle axis of one stage's K that overlaps the
-  // outermost axis: a box that starts n short of that axis's beginning gets n zero rows from TMA.
+  // An operand's tensor map.
+  //
+  // In wgrad, K runs over the rows of an MN-major operand, and a group's last step would read into
+  // the next group. Those rows must be zeros in both operands, since 0 * NaN is NaN. TMA fills in
+  // zeros only outside the map, so the map gets an extra axis: coordinates (col, i, j) name row i +
+  // j, for 0 <= i < kStageK. A full step is the box at i = 0, with j as its first row. With 10 rows
+  // left of a stage of 64, the box starts at i = -54, and holds 54 rows of zeros and then those 10.
   static CUtensorMap map(const Gemm& gemm, const Operand& operand, int box_rows) {
     if (gemm.grouping == Grouping::kM || operand.layout != Layout::kMnMajor) {
       return map_operand(operand, kBoxWidthBytes, box_rows);
@@ -171,23 +187,23 @@ class Stages {
 
   // The TMA coordinates of one operand's boxes along a tile's K.
   template <bool kMnMajor>
-  class Path {
+  class BoxCoordinates {
    public:
-    __device__ Path(const Gemm& gemm, const Operand& operand, const Tile& tile, int row, int matrix,
-                    int plane)
+    __device__ BoxCoordinates(const Gemm& gemm, const Operand& operand, const Tile& tile, int row,
+                              int matrix, int plane)
         : k_grouped_(gemm.grouping == Grouping::kK),
           row_(row),
           outermost_(!k_grouped_ ? matrix
                      : kMnMajor  ? tile.k_start
                                  : first_tile(tile.group, tile.k_start)),
-          last_whole_(tile.k - kStageK) {
+          last_full_step_(tile.k - kStageK) {
       outermost_ += plane * (k_grouped_ && kMnMajor ? operand.k : operand.batch);
     }
 
     __device__ int3 at(int k, int slab) const {
       const int row = row_ + slab * kSlabRows;
       if (kMnMajor) {
-        return k_grouped_ ? int3{row, min(last_whole_ - k, 0), outermost_ + k}
+        return k_grouped_ ? int3{row, min(last_full_step_ - k, 0), outermost_ + k}
                           : int3{row, k, outermost_};
       }
       const unsigned in_tiles = k_grouped_ ? k & -kTile : 0;
@@ -196,7 +212,7 @@ class Stages {
 
    private:
     bool k_grouped_;
-    int row_, outermost_, last_whole_;
+    int row_, outermost_, last_full_step_;
   };
 
   Scales scales_[Shape::kStages];

@@ -10,11 +10,11 @@ template <class Shape>
 class StoreEpilogue {
  public:
   using Accumulator = typename Shape::Accumulator;
-  static constexpr int kWarpgroups = 0;  // of its own, besides the consumers
+  static constexpr int kWarpgroups = 0;  // how many the epilogue adds to the consumers
   static constexpr int kWarpRows = 16, kBoxCols = kBoxWidthBytes / 2;
 
-  // Each warp stages its own rows, so no warp waits for another, and TMA drains them during the
-  // next tile.
+  // Each warp writes its own 16 rows to a staging buffer in shared memory, so no warp waits for
+  // another. TMA stores them from there during the next tile.
   using Staged = uint8_t[Shape::kCols / kBoxCols][kWarpRows][kBoxWidthBytes];
   struct Buffers {
     Staged staged[Shape::kWarps][Shape::kSlabsEach];
@@ -30,86 +30,90 @@ class StoreEpilogue {
                              kBoxWidthBytes, kWarpRows);
     };
     params.out = map(gemm.out);
-    if (gemm.halves == Halves::kOfOut) params.second_half = map(gemm.second_half);
+    if (gemm.halves == Halves::kOut) params.second_half = map(gemm.second_half);
     return params;
   }
 
   __device__ void init() { pipeline_.init(32, Shape::kWarps); }
 
-  // Loads a tile's group scales and bias. For one warp.
-  __device__ void prepare(const Params& params, const Tile& tile, PipelineState<1>& at) {
+  // Loads a tile's group scales and bias into shared memory. One producer warp calls it.
+  __device__ void prepare(const Params& params, const Tile& tile, PipelineState<1>& state) {
     const Gemm& gemm = params.gemm;
     if (!has_scales_or_bias(gemm)) return;
     const int cols = min(gemm.b.rows - tile.col, Shape::kCols);
-    pipeline_.wait_empty(at);
+    pipeline_.wait_empty(state);
     copy_group_vector(a_group_scales_, gemm.a.group_scale, tile.group, {tile.row, tile.rows});
     copy_group_vector(b_group_scales_, gemm.b.group_scale, tile.group, {tile.col, cols});
     copy_group_vector(bias_, gemm.bias, tile.group, {tile.col, cols});
     pipeline_.full[0].arrive_after_cp_async();
-    at.advance();
+    state.advance();
   }
 
-  // A warp's staged slabs, which `send` has yet to hand to TMA.
-  struct Unsent {
+  // The slabs that a warp has staged, but that `issue_store` has not yet handed to TMA.
+  struct PendingStore {
     int slabs, row, col;
   };
 
-  // Scales, rounds and stages the accumulators. For each consumer warp, once it has sent the
-  // previous tile.
-  __device__ Unsent finish(Accumulator (&acc)[Shape::kSlabsEach], Buffers& buffers,
-                           const Gemm& gemm, const Tile& tile, int warp, PipelineState<1>& at) {
-    apply_scales_and_bias(acc, gemm, warp, at);
-    const int live_rows = uniform(tile.col < gemm.b.rows ? tile.rows : 0);
-    Unsent unsent{0, uniform(tile.out_row) + Shape::first_row(warp, 0), uniform(tile.col)};
+  // Scales, rounds and stages the accumulators. Each consumer warp calls it, after it has issued
+  // the previous tile's store.
+  __device__ PendingStore finish(Accumulator (&acc)[Shape::kSlabsEach], Buffers& buffers,
+                                 const Gemm& gemm, const Tile& tile, int warp,
+                                 PipelineState<1>& state) {
+    apply_scales_and_bias(acc, gemm, warp, state);
+    const int live_rows = warp_uniform(tile.col < gemm.b.rows ? tile.rows : 0);
+    PendingStore pending{0, warp_uniform(tile.out_row) + Shape::first_row(warp, 0),
+                         warp_uniform(tile.col)};
     if (gemm.accumulate) {
       with_plain_format(gemm.out_dtype, [&](auto type) {
 #pragma unroll
-        for (int own = 0; own < Shape::kSlabsEach; ++own) {
-          const Span rows{unsent.row + Shape::first_row(0, own),
-                          live_rows - Shape::first_row(warp, own)};
-          add_existing<type.value>(acc[own], gemm, rows, unsent.col);
+        for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
+          const Span rows{pending.row + Shape::first_row(0, own_slab),
+                          live_rows - Shape::first_row(warp, own_slab)};
+          add_existing<type.value>(acc[own_slab], gemm, rows, pending.col);
         }
       });
     }
-    // A box cannot stop short at the end of a group, and float32 would need twice the staging.
-    const int boxed_rows = gemm.out_dtype == DType::kF32 ? 0 : live_rows;
+    // TMA stores all 16 rows of a box, even past the group's end, and float32 would need twice the
+    // staging. Those cases are stored straight from registers.
+    const int tma_rows = gemm.out_dtype == DType::kF32 ? 0 : live_rows;
 #pragma unroll
-    for (int own = 0; own < Shape::kSlabsEach; ++own) {
-      unsent.slabs += Shape::first_row(warp, own) + kWarpRows <= boxed_rows;
+    for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
+      pending.slabs += Shape::first_row(warp, own_slab) + kWarpRows <= tma_rows;
     }
-    drain();
+    wait_for_stores();
     with_plain_format(gemm.out_dtype, [&](auto type) {
 #pragma unroll
-      for (int own = 0; own < Shape::kSlabsEach; ++own) {
-        const Span rows{unsent.row + Shape::first_row(0, own),
-                        live_rows - Shape::first_row(warp, own)};
-        if (own < unsent.slabs) {
-          write_to_smem<type.value>(acc[own], buffers.staged[warp][own]);
+      for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
+        const Span rows{pending.row + Shape::first_row(0, own_slab),
+                        live_rows - Shape::first_row(warp, own_slab)};
+        if (own_slab < pending.slabs) {
+          write_to_smem<type.value>(acc[own_slab], buffers.staged[warp][own_slab]);
         } else if (rows.size > 0) {
-          store_masked<type.value>(acc[own], gemm, rows, unsent.col);
+          store_masked<type.value>(acc[own_slab], gemm, rows, pending.col);
         }
       }
     });
     __syncwarp();
-    return unsent;
+    return pending;
   }
 
-  // Its fence takes hundreds of cycles, so it is best called while the tensor cores are busy.
-  __device__ static void send(Unsent unsent, const Buffers& buffers, const Params& params,
-                              int warp) {
-    if (unsent.slabs == 0) return;
+  // Hands the staged rows to TMA. The fence takes hundreds of cycles, so this is best called while
+  // the tensor cores are busy.
+  __device__ static void issue_store(PendingStore pending, const Buffers& buffers,
+                                     const Params& params, int warp) {
+    if (pending.slabs == 0) return;
     fence_async_proxy();
     __syncwarp();
     if (elect_one()) {
-      const int col = col_in_half(params.gemm, unsent.col);
-      const CUtensorMap& out = col < unsent.col ? params.second_half : params.out;
+      const int col = col_in_half(params.gemm, pending.col);
+      const CUtensorMap& out = col < pending.col ? params.second_half : params.out;
 #pragma unroll
-      for (int own = 0; own < Shape::kSlabsEach; ++own) {
-        if (own > 0 && own == unsent.slabs) break;
+      for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
+        if (own_slab > 0 && own_slab == pending.slabs) break;
 #pragma unroll
         for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
-          tma_store(out, {col + box * kBoxCols, unsent.row + Shape::first_row(0, own), 0},
-                    buffers.staged[warp][own][box]);
+          tma_store(out, {col + box * kBoxCols, pending.row + Shape::first_row(0, own_slab), 0},
+                    buffers.staged[warp][own_slab][box]);
         }
       }
       ptx::cp_async_bulk_commit_group();
@@ -117,28 +121,29 @@ class StoreEpilogue {
     __syncwarp();
   }
 
-  // Until this warp's staging buffers are free.
-  __device__ static void drain() {
+  // Waits until TMA has read this warp's staging buffers.
+  __device__ static void wait_for_stores() {
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
     __syncwarp();
   }
 
  protected:
+  // If the result is split in two arrays, this gives a column's index within its own array.
   __device__ static int col_in_half(const Gemm& gemm, int col) {
-    return gemm.halves == Halves::kOfOut && col >= gemm.out_pitch ? col - gemm.out_pitch : col;
+    return gemm.halves == Halves::kOut && col >= gemm.out_pitch ? col - gemm.out_pitch : col;
   }
 
   __device__ void apply_scales_and_bias(Accumulator (&acc)[Shape::kSlabsEach], const Gemm& gemm,
-                                        int warp, PipelineState<1>& at) {
+                                        int warp, PipelineState<1>& state) {
     if (has_scales_or_bias(gemm)) {
-      pipeline_.wait_full(at);
+      pipeline_.wait_full(state);
 #pragma unroll
-      for (int own = 0; own < Shape::kSlabsEach; ++own) {
-        apply_to_slab(acc[own], gemm, Shape::first_row(warp, own));
+      for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
+        apply_to_slab(acc[own_slab], gemm, Shape::first_row(warp, own_slab));
       }
       pipeline_.release(0);
     }
-    at.advance();
+    state.advance();
   }
 
   __device__ static bool has_scales_or_bias(const Gemm& gemm) {
@@ -182,13 +187,15 @@ class StoreEpilogue {
     if constexpr (kOut != DType::kF32) {
 #pragma unroll
       for (int i = 0; i < Shape::kCols / 2; i += 8) {
-        const auto pair = [&](int at) { return downcast_pair<kOut>(acc[i + at], acc[i + at + 1]); };
+        const auto pair = [&](int j) { return downcast_pair<kOut>(acc[i + j], acc[i + j + 1]); };
         stmatrix(staged_address(staged, i), {pair(0), pair(2), pair(4), pair(6)});
       }
     }
   }
 
-  // Calls `use(pairs, index, entry)` for each of this lane's pairs that lies inside the result.
+  // Calls `use(pairs, index, entry)` for each pair of this lane's results that lies inside the
+  // result. `acc[entry]` and `acc[entry + 1]` belong at pair number `index` from the address
+  // `pairs`.
   template <DType kOut, class Use>
   __device__ static void for_each_pair(const Gemm& gemm, Span rows, int tile_col, Use use) {
     const int col = col_in_half(gemm, tile_col), cols = gemm.out_pitch - col;
@@ -200,9 +207,9 @@ class StoreEpilogue {
       if (row >= rows.size) break;
       const int64_t first = int64_t{rows.start + row} * gemm.out_pitch + col + lane % 4 * 2;
 #pragma unroll
-      for (int eight = 0; eight < Shape::kCols / 8; ++eight) {
-        if (8 * eight >= cols) break;
-        use(out + first * (bits_of(kOut) / 8), 4 * eight, 4 * eight + 2 * half);
+      for (int n = 0; n < Shape::kCols / 8; ++n) {
+        if (8 * n >= cols) break;
+        use(out + first * (bits_of(kOut) / 8), 4 * n, 4 * n + 2 * half);
       }
     }
   }
@@ -210,7 +217,7 @@ class StoreEpilogue {
   template <DType kOut>
   __device__ static void add_existing(Accumulator& acc, const Gemm& gemm, Span rows, int col) {
     for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
-      const Two<kOut> existing = static_cast<const Two<kOut>*>(pairs)[index];
+      const Vec2<kOut> existing = static_cast<const Vec2<kOut>*>(pairs)[index];
       acc[entry] += existing[0];
       acc[entry + 1] += existing[1];
     });
@@ -221,7 +228,7 @@ class StoreEpilogue {
                                       int col) {
     for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
       float values[] = {acc[entry], acc[entry + 1]};
-      store_result<Two<kOut>>(pairs, index, values, false);
+      store_result<Vec2<kOut>>(pairs, index, values, false);
     });
   }
 

@@ -1,4 +1,5 @@
-// The epilogue of kernels that swap A and B, and so hold the transposed tile.
+// The epilogue of the kernels that swap A and B. Their accumulator is the transposed tile: its rows
+// are the result's columns, and its columns are tokens.
 #pragma once
 
 #include "gemm/epilogue.cuh"
@@ -6,8 +7,8 @@
 
 namespace sgmm::sm90 {
 
-// Stores a swapped tile. A lane's two rows of `acc` must be the result's columns `col` and `col +
-// 1`, or with `reversed` the other way round. Its columns are tokens.
+// Applies group scales and bias, and stores the tile. A lane's two rows of `acc` must be the
+// result's columns `col` and `col + 1`, or with `reversed` the other way round.
 template <int kCount>
 __device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile& tile, int col,
                               bool reversed) {
@@ -15,7 +16,8 @@ __device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile
   const float2 group_scales = pair_or(gemm.b.group_scale, tile.group, col, gemm.b.rows, 1.f);
   const float2 biases = pair_or(gemm.bias, tile.group, col, gemm.b.rows, 0.f);
   const int row = tile.row + lane_index() % 4 * 2, rows = tile.row + tile.rows - row;
-  // In a loop of their own these loads overlap, as they cannot between the stores' branches.
+  // These loads get a loop of their own, where they overlap. Between the stores' branches they
+  // could not.
   if (const GroupVector& scales = gemm.a.group_scale; scales.values) {
     const float* token_scales = scales.at(tile.group, row);
 #pragma unroll
@@ -37,7 +39,7 @@ __device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile
       const int64_t index = first + int64_t{token} * (gemm.out_pitch / 2);
       float result[] = {fmaf(pair.x, group_scales.x, biases.x),
                         fmaf(pair.y, group_scales.y, biases.y)};
-      store_result<Two<type.value>>(gemm.out, index, result, gemm.accumulate);
+      store_result<Vec2<type.value>>(gemm.out, index, result, gemm.accumulate);
     }
   });
 }

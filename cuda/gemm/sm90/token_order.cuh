@@ -1,9 +1,14 @@
-// Reorders 128 elements of each token, so that FP4 weights can be upcast as they lie.
+// Reorders each 128 elements of a token, so that FP4 weights can be upcast in the order in which
+// they are stored.
 //
-// A wgmma wants elements 2j and 2j + 1 of every eight from lane j of four, which would have each
-// lane pick single bytes from a row. A sum does not mind its order, so lane j takes weights 32j to
-// 32j + 31 instead, as `spread_e2m1_word` pairs them, and the few tokens are moved to match: pair j
-// of eight number 4w + i becomes elements 32j + 8w + i and the fourth after it.
+// Four lanes supply a row of a wgmma's A, and lane j must give elements 2j and 2j + 1 of every
+// eight. In FP4, each lane would have to pick single bytes from all over the row. But a dot product
+// may take K in any order. So lane j reads weights 32j to 32j + 31 in one load, pairs them as
+// `spread_e2m1_word` does, and the few tokens are moved to match. For w, i and j from 0 to 3,
+// positions 32w + 8i + 2j and the next get elements 32j + 8w + i and 32j + 8w + i + 4:
+//   positions  0-7     0   4  32  36  64  68   96  100
+//   positions  8-15    1   5  33  37  65  69   97  101
+//   positions 32-39    8  12  40  44  72  76  104  108
 #pragma once
 
 #include "common/groups.cuh"
@@ -11,7 +16,7 @@
 
 namespace sgmm::sm90 {
 
-// For a whole warp, in two swizzled boxes of 64 elements.
+// Reorders the tokens in place, in two swizzled boxes of 64 elements. The whole warp must call it.
 template <int kTokens>
 __device__ void reorder_tokens(uint8_t (&boxes)[2][kTokens][kBoxWidthBytes], int tokens) {
   const int w = lane_index() / 8;
@@ -19,10 +24,10 @@ __device__ void reorder_tokens(uint8_t (&boxes)[2][kTokens][kBoxWidthBytes], int
   for (int first = 0; first < kTokens; first += 8) {
     if (first >= tokens) break;
     const int row = lane_index() % 8;
-    const auto eight = [&](int index) {
+    const auto chunk = [&](int index) {
       return reinterpret_cast<uint4*>(boxes[index / 8][first + row]) + (index % 8 ^ row);
     };
-    const uint4 from[] = {*eight(w), *eight(4 + w), *eight(8 + w), *eight(12 + w)};
+    const uint4 from[] = {*chunk(w), *chunk(4 + w), *chunk(8 + w), *chunk(12 + w)};
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -30,7 +35,7 @@ __device__ void reorder_tokens(uint8_t (&boxes)[2][kTokens][kBoxWidthBytes], int
         return __byte_perm(i < 2 ? from[j].x : from[j].y, i < 2 ? from[j].z : from[j].w,
                            i % 2 ? 0x7632 : 0x5410);
       };
-      *eight(4 * w + i) = {pair(0), pair(1), pair(2), pair(3)};
+      *chunk(4 * w + i) = {pair(0), pair(1), pair(2), pair(3)};
     }
   }
 }

@@ -1,7 +1,8 @@
-// The GEMM of bfloat16 tokens and FP8 or FP4 weights, for which Hopper has no tensor cores.
+// The GEMM of bfloat16 tokens and FP8 or FP4 weights. Hopper has no instruction for that pair, so
+// the weights are upcast to bfloat16 in registers.
 //
-// It swaps A and B, since only a wgmma's A can come from registers, where upcasting is cheap. That
-// also lets a group with few tokens take a narrow wgmma.
+// Only a wgmma's A can come from registers, so the kernel swaps A and B. The tokens are then the
+// wgmma's N, which is 16 to 128 wide, as the group needs.
 #include "gemm/block_scales.cuh"
 #include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/persistent.cuh"
@@ -15,8 +16,9 @@ namespace {
 
 using namespace sm90;
 
-// `kDecodeTile` gives the tokens' room to more stages, and has a warp reorder the tokens so that
-// FP4 upcasts in fewer instructions. That warp could not keep up with many.
+// With `kDecodeTile`, a tile has at most 32 tokens, which leaves shared memory for more stages. The
+// relay warp then reorders the tokens, so that FP4 upcasts in fewer instructions. That warp could
+// not keep up with more tokens.
 template <DType kElement, DType kScale, bool kDecodeTile = false>
 class UpcastCta {
   static_assert(!kDecodeTile || kElement == DType::kE2M1);
@@ -25,12 +27,14 @@ class UpcastCta {
   static constexpr int kStages = kDecodeTile ? 8 : kElement == DType::kE2M1 ? 4 : 3;
   static constexpr int kWarps = 16, kBoxTokens = 32, kBoxK = kBoxWidthBytes / 2;
   static constexpr int kScalesPerStage = kStageK / Row::kBlock;
-  // A chunk is eight words of each row's scales, less the three bytes by which a row may be
-  // misaligned. A ninth word spreads the banks.
+  // Scales of 8 bits have a pipeline of their own, in chunks that each serve several stages. A
+  // chunk holds eight aligned words of each row's scales. A row may start up to three bytes into
+  // its first word, so only 29 bytes count. A ninth word of padding avoids bank conflicts.
   static constexpr int kChunks = 3, kChunkWords = 8, kChunkPitch = 4 * (kChunkWords + 1);
   static constexpr int kChunkStages = (4 * kChunkWords - 3) / kScalesPerStage;
   static constexpr int kChunkK = kChunkStages * kStageK;
-  // Float32 scales of 128 x 128 blocks travel with their stage instead, split in two.
+  // Float32 scales of 128 x 128 blocks travel with their stage instead. They are split into a power
+  // of two and a residual, as gemm/block_scales.cuh explains.
   static constexpr bool kWideScales = kScale == DType::kF32;
 
  public:
@@ -55,13 +59,13 @@ class UpcastCta {
   }
 
   __device__ void load_operands(const Params& params, auto& queue) {
-    PipelineState<kStages> at;
+    PipelineState<kStages> state;
     queue.for_each([&](const Tile tile) {
       const int boxes = 2 * ceil_div(tile.rows, kBoxTokens);
-      for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
-        Stage& smem = stages_[at.stage];
-        Barrier& full = stage_pipeline_.full[at.stage];
-        stage_pipeline_.wait_empty(at);
+      for (int k = 0; k < tile.k; k += kStageK, state.advance()) {
+        Stage& smem = stages_[state.stage];
+        Barrier& full = stage_pipeline_.full[state.stage];
+        stage_pipeline_.wait_empty(state);
         if (!elect_one()) continue;
         full.arrive_expect_tx(sizeof(smem.weights) + boxes * kBoxTokens * kBoxWidthBytes);
         tma_load(smem.weights, params.b, {k / kStageK * Row::kBytes, tile.col, tile.group}, full);
@@ -79,24 +83,25 @@ class UpcastCta {
     requires kWideScales
   {
     const BlockScales& scales = params.gemm.b.scales;
-    PipelineState<kStages> at;
+    PipelineState<kStages> state;
     queue.for_each([&](const Tile& tile) {
       const int block = min(tile.col / kStageK + lane_index() % 2, scales.rows - 1);
-      const float* line = static_cast<const float*>(scales.values) +
-                          (int64_t{tile.group} * scales.rows + block) * scales.cols;
+      const float* scale_row = static_cast<const float*>(scales.values) +
+                               (int64_t{tile.group} * scales.rows + block) * scales.cols;
       const auto scale = [&](int step) {
-        return split_scale(step < scales.cols ? line[step] : 1.f);
+        return split_scale(step < scales.cols ? scale_row[step] : 1.f);
       };
       SplitScale current = scale(0);
 #pragma unroll 1
-      for (int step = 1, steps = ceil_div(tile.k, kStageK); step <= steps; ++step, at.advance()) {
+      for (int step = 1, steps = ceil_div(tile.k, kStageK); step <= steps;
+           ++step, state.advance()) {
         const SplitScale next = scale(step);
-        stage_pipeline_.wait_empty(at);
+        stage_pipeline_.wait_empty(state);
         if (lane_index() < 2) {
-          wide_scales_[at.stage][lane_index()] = {current.exact,
-                                                  change_of_unit(current.rest, next.rest)};
+          wide_scales_[state.stage][lane_index()] = {
+              current.power_of_two, rescale_factor(current.residual, next.residual)};
         }
-        stage_pipeline_.full[at.stage].arrive();
+        stage_pipeline_.full[state.stage].arrive();
         current = next;
       }
     });
@@ -110,7 +115,7 @@ class UpcastCta {
     const BlockScales& scales = gemm.b.scales;
     constexpr int kRowsAtOnce = 32 / kChunkWords;
     const int own_row = lane_index() / kChunkWords, own_byte = lane_index() % kChunkWords * 4;
-    PipelineState<kChunks> at;
+    PipelineState<kChunks> state;
     queue.for_each([&](const Tile& tile) {
       const int rows = min(scales.rows - tile.col, kCols) - own_row;
       const int64_t row_start = first_scale(gemm, tile, own_row);
@@ -120,14 +125,14 @@ class UpcastCta {
         const int bytes = min(max(scales.cols - from, 0), 4);
         const uint8_t* source = static_cast<const uint8_t*>(scales.values) + (row_start & ~3) +
                                 (bytes ? first + own_byte : 0);
-        uint8_t* target = &scales_[at.stage][own_row * kChunkPitch + own_byte];
-        scale_pipeline_.wait_empty(at);
+        uint8_t* target = &scales_[state.stage][own_row * kChunkPitch + own_byte];
+        scale_pipeline_.wait_empty(state);
 #pragma unroll 8
         for (int row = 0; row < rows; row += kRowsAtOnce) {
           cp_async(target + row * kChunkPitch, source + int64_t{row} * scales.cols, bytes);
         }
-        scale_pipeline_.full[at.stage].arrive_after_cp_async();
-        at.advance();
+        scale_pipeline_.full[state.stage].arrive_after_cp_async();
+        state.advance();
       }
     });
   }
@@ -135,30 +140,30 @@ class UpcastCta {
   __device__ void relay(auto& queue)
     requires kDecodeTile
   {
-    PipelineState<kStages> at;
+    PipelineState<kStages> state;
     queue.for_each([&](const Tile tile) {
-      for (int k = 0; k < tile.k; k += kStageK, at.advance()) {
-        stage_pipeline_.wait_full(at);
-        reorder_tokens(stages_[at.stage].tokens, tile.rows);
+      for (int k = 0; k < tile.k; k += kStageK, state.advance()) {
+        stage_pipeline_.wait_full(state);
+        reorder_tokens(stages_[state.stage].tokens, tile.rows);
         fence_async_proxy();
-        reordered_[at.stage].arrive();
+        reordered_[state.stage].arrive();
       }
     });
   }
 
   __device__ void consume(const Params& params, auto& queue, int warp) {
     constexpr auto kMajor = gmma::Major::K;
-    Positions at;
+    States state;
     queue.for_each([&](const Tile& tile) {
-      const int tokens = uniform(tile.rows);
+      const int tokens = warp_uniform(tile.rows);
       if (tokens <= 16) {
-        run<gmma::MMA_64x16x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, at);
+        run<gmma::MMA_64x16x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, state);
       } else if (kDecodeTile || tokens <= 32) {
-        run<gmma::MMA_64x32x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, at);
+        run<gmma::MMA_64x32x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, state);
       } else if (tokens <= 64) {
-        run<gmma::MMA_64x64x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, at);
+        run<gmma::MMA_64x64x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, state);
       } else {
-        run<gmma::MMA_64x128x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, at);
+        run<gmma::MMA_64x128x16_F32BF16BF16_RS<kMajor, kMajor>>(params.gemm, tile, warp, state);
       }
     });
   }
@@ -170,11 +175,11 @@ class UpcastCta {
   };
 
   struct WideScale {
-    uint32_t exact;
-    float unit_change;  // after this stage
+    uint32_t power_of_two;
+    float rescale;  // multiplies the accumulator after this stage
   };
 
-  struct Positions {
+  struct States {
     PipelineState<kStages> operands;
     PipelineState<kChunks> chunk;
   };
@@ -183,22 +188,22 @@ class UpcastCta {
     return (int64_t{tile.group} * gemm.b.scales.rows + tile.col + row) * gemm.b.scales.cols;
   }
 
-  // A lane's two weight rows are neighbours, so that its results make one store. Half the lanes
-  // take them in reverse, to spread the banks.
+  // A lane's two weight rows are neighbours, so that its two results for a token make one store.
+  // Half of the lanes take them in reverse order, which avoids bank conflicts.
   __device__ static int first_weight_row(int warp) { return 16 * warp + lane_index() / 4 * 2; }
   __device__ static int reversed() { return (lane_index() / 16 ^ lane_index() / 4) & 1; }
 
   template <class Op>
-  __device__ void run(const Gemm& gemm, const Tile& tile, int warp, Positions& at) {
+  __device__ void run(const Gemm& gemm, const Tile& tile, int warp, States& state) {
     typename Op::CRegisters acc = {};
     const int rows[] = {first_weight_row(warp) + reversed(),
                         first_weight_row(warp) + 1 - reversed()};
     const Row weights[] = {Row(rows[0]), Row(rows[1])};
     fence_operands(acc);
     if constexpr (kWideScales) {
-      multiply_blocks<Op>(acc, gemm, weights, warp, at.operands);
+      multiply_blocks<Op>(acc, gemm, weights, warp, state.operands);
     } else {
-      multiply_chunks<Op>(acc, gemm, tile, weights, rows, at);
+      multiply_chunks<Op>(acc, gemm, tile, weights, rows, state);
     }
     fence_operands(acc);
     store_swapped(acc, gemm, tile, tile.col + first_weight_row(warp), reversed());
@@ -206,41 +211,42 @@ class UpcastCta {
 
   template <class Op>
   __device__ void multiply_blocks(typename Op::CRegisters& acc, const Gemm& gemm,
-                                  const Row (&weights)[2], int warp, PipelineState<kStages>& at) {
+                                  const Row (&weights)[2], int warp,
+                                  PipelineState<kStages>& state) {
 #pragma unroll 1
-    for (int k = gemm.a.k; k > 0; k -= kStageK, at.advance()) {
-      stage_pipeline_.wait_full(at);
-      const WideScale scale = wide_scales_[at.stage][warp / (kWarps / 2)];
-      const auto* exact = reinterpret_cast<const uint8_t*>(&scale.exact);
-      multiply_stage<Op>(acc, stages_[at.stage], weights, {exact, exact});
-      stage_pipeline_.release(at.stage);
-      if (__all_sync(kWholeWarp, scale.unit_change == 1.f)) continue;
+    for (int k = gemm.a.k; k > 0; k -= kStageK, state.advance()) {
+      stage_pipeline_.wait_full(state);
+      const WideScale scale = wide_scales_[state.stage][warp / (kWarps / 2)];
+      const auto* power_of_two = reinterpret_cast<const uint8_t*>(&scale.power_of_two);
+      multiply_stage<Op>(acc, stages_[state.stage], weights, {power_of_two, power_of_two});
+      stage_pipeline_.release(state.stage);
+      if (__all_sync(kWholeWarp, scale.rescale == 1.f)) continue;
 #pragma unroll
-      for (int i = 0; i < sizeof(acc) / 4; ++i) acc[i] *= scale.unit_change;
+      for (int i = 0; i < sizeof(acc) / 4; ++i) acc[i] *= scale.rescale;
       fence_operands(acc);
     }
   }
 
   template <class Op>
   __device__ void multiply_chunks(typename Op::CRegisters& acc, const Gemm& gemm, const Tile& tile,
-                                  const Row (&weights)[2], const int (&rows)[2], Positions& at) {
+                                  const Row (&weights)[2], const int (&rows)[2], States& state) {
     const int misalignments[] = {int(first_scale(gemm, tile, rows[0]) & 3),
                                  int(first_scale(gemm, tile, rows[1]) & 3)};
-    for (int left = gemm.a.k; left > 0; left -= kChunkK, at.chunk.advance()) {
+    for (int left = gemm.a.k; left > 0; left -= kChunkK, state.chunk.advance()) {
       const uint8_t* scales[] = {
-          &scales_[at.chunk.stage][kChunkPitch * rows[0] + misalignments[0]],
-          &scales_[at.chunk.stage][kChunkPitch * rows[1] + misalignments[1]]};
-      scale_pipeline_.wait_full(at.chunk);
+          &scales_[state.chunk.stage][kChunkPitch * rows[0] + misalignments[0]],
+          &scales_[state.chunk.stage][kChunkPitch * rows[1] + misalignments[1]]};
+      scale_pipeline_.wait_full(state.chunk);
 #pragma unroll 1
-      for (int k = min(left, kChunkK); k > 0; k -= kStageK, at.operands.advance()) {
-        (kDecodeTile ? reordered_ : stage_pipeline_.full)[at.operands.stage].wait(
-            at.operands.phase);
-        multiply_stage<Op>(acc, stages_[at.operands.stage], weights, scales);
-        stage_pipeline_.release(at.operands.stage);
+      for (int k = min(left, kChunkK); k > 0; k -= kStageK, state.operands.advance()) {
+        (kDecodeTile ? reordered_ : stage_pipeline_.full)[state.operands.stage].wait(
+            state.operands.phase);
+        multiply_stage<Op>(acc, stages_[state.operands.stage], weights, scales);
+        stage_pipeline_.release(state.operands.stage);
         scales[0] += kScalesPerStage;
         scales[1] += kScalesPerStage;
       }
-      scale_pipeline_.release(at.chunk.stage);
+      scale_pipeline_.release(state.chunk.stage);
     }
   }
 
@@ -256,7 +262,7 @@ class UpcastCta {
                                                       pairs[i / 2][i % 2]);
       }
     };
-    // The test pays only where one batch is the whole stage.
+    // Testing whether the scales can fold pays off only where one batch is the whole stage.
     if constexpr (Row::kMayFold && kBatch == kScalesPerStage) {
       uint32_t largest = 0;
 #pragma unroll
@@ -283,8 +289,8 @@ class UpcastCta {
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
         const auto& [upper, lower] = pairs[i / 2];
-        const int near = i % 2 * 2, far = near + 1, instruction = 2 * first + i;
-        mma<Op>(acc, true, upper[near], lower[near], upper[far], lower[far],
+        const int low = i % 2 * 2, high = low + 1, instruction = 2 * first + i;
+        mma<Op>(acc, true, upper[low], lower[low], upper[high], lower[high],
                 smem_descriptor<false>(smem.tokens[instruction / kStepsPerBox], 0,
                                        instruction % kStepsPerBox));
       }

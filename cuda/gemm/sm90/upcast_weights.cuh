@@ -6,7 +6,7 @@
 
 namespace sgmm::sm90 {
 
-// A scale byte, in both halves of a bfloat16 pair.
+// Converts a scale of 8 bits to bfloat16, in both halves of a pair.
 template <DType kScale>
 __device__ uint32_t upcast_scale(uint32_t byte) {
   if constexpr (kScale == DType::kE4M3) {
@@ -19,19 +19,20 @@ __device__ uint32_t upcast_scale(uint32_t byte) {
   }
 }
 
-// As `spread_e2m1_pair`, for the eight codes of a word: pair i holds codes i and i + 4.
+// Does what `spread_e2m1_pair` does, for the eight codes of a word. Pair i gets codes i and i + 4.
 __device__ inline void spread_e2m1_word(uint32_t word, uint32_t (&pairs)[4]) {
-  constexpr uint32_t kPlaces = 0x81c081c0u, kMagnitudes = 0x01dc01dcu;
-  // Two codes to a half: one in its places, and one four bits below them.
+  constexpr uint32_t kFieldMask = 0x81c081c0u, kMagnitudes = 0x01dc01dcu;
+  // Each 16-bit half gets two codes: one at its final bits, and one four bits below them.
   const uint32_t low = select_bits(kMagnitudes, word << 2, word << 8);
   const uint32_t high = select_bits(kMagnitudes, word >> 6, word);
-  pairs[0] = low << 4 & kPlaces;
-  pairs[1] = low & kPlaces;
-  pairs[2] = high << 4 & kPlaces;
-  pairs[3] = high & kPlaces;
+  pairs[0] = low << 4 & kFieldMask;
+  pairs[1] = low & kFieldMask;
+  pairs[2] = high << 4 & kFieldMask;
+  pairs[3] = high & kFieldMask;
 }
 
-// One row of a swizzled box of weights. For `kReordered`, see token_order.cuh.
+// Reads this lane's part of one row of weights from a swizzled TMA box. `kReordered` says that the
+// tokens were reordered, as token_order.cuh explains.
 template <DType kElement, DType kScale, bool kReordered>
 class WeightRow {
  public:
@@ -48,12 +49,14 @@ class WeightRow {
     return scales[(32 * step + 8 * pair) / kBlock];
   }
 
-  // FP4 elements come out 2^126 too small. Up to this byte, an E8M0 scale can make up for that.
+  // FP4 elements come out 2^126 too small, which takes a multiplication to correct. That factor can
+  // be folded into an E8M0 scale whose byte is at most `kLargestFolding`; a larger one would
+  // overflow.
   static constexpr bool kMayFold = kElement == DType::kE2M1 && kScale == DType::kE8M0;
   static constexpr uint32_t kLargestFolding = 128;
 
-  // What this lane supplies against token elements 32 * step and on: a pair for each eight. Of a
-  // float32 scale, `scales` is the exact part.
+  // Gives this lane's scaled weights for token elements 32 * step to 32 * step + 31: one pair for
+  // each eight. For a float32 scale, `scales` points to its power of two, as a bfloat16 pair.
   template <bool kFolding>
   __device__ void upcast(const uint8_t* box, const uint8_t* scales, int step,
                          uint32_t (&pairs)[4]) const {

@@ -34,23 +34,25 @@ SGMM_FP8_WGMMAS(E5M2, E5M2)
 #undef SGMM_FP8_WGMMAS
 #undef SGMM_FP8_WGMMA
 
-// A slab is the 64 rows of one wgmma. A TMA box holds 128 bytes of each, or if MN-major of 64
-// values of K.
+// A slab is the 64 rows that one wgmma takes. A box is what one TMA copy brings of a slab: 128
+// bytes of K for each of its rows, or, if the operand is MN-major, its 64 rows for each of 64
+// values of K. A wgmma takes 32 bytes of K, so a box feeds four of them.
 constexpr int kSlabRows = 64;
 constexpr int kBoxWidthBytes = 128;
 constexpr int kBoxBytes = kSlabRows * kBoxWidthBytes;
 constexpr int kStepsPerBox = 4;
 
-// The descriptor of the 128-byte swizzled boxes `skipped` boxes past `shared`, from wgmma number
-// `step` of their K on. With a fixed `shared`, only a multiply-add is left for the mainloop.
+// The descriptor by which a wgmma finds an operand in shared memory. It points at wgmma number
+// `step` within box number `box`, counted from `shared`. Boxes have the 128-byte swizzle. If
+// `shared` is fixed, the mainloop needs only one multiply-add for each descriptor.
 template <bool kMnMajor>
-__device__ uint64_t smem_descriptor(const void* shared, int skipped, int step) {
+__device__ uint64_t smem_descriptor(const void* shared, int box, int step) {
   constexpr uint32_t kSwizzle128 = 1u << 30, kEightRows = 8 * kBoxWidthBytes;
   constexpr uint32_t kStepBytes = kMnMajor ? 2 * kEightRows : 32;
   constexpr uint32_t kNextBox = kMnMajor ? kBoxBytes / 16 : 1;
   const uint32_t start = (shared_address(shared) & 0x3ffff) / 16 | kNextBox << 16;
   return uint64_t{kSwizzle128 | kEightRows / 16} << 32 |
-         (start + skipped * (kBoxBytes / 16) + step * kStepBytes / 16);
+         (start + box * (kBoxBytes / 16) + step * kStepBytes / 16);
 }
 
 template <class Op, size_t... kIndex, class... Inputs>

@@ -9,8 +9,9 @@ namespace sgmm::stream {
 
 class Epilogue {
  public:
-  // Starts its loads, which the mainloop hides.
-  __device__ Epilogue(const StreamedGemm& gemm, const Tile& tile) : gemm_(gemm), tile_(tile) {
+  // The constructor starts to load the group scales and biases, so that the mainloop hides their
+  // latency.
+  __device__ Epilogue(const StreamedGemm& gemm, const WeightTile& tile) : gemm_(gemm), tile_(tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const StreamedWeights& weights = gemm.weights[half];
@@ -26,25 +27,29 @@ class Epilogue {
     }
   }
 
-  template <int kEights>
-  __device__ void finish(float (&acc)[kEights][4], const Runs& runs, int tokens) const {
+  template <int kNTiles>
+  __device__ void finish(float (&acc)[kNTiles][4], const TokenTiles& token_tiles,
+                         int tokens) const {
 #pragma unroll 1
     for (int token = lane_index() % 4 * 2; token < tokens; token += 8) {
-      finish_token({acc[0][0], acc[0][2]}, runs.out_row(token));
-      if (token + 1 < tokens) finish_token({acc[0][1], acc[0][3]}, runs.out_row(token + 1));
-      // Registers cannot be indexed, and unrolled this would be most of the kernel.
+      finish_token({acc[0][0], acc[0][2]}, token_tiles.out_row(token));
+      if (token + 1 < tokens) finish_token({acc[0][1], acc[0][3]}, token_tiles.out_row(token + 1));
+      // The next eight tokens move down to `acc[0]`. Registers cannot be indexed at run time, and
+      // unrolling the loop would make it most of the kernel's code.
 #pragma unroll
-      for (int i = 4; i < 4 * kEights; ++i) acc[i / 4 - 1][i % 4] = acc[i / 4][i % 4];
+      for (int i = 4; i < 4 * kNTiles; ++i) acc[i / 4 - 1][i % 4] = acc[i / 4][i % 4];
     }
   }
 
  private:
   __device__ int col(int half) const { return tile_.first_col(gemm_, half) + threadIdx.x / 4; }
 
-  __device__ void finish_token(float2 sums, int row) const {
+  // Finishes one token's two results, one from each half of the tile. An activation's inputs are
+  // first rounded to the result's type, as they would be if they were stored.
+  __device__ void finish_token(float2 products, int row) const {
     const float scale = value_or(gemm_.a.group_scale, tile_.group, row, 1.f);
-    float2 pair{fmaf(sums.x * scale, group_scales_[0], biases_[0]),
-                fmaf(sums.y * scale, group_scales_[1], biases_[1])};
+    float2 pair{fmaf(products.x * scale, group_scales_[0], biases_[0]),
+                fmaf(products.y * scale, group_scales_[1], biases_[1])};
     const Activation& activation = gemm_.activation;
     if (activation.family != Activation::Family::kNone) {
       with_plain_format(gemm_.out_dtype, [&](auto type) {
@@ -67,12 +72,12 @@ class Epilogue {
   __device__ void store(int row, int col, float value) const {
     if (col >= gemm_.out_pitch) return;
     float values[] = {value};
-    store_result<One<kOut>>(gemm_.out, int64_t{row} * gemm_.out_pitch + col, values,
-                            gemm_.accumulate);
+    store_result<Vec1<kOut>>(gemm_.out, int64_t{row} * gemm_.out_pitch + col, values,
+                             gemm_.accumulate);
   }
 
   const StreamedGemm& gemm_;
-  Tile tile_;
+  WeightTile tile_;
   float group_scales_[2], biases_[2];
 };
 

@@ -1,5 +1,5 @@
-// The block scales of a streaming CTA's weights, which each lane reads one step ahead. Of the four
-// lanes that share a row, each takes those of one slice of every block.
+// The block scales of a streaming CTA's weights, which each lane reads one step ahead. Four lanes
+// share a row of weights. Where a block of 128 has several scales, lane t reads those of slice t.
 #pragma once
 
 #include "gemm/block_scales.cuh"
@@ -7,25 +7,27 @@
 
 namespace sgmm::stream {
 
-// A float32 for each half and block. For NVFP4, the slice's two scales in float16, times 128.
+// A lane's scales for one step: a float32 for each half of the tile and each block of 128. For
+// NVFP4 a word holds the slice's two scales instead, in float16 and multiplied by 128.
 template <class Format>
 struct StepScales {
   uint32_t words[2][std::max(Format::kBlocks, 1)];
 };
 
 template <class Format>
-class ScaleFeed {
+class ScaleLoader {
  public:
-  // It goes through the tiles from `first` on. After the last it reads scales that go unused.
-  __device__ ScaleFeed(const StreamedGemm& gemm, const Tile& first)
+  // The loader goes through the tiles from `first` on. After the last one it reads scales that go
+  // unused.
+  __device__ ScaleLoader(const StreamedGemm& gemm, const WeightTile& first)
       : gemm_(gemm), next_tile_(first) {}
 
-  // Starts to load the next step's.
+  // Starts to load the next step's scales.
   __device__ void read_next() {
     if (is_scaled()) read();
   }
 
-  // Each call gives the next step's.
+  // Returns the scales that were loaded last, and starts to load the next ones.
   __device__ StepScales<Format> take() {
     StepScales<Format> taken;
 #pragma unroll
@@ -46,16 +48,17 @@ class ScaleFeed {
     return Format::kQuantized && (Format::kScaleK < kBlockK || scales().present());
   }
 
-  __device__ void start(const Tile& tile) {
+  __device__ void start(const WeightTile& tile) {
     const unsigned words = scales().cols / (kPairs ? 2 : 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const StreamedWeights& weights = gemm_.weights[half];
       const int col = min(tile.first_col(gemm_, half) + int(threadIdx.x / 4), gemm_.cols - 1);
-      const uint64_t line = uint64_t{unsigned(tile.group)} * unsigned(scales().rows) +
-                            (unsigned(weights.first_row + col) >> log2_of(scales().block_rows));
-      lines_[half] = static_cast<const Word*>(weights.b.scales.values) + line * words +
-                     own_slice() * words_of_block() / 4;
+      const uint64_t scale_row =
+          uint64_t{unsigned(tile.group)} * unsigned(scales().rows) +
+          (unsigned(weights.first_row + col) >> log2_of(scales().block_rows));
+      scale_rows_[half] = static_cast<const Word*>(weights.b.scales.values) + scale_row * words +
+                          own_slice() * words_per_block() / 4;
     }
     k_left_ = gemm_.a.k;
   }
@@ -64,8 +67,8 @@ class ScaleFeed {
     return Format::kScaleK < kBlockK ? lane_index() % 4 : 0;
   }
 
-  // Only INT4 comes in groups of several lengths.
-  __device__ unsigned words_of_block() const {
+  // The number of scale words in 128 of K. Only for INT4 does it vary at run time.
+  __device__ unsigned words_per_block() const {
     if (Format::kElement == DType::kS4) return kBlockK >> log2_of(scales().block_k);
     return Format::kScaleK < kBlockK ? 4 : 1;
   }
@@ -74,21 +77,22 @@ class ScaleFeed {
   __device__ void read() {
     if (k_left_ <= 0) {
       start(next_tile_);
-      next_tile_.col += Tile::cols(gemm_);
+      next_tile_.col += WeightTile::cols(gemm_);
     }
 #pragma unroll
     for (int i = 0; i < 2 * Format::kBlocks; ++i) {
       const int half = i % 2, block = i / 2;
       const bool is_inside = int(own_slice()) * kSliceK + block * kBlockK < k_left_;
       next_.words[half][block] =
-          is_inside ? load_ahead(lines_[half] + block * words_of_block()) : 0;
+          is_inside ? load_ahead(scale_rows_[half] + block * words_per_block()) : 0;
     }
 #pragma unroll
-    for (const Word*& line : lines_) line += Format::kBlocks * words_of_block();
+    for (const Word*& scale_row : scale_rows_) scale_row += Format::kBlocks * words_per_block();
     k_left_ -= Format::kStageK;
   }
 
-  // L2 also fetches the scales that follow, since one step is too little to hide memory's latency.
+  // The hint makes L2 also fetch the scales that follow, since one step is too short to hide
+  // memory's latency. With the memory clobber of `cuda::ptx`, the mainloop would get longer.
   __device__ static uint32_t load_ahead(const Word* word) {
     uint32_t bits;
     if constexpr (kBits == 8) asm("ld.global.nc.L2::256B.u8 %0, [%1];" : "=r"(bits) : "l"(word));
@@ -101,7 +105,8 @@ class ScaleFeed {
     if constexpr (kPairs) {
       return multiply_pairs<DType::kF16>(fp8_pair_to_f16<DType::kE4M3>(bits), 0x58005800u);
     } else if constexpr (Format::kScale == DType::kE8M0) {
-      // It has 2^-127 in place of zero, and NaN in place of infinity.
+      // E8M0 has 2^-127 where float32 has zero, and NaN where it has infinity: inf * 0 + inf is
+      // NaN.
       const float scale = fmaxf(__uint_as_float(bits << 23), 0x1p-127f);
       return __float_as_uint(fmaf(scale, 0.f, scale));
     } else {
@@ -110,9 +115,9 @@ class ScaleFeed {
   }
 
   const StreamedGemm& gemm_;
-  Tile next_tile_;
+  WeightTile next_tile_;
   int k_left_ = 0;
-  const Word* lines_[2];
+  const Word* scale_rows_[2];
   StepScales<Format> next_{{{0x3f800000u}, {0x3f800000u}}};  // ones, for weights without scales
 };
 

@@ -1,6 +1,9 @@
-// The streaming GEMM, for every GPU. A CTA multiplies a run of one group's tokens by one tile of
-// weights after another. It swaps A and B, so that an mma.sync is only eight tokens wide, and
-// applies every scale to float32 partial sums.
+// The streaming GEMM, which runs on every GPU. It swaps A and B, so that an mma.sync takes 16 rows
+// of weights but only eight tokens, and it applies block scales to float32 partial sums.
+//
+// A work item is one token tile (token_tiles.cuh) times one weight tile (weights.cuh). Items are
+// numbered with the weight tile changing fastest, and each CTA takes ranges of consecutive items.
+// It thus keeps the same tokens while the weights stream past.
 #include <algorithm>
 #include <climits>
 
@@ -16,45 +19,48 @@ namespace {
 using namespace stream;
 using enum DType;
 
-constexpr int kStages = 3, kStretchSteps = 8;
-// The next kernel starts up during this many steps before the end, and fetches this many into L2.
+constexpr int kStages = 3, kMinRangeSteps = 8;
+// The next kernel may start `kLeadSteps` steps before this CTA ends. While a CTA waits for the
+// previous kernel, it prefetches `kPrefetchedSteps` steps of weights into L2.
 constexpr int kLeadSteps = 6, kPrefetchedSteps = 3;
 
 struct Plan {
-  RunLength run_length;
-  int token_bytes, token_lines, tiles, zeroing_ctas;
-  int least_stretch;  // of tiles that a CTA takes in a row, if it has so many
-  bool resident;      // see `TokenFeed`
-  bool early;         // whether the previous kernel writes only the tokens
+  TileHeight tile_height;
+  int token_bytes, token_smem_rows, weight_tiles, zeroing_ctas;
+  int min_range;  // the fewest consecutive items that a CTA takes, if it has so many
+  bool resident;  // whether the tokens stay in shared memory; see tokens.cuh
+  bool early;     // whether all inputs but the tokens can be read before `pdl_wait`
 };
 
-// The stages of weights, then the tokens, then the tables of `Runs`.
+// Shared memory holds the stages of weights, then the tokens, and then the tables of `TokenTiles`.
 extern __shared__ __align__(128) uint8_t shared_memory[];
 
-// Multiplies a run of tokens by the tiles from `tile` up to column `end`. The weights flow on from
-// one tile to the next, and the tokens stay if they fit. `is_first` and `is_last` say where this
-// lies in the CTA's work.
+// Multiplies one token tile by the weight tiles from `tile` up to column `end`. The pipeline of
+// weights does not drain between those tiles. `is_first` and `is_last` tell whether this call is
+// the CTA's first or last.
 template <class Format>
-__device__ void multiply_run(const StreamedGemm& gemm, const Plan& plan, Runs& runs,
-                             const TokenRun& run, Tile tile, int end, bool is_first, bool is_last) {
-  const int count = uniform(run.size), steps = ceil_div(gemm.a.k, Format::kStageK);
+__device__ void multiply_token_tile(const StreamedGemm& gemm, const Plan& plan,
+                                    TokenTiles& token_tiles, const TokenTile& token_tile,
+                                    WeightTile tile, int end, bool is_first, bool is_last) {
+  const int count = warp_uniform(token_tile.size), steps = ceil_div(gemm.a.k, Format::kStageK);
   const bool resident = Format::kQuantized && plan.resident, waits = is_first && plan.early;
-  WeightFeed<Format> weights(gemm, tile, end);
-  ScaleFeed<Format> scales(gemm, tile);
+  WeightLoader<Format> weights(gemm, tile, end);
+  ScaleLoader<Format> scales(gemm, tile);
   const auto start_weights = [&] {
     scales.read_next();
 #pragma unroll 1
-    for (int slot = 0; slot < kStages - 1; ++slot)
-      weights.fetch(shared_memory + slot * kWeightBytes);
-    // Memory need not idle while the previous kernel ends.
+    for (int stage = 0; stage < kStages - 1; ++stage)
+      weights.fetch(shared_memory + stage * kWeightBytes);
+    // The prefetch keeps memory busy while the previous kernel ends.
     if (!Format::kMnMajor && waits) weights.prefetch(kPrefetchedSteps);
   };
-  // Loads land in order, so tokens that are to be converted go first if they can.
+  // Copies complete in order. Resident tokens still have to be converted, so they go first, unless
+  // they must wait for the previous kernel.
   const bool tokens_first = resident && !waits;
   if (!tokens_first) start_weights();
-  runs.list_rows(run);
-  TokenFeed<Format> tokens(gemm, runs, count, shared_memory + kStages * kWeightBytes,
-                           plan.token_lines);
+  token_tiles.list_rows(token_tile);
+  TokenLoader<Format> tokens(gemm, token_tiles, count, shared_memory + kStages * kWeightBytes,
+                             plan.token_smem_rows);
   if (waits) pdl_wait();
   if (resident) {
     tokens.fetch_resident(steps);
@@ -68,28 +74,29 @@ __device__ void multiply_run(const StreamedGemm& gemm, const Plan& plan, Runs& r
     }
   }
 #pragma unroll 1
-  for (int slot = 0; slot < kStages - 1; ++slot) {
-    if (!resident) tokens.fetch(slot * plan.run_length.rows, steps);
+  for (int stage = 0; stage < kStages - 1; ++stage) {
+    if (!resident) tokens.fetch(stage * plan.tile_height.rows, steps);
     cp_async_commit();
   }
 #pragma unroll 1
-  for (int slot = 0, free_slot = kStages - 1; tile.col < end; tile.col += Tile::cols(gemm)) {
-    const bool is_final = is_last && tile.col + Tile::cols(gemm) >= end;
+  for (int stage = 0, free_stage = kStages - 1; tile.col < end;
+       tile.col += WeightTile::cols(gemm)) {
+    const bool is_final = is_last && tile.col + WeightTile::cols(gemm) >= end;
     const int launching_step = is_final ? max(steps - kLeadSteps, 0) : -1;
     const Epilogue epilogue(gemm, tile);
     Accumulator acc = {};
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-      const auto of_weights = scales.take();
+      const auto weight_scales = scales.take();
       cp_async_wait<kStages - 2>();
       __syncthreads();
-      weights.fetch(shared_memory + free_slot * kWeightBytes);
-      if (!resident) tokens.fetch(free_slot * plan.run_length.rows, steps);
+      weights.fetch(shared_memory + free_stage * kWeightBytes);
+      if (!resident) tokens.fetch(free_stage * plan.tile_height.rows, steps);
       cp_async_commit();
       if (step == launching_step) pdl_launch_dependents();
       const Step<Format> operands{
-          shared_memory + slot * kWeightBytes, of_weights,
-          tokens.lines(resident ? step * count : slot * plan.run_length.rows)};
+          shared_memory + stage * kWeightBytes, weight_scales,
+          tokens.step_at(resident ? step * count : stage * plan.tile_height.rows)};
       if (count <= 8) {
         operands.template multiply<1>(acc);
       } else if (count <= 16) {
@@ -99,10 +106,10 @@ __device__ void multiply_run(const StreamedGemm& gemm, const Plan& plan, Runs& r
       } else {
         operands.template multiply<4>(acc);
       }
-      free_slot = slot;
-      slot = slot == kStages - 1 ? 0 : slot + 1;
+      free_stage = stage;
+      stage = stage == kStages - 1 ? 0 : stage + 1;
     }
-    epilogue.finish(acc, runs, count);
+    epilogue.finish(acc, token_tiles, count);
   }
   cp_async_wait_all();  // for tokens that were fetched past the last tile
 }
@@ -117,29 +124,32 @@ __global__ void __launch_bounds__(kThreads, 2)
                    warp_among_ctas(plan.zeroing_ctas));
     return;
   }
-  Runs runs(gemm, plan.run_length, shared_memory + kStages * kWeightBytes + plan.token_bytes);
-  const unsigned items = uniform(runs.count()) * plan.tiles;  // each is one tile for one run
-  // With all places taken, the next kernel gets each as soon as it is free.
+  TokenTiles token_tiles(gemm, plan.tile_height,
+                         shared_memory + kStages * kWeightBytes + plan.token_bytes);
+  const unsigned items = warp_uniform(token_tiles.count()) * plan.weight_tiles;
+  // If this grid fills the GPU, the next kernel cannot crowd it, and may be launched at once. Each
+  // of its CTAs then starts as soon as one of these exits.
   if (items > ctas) pdl_launch_dependents();
-  // Where memory is the limit, fewer CTAs that end together do better.
-  const unsigned most = max(ceil_div(items, ctas), 1u);
-  const int used = Format::kPacked ? ctas : ceil_div(items, most);
-  // In each round, a CTA takes a stretch of items, and stretches differ by at most one.
-  const int stretches = cta < used ? used * max(most / plan.least_stretch, 1u) : 0;
-  const int each = items / max(stretches, 1), longer = items - each * stretches;
+  // Weights of 8 or 16 bits are bound by memory, where it is better to use fewer CTAs that all have
+  // the same number of items. 4-bit weights are bound by instructions, and use every CTA.
+  const unsigned max_items = max(ceil_div(items, ctas), 1u);
+  const int used = Format::kPacked ? ctas : ceil_div(items, max_items);
+  // The items are cut into ranges whose lengths differ by at most one, and CTAs take those in turn.
+  const int ranges = cta < used ? used * max(max_items / plan.min_range, 1u) : 0;
+  const int each = items / max(ranges, 1), longer = items - each * ranges;
 #pragma unroll 1
-  for (int stretch = cta; stretch < stretches; stretch += used) {
-    const int first = stretch * each + min(stretch, longer),
-              end = first + each + (stretch < longer);
+  for (int range = cta; range < ranges; range += used) {
+    const int first = range * each + min(range, longer), end = first + each + (range < longer);
 #pragma unroll 1
     for (int item = first; item < end;) {
-      const int index = unsigned(item) / plan.tiles, of_run = index * plan.tiles;
-      const int next = min(of_run + plan.tiles, end);
-      const TokenRun run = runs.find(index);
-      multiply_run<Format>(gemm, plan, runs, run,
-                           {uniform(run.group), (item - of_run) * Tile::cols(gemm)},
-                           (next - of_run) * Tile::cols(gemm), item == first && stretch == cta,
-                           next == end && stretch + used >= stretches);
+      const int index = unsigned(item) / plan.weight_tiles, first_item = index * plan.weight_tiles;
+      const int next = min(first_item + plan.weight_tiles, end);
+      const TokenTile token_tile = token_tiles.find(index);
+      multiply_token_tile<Format>(
+          gemm, plan, token_tiles, token_tile,
+          {warp_uniform(token_tile.group), (item - first_item) * WeightTile::cols(gemm)},
+          (next - first_item) * WeightTile::cols(gemm), item == first && range == cta,
+          next == end && range + used >= ranges);
       item = next;
     }
   }
@@ -149,28 +159,30 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 template <class Format>
 Plan make_plan(const StreamedGemm& gemm, int token_bytes) {
-  const int lines = TokenFeed<Format>::lines_in(token_bytes), rows = gemm.bounds.rows;
+  const int smem_rows = TokenLoader<Format>::smem_rows_in(token_bytes), rows = gemm.bounds.rows;
   const int steps = ceil_div(gemm.a.k, Format::kStageK);
   // More than 16 resident tokens would make a few CTAs much slower than the rest.
-  const int capacity = std::min((lines - kSpareLines) / steps, 16);
+  const int capacity = std::min((smem_rows - kSpareRows) / steps, 16);
+  // A group with more tokens than that reads its weights again for each further token tile. So
+  // tokens are resident only if they all fit, or if the average group fills at most 60% of a tile.
   const bool seldom_overflows =
       gemm.a.rows <= capacity || int64_t{5} * rows <= 3 * capacity * gemm.bounds.groups;
   const bool resident =
       Format::kQuantized && bits_of(gemm.a.dtype) == 16 && capacity >= 2 && seldom_overflows;
-  const int run_length = resident ? capacity : std::min(lines / kStages / 8 * 8, kLongestRun);
-  require(run_length >= 2, "the GPU has too little shared memory");
-  // Short stretches spread long runs over the CTAs, but each starts with an empty pipeline.
-  // MN-major tiles share lines of memory, so they run side by side.
-  const int least_stretch = Format::kMnMajor ? 1
-                            : resident       ? INT_MAX
-                                             : ceil_div(kStretchSteps, steps);
+  const int tile_height =
+      resident ? capacity : std::min(smem_rows / kStages / 8 * 8, kMaxTileHeight);
+  require(tile_height >= 2, "the GPU has too little shared memory");
+  // Short ranges spread the slow items, those with many tokens, over the CTAs, but each range
+  // starts with an empty pipeline. Neighbouring MN-major tiles share cache lines, so different CTAs
+  // take them at the same time.
+  const int min_range = Format::kMnMajor ? 1 : resident ? INT_MAX : ceil_div(kMinRangeSteps, steps);
   const int64_t out_bytes = bytes_of(gemm.out_dtype, int64_t{rows} * gemm.out_pitch);
-  return {.run_length = RunLength(run_length),
+  return {.tile_height = TileHeight(tile_height),
           .token_bytes = token_bytes,
-          .token_lines = lines,
-          .tiles = ceil_div(gemm.cols, Tile::cols(gemm)),
+          .token_smem_rows = smem_rows,
+          .weight_tiles = ceil_div(gemm.cols, WeightTile::cols(gemm)),
           .zeroing_ctas = gemm.zero_padding ? int(std::clamp<int64_t>(out_bytes >> 18, 1, 64)) : 0,
-          .least_stretch = least_stretch,
+          .min_range = min_range,
           .resident = resident,
           .early = gemm.chained || (Format::kQuantized && !resident)};
 }
@@ -178,21 +190,23 @@ Plan make_plan(const StreamedGemm& gemm, int token_bytes) {
 template <class Format>
 void launch_format(const StreamedGemm& gemm, cudaStream_t stream) {
   // Two CTAs share an SM if each then has room for the most groups and choices.
-  const int of_sm = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
-  const int ctas_per_sm = of_sm >= 160 << 10 ? 2 : 1;
-  const int share = of_sm / ctas_per_sm - device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
-  const int fixed = kStages * kWeightBytes + Runs::shared_bytes(gemm), rows = gemm.bounds.rows;
+  const int sm_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  const int ctas_per_sm = sm_bytes >= 160 << 10 ? 2 : 1;
+  const int share =
+      sm_bytes / ctas_per_sm - device_attribute(cudaDevAttrReservedSharedMemoryPerBlock);
+  const int fixed = kStages * kWeightBytes + TokenTiles::shared_bytes(gemm),
+            rows = gemm.bounds.rows;
   const Plan plan = make_plan<Format>(gemm, (share - fixed) / 128 * 128);
-  const int64_t most_runs = std::min(rows, gemm.bounds.groups + rows / plan.run_length.rows);
-  const int64_t most_items = most_runs * plan.tiles;
-  require(most_items < (1 << 30), "the GEMM has more than 2^30 tiles");
+  const int64_t max_token_tiles = std::min(rows, gemm.bounds.groups + rows / plan.tile_height.rows);
+  const int64_t max_items = max_token_tiles * plan.weight_tiles;
+  require(max_items < (1 << 30), "the GEMM has more than 2^30 tiles");
   if (Format::kQuantized && !plan.resident) {
-    launch_conversion(gemm, Format::kStageK, Format::kShortfall, stream);
+    launch_conversion(gemm, Format::kStageK, Format::kUnpackCorrection, stream);
   }
-  const int places = ctas_per_sm * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int resident_ctas = ctas_per_sm * device_attribute(cudaDevAttrMultiProcessorCount);
   launch<streamed<Format>, Target::kAnyGpu, Start::kEarly>(
-      std::min<int64_t>(most_items, places) + plan.zeroing_ctas, kThreads, share, stream, gemm,
-      plan);
+      std::min<int64_t>(max_items, resident_ctas) + plan.zeroing_ctas, kThreads, share, stream,
+      gemm, plan);
 }
 
 // Calls `use` with the `Format` of `b`, and returns whether it has one.
@@ -218,13 +232,13 @@ bool can_stream(const Operand& a, const Operand& b) {
   const bool suits_tokens = bits_of(b.dtype) == 16
                                 ? a.dtype == b.dtype
                                 : bits_of(a.dtype) == 16 || (is_fp8(a.dtype) && suits_fp8);
-  return suits_tokens && a.planes * b.planes == 1 && b.batch <= kMostStreamedGroups &&
+  return suits_tokens && a.planes * b.planes == 1 && b.batch <= kMaxStreamedGroups &&
          with_weight_format(b, [](auto) {});
 }
 
 int64_t streamed_scratch_words(int rows, int k) {
   // The larger of the two steps needs no more for every two blocks.
-  return int64_t{rows} * ceil_div(k, 2 * kBlockK) * 2 * (2 * kBlockK + sizeof(Units)) / 4;
+  return int64_t{rows} * ceil_div(k, 2 * kBlockK) * 2 * (2 * kBlockK + sizeof(TokenScales)) / 4;
 }
 
 void launch_streamed(const StreamedGemm& gemm, cudaStream_t stream) {

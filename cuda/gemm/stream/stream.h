@@ -1,15 +1,16 @@
-// The streaming GEMM, for so few tokens that a call is little more than a read of its weights. It
-// can also route, quantize and activate, so that two of them and a combination make a layer.
+// The streaming GEMM, for so few tokens that its time goes into reading the weights. It can also
+// route, quantize and activate, so that two of them and a combination make a whole layer.
 #pragma once
 
 #include "gemm/problem.h"
 
 namespace sgmm {
 
-// Each CTA counts every group's rows in shared memory, and keeps the ids there.
-constexpr int kMostStreamedGroups = 2048, kMostStreamedChoices = 4096;
+// These are limited because each CTA keeps every group's size, and every expert id, in shared
+// memory.
+constexpr int kMaxStreamedGroups = 2048, kMaxStreamedChoices = 4096;
 
-// As a `GroupVector`, in float32, bfloat16 or float16.
+// A bias is indexed like a `GroupVector`, but may be float32, bfloat16 or float16.
 struct Bias {
   const void* values;
   DType dtype;
@@ -19,7 +20,7 @@ struct Bias {
 struct StreamedWeights {
   Operand b;
   Bias bias;
-  int first_row;  // of `b`, for the up half of a joined weight
+  int first_row;  // where the up half starts, if `b` holds both gate and up
 };
 
 // out = activation(a @ b.T + bias), which rounds to `out_dtype` before the activation too.
@@ -29,21 +30,22 @@ struct StreamedGemm {
   StreamedWeights weights[2];  // gate and up, or the same twice
   Activation activation;
   Bounds bounds;
-  // In place of the spans of `bounds`: the group of each row of `out`, or any other number.
+  // If given, this replaces `bounds.spans`, and the rows are unsorted: `ids[i]` is the group of row
+  // i of `out`. A row whose id names no group is skipped.
   const int* ids;
   int rows_per_token;  // row i of `out` comes from row i / rows_per_token of `a`
   void* out;
   DType out_dtype;
   int cols, out_pitch;
-  void* scratch;  // of `streamed_scratch_words`, against quantized weights
+  void* scratch;  // `streamed_scratch_words` long; only quantized weights need it
   bool accumulate, zero_padding;
   bool chained;  // whether the previous kernel is a streaming GEMM, whose result is `a`
 };
 
-// Whether the kernel has these operands' formats and layouts, and room for their groups.
+// Whether the kernel supports these operands' formats and layouts, and their number of groups.
 bool can_stream(const Operand& a, const Operand& b);
 
-// Room for converted tokens.
+// The size of the scratch buffer, which holds the converted tokens.
 int64_t streamed_scratch_words(int rows, int k);
 
 void launch_streamed(const StreamedGemm& gemm, cudaStream_t stream);

@@ -1,13 +1,15 @@
-// A streaming CTA's weights: from memory to a stage, and on to mma.sync's A.
+// A streaming CTA's weights: from memory to a pipeline stage, and from there to mma.sync's A
+// fragments. Quantized elements become float16 on the way, exactly.
 //
-// A tile has two halves: a gate's rows and the matching ones of up, or else neighbours. A warp
-// takes eight rows of each. Of every 32 elements of K, lane 4g + t takes 8t to 8t + 7. Quantized
-// elements become float16, exactly.
+// A weight tile has two halves of 64 rows. With a gated activation these are rows of gate and the
+// matching rows of up, and otherwise they are 128 consecutive rows. Each warp takes eight rows of
+// each half, which form the 16 rows of its A. A step covers 128 bytes of each row, in slices of 32
+// elements. Lane 4g + t takes elements 8t to 8t + 7 of each slice, in row g of both halves.
 #pragma once
 
 #include "common/casts.cuh"
-#include "gemm/stream/runs.cuh"
 #include "gemm/stream/token_format.cuh"
+#include "gemm/stream/token_tiles.cuh"
 #include "pipeline/cp_async.cuh"
 #include "pipeline/ldmatrix.cuh"
 
@@ -17,21 +19,25 @@ constexpr int kHalfRows = 8 * kWarps, kTileRows = 2 * kHalfRows, kRowBytes = 128
 constexpr int kWeightBytes = kTileRows * kRowBytes;
 constexpr int kSliceK = 32;
 
-// `kScaleK` is how much of K a weight's scale covers at least, and 0 for 16-bit weights.
+// The weights' format. `kScaleK` is the shortest length of K that one scale covers, or 0 for 16-bit
+// weights.
 template <DType kElement_, bool kMnMajor_ = false, DType kScale_ = DType::kF32, int kScaleK_ = 0>
 struct Format {
   static constexpr DType kElement = kElement_, kScale = kScale_;
   static constexpr int kScaleK = kScaleK_;
   static constexpr bool kMnMajor = kMnMajor_;
   static constexpr bool kQuantized = kScaleK > 0, kPacked = bits_of(kElement) == 4;
-  static constexpr DType kMultiplied = kQuantized ? DType::kF16 : kElement;
+  static constexpr DType kMmaType = kQuantized ? DType::kF16 : kElement;
   static constexpr int kStageK = 8 * kRowBytes / bits_of(kElement);
   static constexpr int kBlocks = kQuantized ? kStageK / kBlockK : 0;
-  // How much too small the elements come out.
-  static constexpr float kShortfall = kElement != DType::kE2M1 ? 1 : kScaleK == 16 ? 128 : 16384;
+  // E2M1 elements unpack 2^14 times too small, and NVFP4's scales make up 2^7 of that. The token
+  // scales are multiplied by what remains.
+  static constexpr float kUnpackCorrection = kElement != DType::kE2M1 ? 1
+                                             : kScaleK == 16          ? 128
+                                                                      : 16384;
 };
 
-struct Tile {
+struct WeightTile {
   int group, col;
 
   __host__ __device__ static int cols(const StreamedGemm& gemm) {
@@ -43,35 +49,38 @@ struct Tile {
 };
 
 template <class Format>
-class WeightFeed {
-  static constexpr int kChunks = (Format::kMnMajor ? 2 * kTileRows : kRowBytes) / 16;  // of a line
-  static constexpr int kPasses = kWeightBytes / 16 / kThreads, kLinesOfPass = kThreads / kChunks;
-  // A thread keeps an address in each half that it copies from.
-  static constexpr int kSources = Format::kMnMajor ? 1 : 2, kPassesOfSource = kPasses / kSources;
+class WeightLoader {
+  // A row of a stage, in 16-byte chunks, is one row of weights, or if they are MN-major one value
+  // of K.
+  static constexpr int kChunks = (Format::kMnMajor ? 2 * kTileRows : kRowBytes) / 16;
+  static constexpr int kPasses = kWeightBytes / 16 / kThreads, kRowsPerPass = kThreads / kChunks;
+  // A thread keeps one source address for each half of the tile that it copies from.
+  static constexpr int kSources = Format::kMnMajor ? 1 : 2, kPassesPerSource = kPasses / kSources;
   static constexpr int kChunkK = 128 / bits_of(Format::kElement);
 
  public:
-  // It goes through the tiles from `first` up to column `end`.
-  __device__ WeightFeed(const StreamedGemm& gemm, const Tile& first, int end)
+  // The loader goes through the tiles from `first` up to column `end`.
+  __device__ WeightLoader(const StreamedGemm& gemm, const WeightTile& first, int end)
       : gemm_(gemm), next_(first), end_(end) {}
 
-  // Each call takes the next step, if there is one.
+  // Starts to copy the next step into `stage`, moving on to the next tile if need be. After the
+  // last tile it does nothing.
   __device__ void fetch(uint8_t* stage) {
     if (k_left_ <= 0) {
       if (next_.col >= end_) return;
       start(next_);
-      next_.col += Tile::cols(gemm_);
+      next_.col += WeightTile::cols(gemm_);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int skipped = pass * kLinesOfPass;  // every 32 lines have the same swizzle
-      cp_async_16(stage + offset_of(own_line() + skipped % 32, own_chunk()) +
-                      skipped / 32 * 32 * 16 * kChunks,
+      const int offset = pass * kRowsPerPass;  // the swizzle repeats every 32 rows
+      cp_async_16(stage + offset_of(own_smem_row() + offset % 32, own_chunk()) +
+                      offset / 32 * 32 * 16 * kChunks,
                   source(pass), is_present(pass));
     }
 #pragma unroll
     for (const uint8_t*& first : sources_) {
-      first += Format::kMnMajor ? uint64_t{Format::kStageK} * line_bytes() : kRowBytes;
+      first += Format::kMnMajor ? uint64_t{Format::kStageK} * row_pitch_bytes() : kRowBytes;
     }
     k_left_ -= Format::kStageK;
   }
@@ -86,8 +95,8 @@ class WeightFeed {
     }
   }
 
-  // This lane's four pairs of one half, for each of `kSlices` slices from `first` on. Packed
-  // elements are paired as 0 and 4, 1 and 5, and so on.
+  // Reads this lane's eight elements of one half, for each of `kSlices` slices from `first` on.
+  // 4-bit elements come out in the order 0 4 1 5 2 6 3 7.
   template <int kSlices>
   __device__ static void read(uint4 (&pairs)[kSlices], const uint8_t* stage, int half, int first) {
     const int lane = lane_index(), warp = threadIdx.x / 32, rows = 8 * warp;
@@ -108,7 +117,7 @@ class WeightFeed {
       } else if constexpr (is_fp8(Format::kElement)) {
         const uint2 codes = *reinterpret_cast<const uint2*>(
             stage + offset_of(rows + lane / 4, 2 * slice + t / 2) + t % 2 * 8);
-        const auto upcast = [](uint32_t two) { return fp8_pair_to_f16<Format::kElement>(two); };
+        const auto upcast = [](uint32_t pair) { return fp8_pair_to_f16<Format::kElement>(pair); };
         pairs[i] = {upcast(codes.x), upcast(codes.x >> 16), upcast(codes.y), upcast(codes.y >> 16)};
       } else {
         pairs[i] =
@@ -119,47 +128,50 @@ class WeightFeed {
 
  private:
   __device__ static int own_chunk() { return threadIdx.x % kChunks; }
-  __device__ static int own_line() { return threadIdx.x / kChunks; }
+  __device__ static int own_smem_row() { return threadIdx.x / kChunks; }
 
-  // The swizzle spreads the banks for every way in which `read` takes its lines.
-  __device__ static int offset_of(unsigned line, unsigned chunk) {
-    const unsigned swizzle =
-        Format::kMnMajor ? line / 8 % 4 * 2 + line % 2 : line % 2 * 4 + (line & 2) + line / 4 % 2;
-    return (line * kChunks + (chunk ^ swizzle)) * 16;
+  // The byte offset of a chunk in a stage. The swizzle avoids bank conflicts for each of the access
+  // patterns in `read`.
+  __device__ static int offset_of(unsigned smem_row, unsigned chunk) {
+    const unsigned swizzle = Format::kMnMajor
+                                 ? smem_row / 8 % 4 * 2 + smem_row % 2
+                                 : smem_row % 2 * 4 + (smem_row & 2) + smem_row / 4 % 2;
+    return (smem_row * kChunks + (chunk ^ swizzle)) * 16;
   }
 
-  // Columns past the end are zeros, or in an MN-major tile repeat the last ones.
-  __device__ void start(const Tile& tile) {
-    const unsigned lines = Format::kMnMajor ? gemm_.a.k : gemm_.weights[0].b.rows;
-    const uint64_t matrix = uint64_t{unsigned(tile.group)} * lines;
+  // Points the sources at a new tile. Columns past the result's end are zeros, or in an MN-major
+  // tile repeat the last ones.
+  __device__ void start(const WeightTile& tile) {
+    const unsigned rows_per_matrix = Format::kMnMajor ? gemm_.a.k : gemm_.weights[0].b.rows;
+    const uint64_t matrix = uint64_t{unsigned(tile.group)} * rows_per_matrix;
 #pragma unroll
     for (int i = 0; i < kSources; ++i) {
       const int half = Format::kMnMajor ? own_chunk() / kWarps : i;
       const StreamedWeights& weights = gemm_.weights[half];
-      const int col =
-          tile.first_col(gemm_, half) + (Format::kMnMajor ? own_chunk() % kWarps * 8 : own_line());
+      const int col = tile.first_col(gemm_, half) +
+                      (Format::kMnMajor ? own_chunk() % kWarps * 8 : own_smem_row());
       const unsigned row = weights.first_row + min(col, gemm_.cols - 1);
       sources_[i] = static_cast<const uint8_t*>(weights.b.data) +
-                    (matrix + (Format::kMnMajor ? own_line() : row)) * line_bytes() +
+                    (matrix + (Format::kMnMajor ? own_smem_row() : row)) * row_pitch_bytes() +
                     16 * (Format::kMnMajor ? row / 8 : own_chunk());
     }
-    cols_left_ = gemm_.cols - tile.col - own_line();
+    cols_left_ = gemm_.cols - tile.col - own_smem_row();
     k_left_ = gemm_.a.k;
   }
 
-  __device__ unsigned line_bytes() const {
+  __device__ unsigned row_pitch_bytes() const {
     return Format::kMnMajor ? 2u * gemm_.weights[0].b.rows : unsigned(gemm_.a.k) / kChunkK * 16;
   }
 
   __device__ const uint8_t* source(int pass) const {
-    return sources_[pass / kPassesOfSource] +
-           uint64_t{unsigned(pass % kPassesOfSource * kLinesOfPass)} * line_bytes();
+    return sources_[pass / kPassesPerSource] +
+           uint64_t{unsigned(pass % kPassesPerSource * kRowsPerPass)} * row_pitch_bytes();
   }
 
   __device__ bool is_present(int pass) const {
-    const int skipped = pass * kLinesOfPass;
-    if (Format::kMnMajor) return own_line() + skipped < k_left_;
-    const int col = gemm_.activation.gated ? skipped % kHalfRows : skipped;
+    const int offset = pass * kRowsPerPass;
+    if (Format::kMnMajor) return own_smem_row() + offset < k_left_;
+    const int col = gemm_.activation.gated ? offset % kHalfRows : offset;
     return own_chunk() * kChunkK < k_left_ && col < cols_left_;
   }
 
@@ -168,15 +180,15 @@ class WeightFeed {
       const auto pair = [&](int i) { return upcast_int4_halves<DType::kF16>(word >> 4 * i); };
       return {pair(0), pair(1), pair(2), pair(3)};
     }
-    // Each code's sign and magnitude go to their places in the high byte of a float16.
-    constexpr uint32_t kSigns = 0x80808080u, kPlaces = 0x8e008e00u;
+    // Each E2M1 code `s ee m` moves into the high byte of a float16, as `s 000ee m0`.
+    constexpr uint32_t kSigns = 0x80808080u, kFieldMask = 0x8e008e00u;
     const uint32_t even = select_bits(kSigns, word << 4, word << 1);
     const uint32_t odd = select_bits(kSigns, word, word >> 3);
-    return {even << 8 & kPlaces, odd << 8 & kPlaces, even & kPlaces, odd & kPlaces};
+    return {even << 8 & kFieldMask, odd << 8 & kFieldMask, even & kFieldMask, odd & kFieldMask};
   }
 
   const StreamedGemm& gemm_;
-  Tile next_;
+  WeightTile next_;
   int end_, cols_left_, k_left_ = 0;
   const uint8_t* sources_[kSources];
 };

@@ -1,0 +1,53 @@
+// Finding the amax of a block, and encoding scaled values as FP8 or FP4.
+#pragma once
+
+#include "common/scale_formulas.cuh"
+#include "quantize/tile.cuh"
+
+namespace sgmm {
+
+// The largest magnitude in the block of `block` elements to which this fragment belongs, or NaN if
+// the block has one. Neighbouring lanes hold the block's other fragments.
+__device__ inline float block_amax(const Fragment& values, int block) {
+  float amax = fabsf(values[0]);
+#pragma unroll
+  for (int i = 1; i < kFragmentSize; ++i) amax = max_nan(amax, fabsf(values[i]));
+#pragma unroll
+  for (int lanes = 1; lanes < kFragmentsPerRow; lanes *= 2) {
+    if (lanes * kFragmentSize < block)
+      amax = max_nan(amax, __shfl_xor_sync(kWholeWarp, amax, lanes));
+  }
+  return amax;
+}
+
+// The largest `amax` of the whole CTA, which may use `warp_maxima` again after its next barrier.
+__device__ inline float amax_in_cta(float amax, unsigned* warp_maxima) {
+  constexpr int kWarps = kQuantizeThreads / 32;
+  const unsigned warp_max = __reduce_max_sync(kWholeWarp, __float_as_uint(amax));
+  if (lane_index() == 0) warp_maxima[threadIdx.x / 32] = warp_max;
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, warp_maxima[lane_index() % kWarps]));
+}
+
+// Scales and rounds a fragment. That gives 16 bytes of FP8, or 8 bytes of FP4 and then zeros.
+template <DType kElement>
+__device__ uint4 encode_as(const Fragment& values, float inverse) {
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < kFragmentSize; i += 2) {
+    const int bit = i * bits_of(kElement);
+    words[bit / 32] |= quantize_pair<kElement>({values[i], values[i + 1]}, inverse) << bit % 32;
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+// Scales eight values, and rounds them to E4M3.
+template <DType kType>
+__device__ uint2 encode_vec8(const Vec8<kType>& values, float inverse) {
+  const auto codes = [&](int j) {
+    return quantize_pair<DType::kE4M3>(values.pair_at(j).values(), inverse);
+  };
+  return {codes(0) | codes(1) << 16, codes(2) | codes(3) << 16};
+}
+
+}  // namespace sgmm
