@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import jax_sgmm as sg
 from benchmarks import inference
-from jax_sgmm.recipes import RECIPES
+from jax_sgmm._src.core.recipes import RECIPES
 
 # Bounds on the error of a sampled row against the unquantized result: about twice what rounding
 # gives on average, since the worst row counts. A wrong row is off by about 1.

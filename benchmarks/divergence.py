@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmm.recipes import RECIPES
+from jax_sgmm._src.core.recipes import RECIPES
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 

@@ -23,7 +23,7 @@ from benchmarks.problems import (
     Zeroing,
 )
 from benchmarks.workloads import Serving, Workload
-from jax_sgmm.recipes import RECIPES
+from jax_sgmm._src.core.recipes import RECIPES
 
 SPEEDUP, SHARE_OF_COPY, COST, PARITY = "speedup", "share of copy", "cost", "parity"
 

@@ -17,8 +17,7 @@ import numpy as np
 import safetensors
 from tokenizers import CompiledTokenizer, Tokenizer
 
-from jax_sgmm.recipes import RECIPES
-
+RECIPES = ("blockwise", "rowwise", "tensorwise", "mxfp8", "mxfp4", "nvfp4")
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BEFORE_PROMPT = "<|start_of_role|>user<|end_of_role|>"
 AFTER_PROMPT = "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"

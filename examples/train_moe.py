@@ -32,8 +32,8 @@ from jax.sharding import Mesh, NamedSharding
 from tqdm import tqdm
 
 from jax_sgmm import Parallel, Recipe
-from jax_sgmm.backends import cuda
-from jax_sgmm.recipes import RECIPES
+
+RECIPES = ("blockwise", "rowwise", "tensorwise", "mxfp8", "mxfp4", "nvfp4")
 
 PRESETS = {
     "cpu": Config(128, 128, 8, 2, layers=2, batch=16, length=64, steps=600, learning_rate=4e-3),
@@ -152,12 +152,6 @@ def open_saves(folder: Path, settings: dict[str, object]) -> ocp.CheckpointManag
             "another --checkpoint."
         )
     return saves
-
-
-def describe_backend(launches: collections.Counter) -> str:
-    if not launches:
-        return f"plain XLA on the {jax.default_backend().upper()}"
-    return f"the CUDA kernels ({', '.join(sorted(launches))})"
 
 
 def plot(curves: dict[str, Curve], path: Path) -> None:
@@ -284,15 +278,13 @@ def main(argv: list[str] | None = None) -> dict[str, Curve]:
     for name, recipe in recipes:
         trainer = Trainer(config, recipe, parallel, arguments.accumulate)
         for seed in range(arguments.seed, arguments.seed + arguments.seeds):
-            before, folder = collections.Counter(cuda.launch_counts()), arguments.checkpoint
+            folder = arguments.checkpoint
             saving = open_saves(folder / f"{name}-{seed}", settings) if folder else None
             with saving or contextlib.nullcontext() as saves:
                 curves[name] = trainer.train(text, seed, name, saves)
-            backend = describe_backend(collections.Counter(cuda.launch_counts()) - before)
             losses[name].append(loss := curves[name][config.steps])
-            print(
-                f"{name}: held-out loss {loss:.4f} nats per byte, served by {backend}", flush=True
-            )
+            device = jax.devices()[0].device_kind
+            print(f"{name}: held-out loss {loss:.4f} nats per byte, on {device}", flush=True)
     if arguments.compare:
         print(compare(recipes[0][0], *map(np.array, losses.values())))
     if arguments.plot:

@@ -4,7 +4,6 @@ from jax_sgmm import activations as activations
 from jax_sgmm import backends as backends
 from jax_sgmm import interop
 from jax_sgmm import quantized as quantized
-from jax_sgmm import recipes as recipes
 from jax_sgmm._src.api.dense import grouped_dense, moe_mlp
 from jax_sgmm._src.api.matmul import scaled_grouped_mm
 from jax_sgmm._src.api.moe import moe_layer
@@ -12,12 +11,11 @@ from jax_sgmm._src.api.quantization import quantize, quantize_grad, quantize_wei
 from jax_sgmm._src.api.ragged import ragged_dot
 from jax_sgmm._src.api.router import balance_loss, route
 from jax_sgmm._src.api.stacked import scan_layers
-from jax_sgmm._src.backends import FallbackWarning
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core.activations import ClampedSwiGLU
 from jax_sgmm._src.core.parallel import Parallel
 from jax_sgmm._src.core.recipes import Recipe
-from jax_sgmm._src.core.warning import SlowPathWarning
+from jax_sgmm._src.core.warning import FallbackWarning, SlowPathWarning
 
 __version__ = "0.1.0"
 

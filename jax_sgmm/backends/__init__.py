@@ -1,6 +1,5 @@
 """What a program can learn about the backend that serves it."""
 
-from jax_sgmm._src.backends import FallbackWarning
 from jax_sgmm.backends import cuda
 
-__all__ = ["FallbackWarning", "cuda"]
+__all__ = ["cuda"]

@@ -1,5 +1,5 @@
-"""The FFI targets that an exported program calls, and the count of each kernel's launches."""
+"""The FFI targets that an exported program calls."""
 
-from jax_sgmm._src.backends.cuda import TARGETS, launch_counts
+from jax_sgmm._src.backends.cuda import TARGETS
 
-__all__ = ["TARGETS", "launch_counts"]
+__all__ = ["TARGETS"]

@@ -7,6 +7,7 @@ from jax import lax
 
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.formats import E2M1, E8M0, INT4
+from jax_sgmm._src.core.jax_workarounds import before_4bit_bitcast
 
 HostOrDeviceArray = jax.Array | np.ndarray
 
@@ -25,9 +26,7 @@ def real_scales(name: str, value: object) -> HostOrDeviceArray:
 
 def _unpack(packed: jax.Array, dtype: np.dtype) -> jax.Array:
     """Four bits to an element along the last axis. The lowest come first, as they do in XLA."""
-    if jax.__version_info__ < (0, 11):  # whose constant folding garbles a bitcast to 4 bits
-        packed = lax.optimization_barrier(packed)
-    pairs = lax.bitcast_convert_type(packed, dtype)
+    pairs = lax.bitcast_convert_type(before_4bit_bitcast(packed), dtype)
     return jnp.reshape(pairs, (*packed.shape[:-1], 2 * packed.shape[-1]))
 
 

@@ -9,7 +9,7 @@ import re
 
 import numpy as np
 import pytest
-from oracle import E4M3, F32, RECIPES
+from oracle import E4M3, F32
 
 import jax_sgmm
 from jax_sgmm import ClampedSwiGLU, Quantized, activations, interop, quantized
@@ -141,16 +141,9 @@ def test_the_classes_that_pickles_name():
     assert quantized.Structure(None)[:4] == (None, False, None, False)
 
 
-def test_new_pickles_and_warning_filters_name_the_released_modules():
+def test_new_pickles_name_the_released_modules():
     assert Quantized.__module__ == quantized.Structure.__module__ == "jax_sgmm.quantized"
     assert ClampedSwiGLU.__module__ == "jax_sgmm.activations"
-    assert jax_sgmm.FallbackWarning.__module__ == "jax_sgmm.backends"
-    assert jax_sgmm.backends.FallbackWarning is jax_sgmm.FallbackWarning
-
-
-def test_the_names_that_the_released_example_uses():
-    assert set(jax_sgmm.recipes.RECIPES) >= set(RECIPES)
-    assert sum(jax_sgmm.backends.cuda.launch_counts().values()) >= 0
 
 
 @pytest.mark.skipif(ffi.kernels is None, reason="needs the CUDA extension")

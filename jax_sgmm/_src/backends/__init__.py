@@ -7,13 +7,7 @@ import numpy as np
 
 from jax_sgmm._src.backends import cuda, xla
 from jax_sgmm._src.backends.protocol import Backend
-
-
-class FallbackWarning(UserWarning):
-    """A GPU call was served by the slow XLA path, since the CUDA kernels could not serve it."""
-
-
-FallbackWarning.__module__ = "jax_sgmm.backends"  # the name that warning filters hold
+from jax_sgmm._src.core.warning import FallbackWarning
 
 
 def select(platform: str, dtypes: Iterable[np.dtype]) -> Backend:
