@@ -103,7 +103,7 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
   std::optional<Combination> combination;
   if (up.ids) {
     const int tokens = up.a.rows, per_token = up.rows_per_token;
-    const Buffer* router_weights = call.find("gates");
+    const Buffer* router_weights = call.find("router_weights");
     if (router_weights) router_weights->expect({kF32, kBF16, kF16}, {tokens, per_token});
     combination = {.rows = down.out,
                    .dtype = down.out_dtype,

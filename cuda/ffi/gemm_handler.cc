@@ -57,7 +57,7 @@ std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
               job.activation.family != Activation::Family::kNone,
           "'x' must be a preactivation whose hidden rows have the shape of the result");
   require(!gemm.bias.values && !gemm.a.group_scale.values && !gemm.b.group_scale.values &&
-              !gemm.accumulate && !gemm.zero_padding && !job.dbias && !job.zero_unused_tiles,
+              !gemm.accumulate && !gemm.zero_padding && !job.dbias,
           "with 'x', nothing else applies to the result, and dead rows stay undefined");
   require(job.router_weights, "with 'x', the call needs 'gates'");
   require(!job.results[0].rowwise.data == !job.results[1].rowwise.data || !job.activation.gated,

@@ -60,13 +60,13 @@ HiddenGradient read_hidden_gradient(const Call& call) {
   job.cols = joined ? x.shape[1] / 2 : x.shape[1];
   if (up) job.up = up->expect({x.dtype}, {rows, job.cols}).data;
   if (joined) job.up = x.as<uint8_t>() + bytes_of(x.dtype, job.cols);
-  if (const Buffer* router_weights = call.find("gates")) {
+  if (const Buffer* router_weights = call.find("router_weights")) {
     job.router_weights = router_weights->expect({kF32}, {rows}).as<float>();
-    job.router_weight_grads =
-        call.get("gate_sums").expect({kF32}, {rows, ceil_div(job.cols, kTile)}).as<float>();
+    job.router_weight_grads = call.get("router_weight_grads")
+                                  .expect({kF32}, {rows, ceil_div(job.cols, kTile)})
+                                  .as<float>();
   }
-  job.weigh_hidden = call.attribute<bool>("gate_hidden");
-  job.zero_unused_tiles = call.attribute<bool>("zero_unused_tiles");
+  job.weigh_hidden = call.attribute<bool>("weigh_hidden");
   job.results[kGateGradient] = read_result(call, job, "dx", x.shape[1]);
   if (up) job.results[kUpGradient] = read_result(call, job, "dup", job.cols);
   if (joined) job.results[kUpGradient] = second_half_of(job.results[kGateGradient], job);

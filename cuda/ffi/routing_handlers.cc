@@ -40,7 +40,7 @@ std::string_view run_combine(const Call& call, cudaStream_t stream) {
                         rows.shape[0],
                         cols,
                         choices.as<int>(),
-                        call.optional("gates", {kF32}, {tokens, per_token}),
+                        call.optional("router_weights", {kF32}, {tokens, per_token}),
                         kF32,
                         tokens,
                         per_token,

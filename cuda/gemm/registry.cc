@@ -56,12 +56,8 @@ bool accepts_fp8(const Gemm& gemm) {
 // Whether the operands are those that the FP8 kernels with a fused gather or activation can
 // multiply.
 bool is_blockwise_projection(const Gemm& gemm) {
-  // Each cluster gathers the tokens anew for its 256 columns. With more columns than this, writing
-  // a sorted copy first is faster.
-  constexpr int kMaxGatheringCols = 512;
   return has_fp8_formats(gemm) && gemm.grouping == Grouping::kM && !is_decode(gemm) &&
-         gemm.a.dtype == kE4M3 && gemm.b.dtype == kE4M3 && has_scales(gemm.b, kF32, 128, 128) &&
-         (!gemm.a.gather.present() || gemm.b.rows <= kMaxGatheringCols);
+         gemm.a.dtype == kE4M3 && gemm.b.dtype == kE4M3 && has_scales(gemm.b, kF32, 128, 128);
 }
 
 bool accepts_fp8_projection(const Gemm& gemm) {

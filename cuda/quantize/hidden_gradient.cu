@@ -108,7 +108,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 2)
     const unsigned index = count - 1 - item;
     const int tile = tiles.start + index / strips, col = index % strips * kTile;
     const Span rows = find_row_tile(job.bounds, tile).rows;
-    if (warp_uniform(rows.size) == 0 && !job.zero_unused_tiles) continue;
+    if (warp_uniform(rows.size) == 0) continue;
     const Window window{rows.start, rows.size, col, min(job.cols - col, kTile)};
     float sums[2][8] = {};
 #pragma unroll 1

@@ -112,7 +112,6 @@ struct HiddenGradient {
   int cols;                     // of h; a multiple of 16
   const void* dh;               // in the `unweighted_dtype`; null if a GEMM's epilogue supplies it
   const float* router_weights;  // one for each row; null stands for ones
-  bool zero_unused_tiles;       // whether unused tiles between the groups become zeros
   bool weigh_hidden;            // whether router_weights * h is stored in place of h
   float* router_weight_grads;   // [rows, cols / 128]: h . dh over each 128 columns
   Result results[kValues];

@@ -27,12 +27,12 @@ def prose(tmp_path):
 
 
 def test_training_learns_as_well_in_fp8_and_plots_it(platform, training, prose, tmp_path, capsys):
-    curves = training.main(["--text", prose, "--plot", str(tmp_path / "loss.png")])
+    with platform.launching("product"):
+        curves = training.main(["--text", prose, "--plot", str(tmp_path / "loss.png")])
     fp8, unquantized = curves["blockwise"][30], curves["unquantized"][30]
     assert fp8 != unquantized and abs(fp8 - unquantized) < 0.05 and fp8 < 0.5
     assert (tmp_path / "loss.png").read_bytes().startswith(b"\x89PNG")
-    backend = "the CUDA kernels" if platform.on_gpu else "plain XLA"
-    assert capsys.readouterr().out.count(f"served by {backend}") == 2
+    assert capsys.readouterr().out.count("nats per byte, on ") == 2
 
 
 def test_training_on_a_mesh_with_microbatches_resumes_bit_for_bit(

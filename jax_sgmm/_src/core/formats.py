@@ -95,6 +95,6 @@ class Format(NamedTuple):
         return Format(self.element)
 
 
-def ungated_dtype(dtype: np.dtype) -> np.dtype:
+def unweighted_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype for a term that a router weight or a further term may shrink: never float16."""
     return F32 if dtype == F16 else dtype

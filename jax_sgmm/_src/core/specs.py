@@ -150,7 +150,7 @@ class HiddenSpec(NamedTuple):
     activation: Activation | None
     gradients: tuple[QuantizeSpec, ...]  # the forms wanted for each array of the preactivation
     hidden: QuantizeSpec  # the forms wanted of the hidden rows, for wgrad
-    weights_hidden: bool  # whether each hidden row is multiplied by its router weight
+    weigh_hidden: bool  # whether each hidden row is multiplied by its router weight
     drouter_weights: bool  # whether the router weights' gradient is wanted
 
 

@@ -24,7 +24,7 @@ from jax_sgmm._src.layers import rows
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.forward import Saved
 from jax_sgmm._src.layers.layer import Arrays, Projection, Weights
-from jax_sgmm._src.layers.plan import BackwardPlan, weights_hidden_rows
+from jax_sgmm._src.layers.plan import BackwardPlan, weighs_hidden_rows
 from jax_sgmm._src.layers.rows import Rows
 
 
@@ -139,7 +139,7 @@ def _hidden_spec(call: Call, plan: BackwardPlan) -> HiddenSpec:
         call.layer.activation,
         tuple(forms.first_pass for forms in plan.dpreactivation),
         plan.hidden.first_pass,
-        weights_hidden=weights_hidden_rows(call),
+        weigh_hidden=weighs_hidden_rows(call),
         drouter_weights=call.wanted.router_weights is not None,
     )
 

@@ -14,7 +14,7 @@ from jax import ShapeDtypeStruct
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.backends.cuda import Fusions
 from jax_sgmm._src.core import operands, tiles
-from jax_sgmm._src.core.formats import BF16, Format, ungated_dtype
+from jax_sgmm._src.core.formats import BF16, Format, unweighted_dtype
 from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8, FormatPair
 from jax_sgmm._src.core.tiles import TILE
@@ -247,7 +247,7 @@ class FusionRules:
         if call.arrays.router_weights is None:
             if len(gradients) == 1 or any(forms.via_plain for forms in gradients):
                 yield "without router weights the quantizer does the same in as few passes"
-            if ungated_dtype(call.dtype) != call.dtype:
+            if unweighted_dtype(call.dtype) != call.dtype:
                 yield "it would need dgrad's result in float32"
 
     def _against_wgrad_halves(self) -> Reasons:

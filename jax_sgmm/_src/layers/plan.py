@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jax.core import ShapedArray
 
-from jax_sgmm._src.core.formats import ungated_dtype
+from jax_sgmm._src.core.formats import unweighted_dtype
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8
 from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec, Shards
 from jax_sgmm._src.layers.call import Call
@@ -101,7 +101,7 @@ def plan_layer(call: Call) -> LayerPlan:
     return LayerPlan(call, forward, backward, tuple(rules.declined))
 
 
-def weights_hidden_rows(call: Call) -> bool:
+def weighs_hidden_rows(call: Call) -> bool:
     """Whether the router weights enter wgrad with the hidden rows, and not with `dy`.
 
     One copy of `dy` can then serve dgrad and wgrad. In float16 they go with `dy`, which loss
@@ -177,7 +177,7 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
         hidden = _forms(call, rowwise=not up_step.activates, columnwise="hidden rows" in saves)
     hidden = hidden._replace(spec=hidden.spec._replace(activation=activation))
     # A row is rounded before its router weight applies, so float16 would not do for it.
-    dtype = call.result_dtype if router_weights is None else ungated_dtype(call.dtype)
+    dtype = call.result_dtype if router_weights is None else unweighted_dtype(call.dtype)
     down_step = _gemms(call, Mode.FORWARD, GemmSpec(dtype, zero_padding=is_sorted), is_down=True)
     return ForwardPlan(x, up_step, hidden, down_step, frozenset(saves))
 
@@ -188,7 +188,7 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
     hidden = _forms(call, columnwise=wanted.w_out and "hidden rows" not in forward.saves)
     down_dgrad, dact = GemmStep(), "quantizer"
     if down and wanted.needs_dh:
-        dtype = call.dtype if router_weights is None else ungated_dtype(call.dtype)
+        dtype = call.dtype if router_weights is None else unweighted_dtype(call.dtype)
         dgrad = _gemms(call, Mode.DGRAD, GemmSpec(dtype, zero_padding=False), is_down=True)
         down_dgrad = rules.down_dgrad(dgrad, [*dpreactivation, hidden])
         # The kernel `hidden_gradient` leaves some formats to a second pass.
@@ -228,7 +228,7 @@ def _dy_forms(call: Call, rowwise: bool) -> tuple[Forms, Forms, Forms]:
 
     if call.arrays.router_weights is None:
         return (forms(rowwise=rowwise, columnwise=columnwise, dbias=dbias),) * 3
-    if not weights_hidden_rows(call):
+    if not weighs_hidden_rows(call):
         both = forms(weighted=True, columnwise=columnwise, dbias=dbias)
         return both, forms(rowwise=rowwise), both
     for_bias = forms(weighted=True, dbias=dbias)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_sgmm._src.backends import cuda, xla
 from jax_sgmm._src.core import meshes
-from jax_sgmm._src.core.formats import ungated_dtype
+from jax_sgmm._src.core.formats import unweighted_dtype
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import (
     DecodeInputs,
@@ -42,7 +42,9 @@ def _in_steps(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array:
     activated = QuantizeSpec(activation=spec.activation, plain=True)
     hidden = quantize_forms(QuantizeInputs.of(products, bounds), activated).plain
     assert hidden is not None
-    y = multiply(hidden, -1, spec.out_dtype if router_weights is None else ungated_dtype(x.dtype))
+    y = multiply(
+        hidden, -1, spec.out_dtype if router_weights is None else unweighted_dtype(x.dtype)
+    )
     return (
         y if ids is None else xla.combine(y, routes.row_of_choice, router_weights, spec.out_dtype)
     )

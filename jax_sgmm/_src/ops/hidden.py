@@ -81,7 +81,7 @@ def _in_steps(inputs: HiddenInputs, spec: HiddenSpec) -> HiddenResult:
         dots = meshes.replicate((hidden * dh).sum(axis=1))
         drouter_weights = at_choices(dots, routes.row_of_choice) if spec.drouter_weights else None
         dh = (dh * row_weights).astype(dtype)
-    hidden = (hidden * row_weights if spec.weights_hidden else hidden).astype(dtype)
+    hidden = (hidden * row_weights if spec.weigh_hidden else hidden).astype(dtype)
     forms = quantize_forms(QuantizeInputs(hidden, bounds=bounds), spec.hidden)
     return HiddenResult(_through_activation(inputs._replace(dh=dh), spec), forms, drouter_weights)
 

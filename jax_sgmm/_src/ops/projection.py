@@ -11,7 +11,7 @@ from jax.core import ShapedArray
 
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core import meshes, operands
-from jax_sgmm._src.core.formats import ungated_dtype
+from jax_sgmm._src.core.formats import unweighted_dtype
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import ProjectionInputs, QuantizeInputs, QuantizeSpec
 from jax_sgmm._src.ops.gemm import Gemm
@@ -157,7 +157,7 @@ def _sum_of_dgrads(
     gradients = _halves(gradients[0]) if len(gradients) < len(weights) else gradients
     spec, total = step.gemms[0].spec, None
     # The first of two terms could overflow float16.
-    wide = spec._replace(out_dtype=ungated_dtype(spec.out_dtype)) if gradients[1:] else spec
+    wide = spec._replace(out_dtype=unweighted_dtype(spec.out_dtype)) if gradients[1:] else spec
     for gemm, dy, weight in zip(step.gemms, gradients, weights, strict=True):
         total = dataclasses.replace(gemm, spec=wide)(dy, weight, bounds, add_to=total, like=like)
     assert total is not None

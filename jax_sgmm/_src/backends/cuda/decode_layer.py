@@ -16,7 +16,7 @@ from jax_sgmm._src.backends.cuda.kernel_choice import (
     named_kernel,
 )
 from jax_sgmm._src.core import operands
-from jax_sgmm._src.core.formats import ungated_dtype
+from jax_sgmm._src.core.formats import unweighted_dtype
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import DecodeInputs, DecodeSpec
 
@@ -47,7 +47,7 @@ def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array:
     rows, cols = len(x) if ids is None else ids.size, rows_of(weights[-1])
     is_joined = len(weights) == 2 and spec.activation is not None and spec.activation.gated
     hidden = ShapeDtypeStruct((rows, rows_of(weights[0]) // (2 if is_joined else 1)), x.dtype)
-    buffers = {"x": x, "bounds": bounds, "ids": ids, "gates": router_weights}
+    buffers = {"x": x, "bounds": bounds, "ids": ids, "router_weights": router_weights}
     attributes = ffi.activation_attributes(spec.activation)
     names = ("w_in", "w_out") if len(weights) == 2 else ("w_in", "w_up", "w_out")
     for name, operand, bias in zip(names, _streamed(x, hidden, weights), biases, strict=True):
@@ -65,7 +65,7 @@ def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array:
         "scratch": ShapeDtypeStruct((words,), jnp.int32),
     }
     if ids is not None:
-        results["rows"] = ShapeDtypeStruct((rows, cols), ungated_dtype(x.dtype))
+        results["rows"] = ShapeDtypeStruct((rows, cols), unweighted_dtype(x.dtype))
     return ffi.call(ffi.DECODE_LAYER, buffers, results, attributes)["out"]
 
 

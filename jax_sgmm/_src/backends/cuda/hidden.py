@@ -57,13 +57,18 @@ def buffers(
     if routes is not None and router_weights is not None:
         row_weights = at_rows(router_weights, routes).astype(F32)
         # The parts of `h . dh` from each tile of columns.
-        results["gate_sums"] = ShapeDtypeStruct((rows, ceil_div(width, TILE)), F32)
+        results["router_weight_grads"] = ShapeDtypeStruct((rows, ceil_div(width, TILE)), F32)
     if any(forms.dbias for forms in spec.gradients):
         bias_cols = x.shape[1] * (1 + len(up))
         results["dbias"] = ShapeDtypeStruct((len(bounds), bias_cols), F32)
         results["tile_sums"] = ShapeDtypeStruct((tile_count, bias_cols), F32)
-    operands = {"x": x, "up": up[0] if up else None, "gates": row_weights, "bounds": bounds}
-    return operands, results, {"gate_hidden": spec.weights_hidden, "zero_unused_tiles": False}
+    operands = {
+        "x": x,
+        "up": up[0] if up else None,
+        "router_weights": row_weights,
+        "bounds": bounds,
+    }
+    return operands, results, {"weigh_hidden": spec.weigh_hidden}
 
 
 def results_of(
@@ -88,5 +93,7 @@ def results_of(
     *gradients, hidden = (result(*pair) for pair in _forms_by_name(spec).items())
     drouter_weights = None
     if inputs.routes is not None and spec.drouter_weights:
-        drouter_weights = at_choices(arrays["gate_sums"], inputs.routes.row_of_choice).sum(axis=-1)
+        drouter_weights = at_choices(
+            arrays["router_weight_grads"], inputs.routes.row_of_choice
+        ).sum(axis=-1)
     return HiddenResult(tuple(gradients), hidden, drouter_weights)

@@ -59,7 +59,7 @@ def combine(
     operands = {
         "rows": ffi.pad_axis(rows, 1, round_up(cols, 8)),
         "row_of_choice": row_of_choice,
-        "gates": None if router_weights is None else router_weights.astype(F32),
+        "router_weights": None if router_weights is None else router_weights.astype(F32),
     }
     out = ShapeDtypeStruct((len(row_of_choice), round_up(cols, 8)), dtype)
     return ffi.call(ffi.COMBINE, operands, {"out": out})["out"][:, :cols]
