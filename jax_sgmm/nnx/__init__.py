@@ -11,13 +11,14 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api.quantization import quantize_weights
-from jax_sgmm._src.api.router import Scoring, balance, route
+from jax_sgmm._src.api.router import balance, route
 from jax_sgmm._src.api.types import LayerActivation, MlpQuantizedWeights
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks, collectives
 from jax_sgmm._src.core.activations import find_activation
 from jax_sgmm._src.core.parallel import Parallel, named_axes
 from jax_sgmm._src.core.recipes import Recipe, RecipeLike, optional_formats
+from jax_sgmm._src.core.router import Scoring
 from jax_sgmm.interop.experts import Experts, Stack
 from jax_sgmm.nnx._loaded import Loaded, check_loaded
 from jax_sgmm.nnx._parameters import SPLIT_BY, Placement

@@ -6,7 +6,7 @@ import pytest
 from checks import assert_equal, assert_within
 from jax.sharding import PartitionSpec as P
 from oracle import BF16, F32, F64
-from routers import MODELS, reference_balance, sigmoid, softmax
+from routers import MODELS, SCORES, reference_balance, sigmoid, softmax
 from sharded import assert_trees_close, make_mesh, run_sharded
 
 from jax_sgmm import balance_loss, route
@@ -18,7 +18,7 @@ EXPERTS = 16
 def test_each_model(platform, rng, model):
     options, reference = MODELS[model]
     logits, bias = rng.normal(0, 2, (3, 20, EXPERTS)).astype(F32), rng.normal(0, 0.3, EXPERTS)
-    options = options | ({"bias": bias} if "groups" in options else {})
+    options = options | ({"bias": bias} if "DeepSeek" in model else {})
     ids, gates = platform.run(lambda logits: route(logits, 4, **options), logits)
     assert (ids.dtype, gates.dtype) == (np.int32, F32)
     for at in np.ndindex(3, 20):
@@ -84,6 +84,60 @@ def test_masked_experts_have_gates_of_zero(platform, scoring, options):
     assert np.isfinite(gradient).all() and not gradient[1].any()
 
 
+@pytest.mark.parametrize("normalize", [False, True])
+def test_sqrtsoftplus_has_its_gradient_at_any_logit(platform, normalize):
+    def first_gates(logits):
+        gates = route(logits, 2, scoring="sqrtsoftplus", normalize=normalize)[1][:, 0]
+        return gates.sum(), gates
+
+    def exact(logits):
+        scores = SCORES["sqrtsoftplus"](logits)
+        return scores[:, 0] / (scores.sum(axis=1) if normalize else 1)
+
+    logits = np.array([[x, x / 2 if x > 0 else x - 1, -np.inf] for x in (-120, -20, -3, 0, 900)])
+    gradient, gates = platform.run(jax.grad(first_gates, has_aux=True), logits.astype(F32))
+    step = np.array([1e-5, 0, 0])
+    np.testing.assert_allclose(gates, exact(logits), 1e-5)
+    slope = (exact(logits + step) - exact(logits - step)) / 2e-5
+    np.testing.assert_allclose(gradient[:, 0], slope, 1e-4)
+    assert_equal(gradient[:, 2], 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"groups": 4, "top_groups": 2}])
+def test_ties_go_to_the_lower_id(platform, options):
+    logits = np.array([[-0.0, -0.0, 0, 0, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1, 1]], F32)
+    assert_equal(platform.run(lambda x: route(x, 3, **options)[0], logits), [[0, 1, 2], [2, 3, 4]])
+
+
+@pytest.mark.parametrize("scoring", SCORES)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_a_replay_under_a_mask(platform, rng, scoring, normalize):
+    replay = np.array([[5, 0, 9], [3, -7, 2], [EXPERTS, 1, 1], [-1, -1, -1], [1, 2, 3]], np.int32)
+    expected = np.array([[5, 0, 9], [3, -1, 2], [-1, 1, 1], [-1, -1, -1], [-1, -1, -1]])
+    logits, weights = rng.normal(size=(5, EXPERTS)).astype(F32), np.array([1, 2, 4], F32)
+    logits[3:] = np.nan
+
+    def loss(row, ids, mask, scale):
+        options = {"scoring": scoring, "normalize": normalize, "scale": scale}
+        ids, gates = route(row, 3, expert_ids=ids, mask=mask, **options)
+        return (gates * weights).sum(), (ids, gates)
+
+    def exact(logits):
+        scores = np.array([SCORES[scoring](row) for row in logits])
+        gates = np.take_along_axis(scores, expected[:3], axis=1) * (expected[:3] >= 0)
+        return 2 * gates / (gates.sum(axis=1, keepdims=True) if normalize else 1)
+
+    each = jax.vmap(jax.grad(loss, has_aux=True), (0, 0, 0, None))
+    mask = np.array([1, 1, 1, 1, 0], np.int32)
+    gradient, (ids, gates) = platform.run(each, logits, replay, mask, np.float32(2))
+    assert_equal(ids, expected)
+    assert_within(gates[:3], exact(logits[:3].astype(F64)), 1e-5)
+    step = 1e-6 * rng.normal(size=(3, EXPERTS))
+    change = (exact(logits[:3] + step) - exact(logits[:3] - step)) @ weights / 2
+    np.testing.assert_allclose((gradient[:3] * step).sum(axis=1), change, 1e-3, 1e-12)
+    assert not gates[3:].any() and not gradient[3:].any()
+
+
 def test_a_nan_logit_is_not_hidden(cpu):
     assert np.isnan(cpu.run(lambda x: route(x, 2)[1], np.full(4, np.nan, F32))).all()
 
@@ -104,7 +158,7 @@ def test_an_axis_over_which_the_tokens_agree_changes_no_mean(cpu, rng):
     assert float(loss) == pytest.approx(reference_balance(logits, ids), 1e-5)
 
 
-@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("scoring", SCORES)
 def test_balance_loss_leaves_out_tokens_without_experts(platform, rng, scoring):
     logits, ids = rng.normal(size=(40, EXPERTS)).astype(F32), rng.integers(-1, EXPERTS + 1, (40, 3))
     ids[:7], logits[:7] = [-1, EXPERTS, -5], np.nan
@@ -121,7 +175,9 @@ def test_balance_loss_leaves_out_tokens_without_experts(platform, rng, scoring):
 @pytest.mark.parametrize("way", ["auto", "explicit", "shard_map"])
 def test_on_a_mesh(cpu, rng, way):
     def loss(logits, axis_name=None):
-        ids, gates = route(logits, 4, bias=np.arange(EXPERTS) / 99, **MODELS["DeepSeek-V3"][0])
+        options = {"bias": np.arange(EXPERTS) / 99, **MODELS["DeepSeek-V3"][0]}
+        ids, _ = route(logits, 4, mask=logits.sum(axis=-1) > 0, **options)
+        ids, gates = route(logits, 4, expert_ids=ids, **options)
         return balance_loss(logits, ids, scoring="sigmoid", axis_name=axis_name), gates
 
     logits, function, spec = rng.normal(size=(8, 4, EXPERTS)).astype(F32), loss, P("a", None, "b")
@@ -141,6 +197,11 @@ def test_on_a_mesh(cpu, rng, way):
         ({"k": 2.0}, "k must be a Python or NumPy integer"),
         ({"scoring": "tanh"}, "scoring"),
         ({"bias": np.zeros(7)}, r"bias must have shape \(8,\)"),
+        ({"groups": 2, "top_groups": 1, "group_best": 5}, "group_best must be from 1 to 4"),
+        ({"expert_ids": [[0], [1], [2]]}, r"expert_ids must have shape \(3, 2\)"),
+        ({"expert_ids": np.zeros((3, 2))}, "expert_ids must hold integers"),
+        ({"mask": [True]}, r"mask must have shape \(3,\)"),
+        ({"mask": np.zeros(3)}, "mask must hold bools"),
         ({"groups": 4}, "top_groups"),
         ({"groups": 3, "top_groups": 1}, "groups must divide"),
         ({"groups": 4, "top_groups": 5}, "top_groups must be from 1 to 4"),

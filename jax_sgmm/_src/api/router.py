@@ -2,20 +2,18 @@
 
 import numbers
 from collections.abc import Hashable
-from typing import Literal
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.core import checks, collectives, groups, meshes
+from jax_sgmm._src.backends.xla import router as xla_router
+from jax_sgmm._src.core import checks, collectives, groups, meshes, router
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.groups import Integers
-
-Scoring = Literal["softmax", "sigmoid"]
-
-_LARGEST = float(jnp.finfo(F32).max)
+from jax_sgmm._src.core.router import RouterSpec, Scoring
 
 
 def route(
@@ -26,24 +24,32 @@ def route(
     bias: ArrayLike | checks.Box | None = None,
     groups: int | None = None,
     top_groups: int | None = None,
+    group_best: int = 2,
     normalize: bool | None = None,
     scale: float = 1.0,
+    expert_ids: ArrayLike | Integers | None = None,
+    mask: ArrayLike | Integers | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Choose each token's k best experts, and weight them by their scores.
 
     Args:
-        logits: `[..., E]`, whose softmax or sigmoid in float32 gives the scores.
+        logits: `[..., E]`.
+        scoring: What gives the scores, in float32: the logits' softmax, their sigmoid, or the
+            square root of their softplus.
         bias: `[E]`, added to the scores for the choice alone. It has no gradient.
-        groups: Splits the experts into this many equal groups of neighbours. A group is worth the
-            sum of its two best biased scores.
+        groups: Splits the experts into this many equal groups of neighbours.
         top_groups: Only experts of this many best groups can be chosen.
+        group_best: A group is worth the sum of this many of its best biased scores.
         normalize: Whether a token's gates are divided by their sum. None does so when k is above
             1. A lone gate would always be 1, and give the router no gradient.
         scale: A factor for all gates.
+        expert_ids: `[..., k]`, an earlier choice to replay with the gates of these logits. An id
+            that names no expert becomes -1, with a gate of 0.
+        mask: `[...]`. Where it is false or 0, a token gets ids of -1 and gates of 0.
 
     Returns:
-        `(expert_ids, gates)`: int32 and float32 `[..., k]`, best first. An expert whose logit is
-        minus infinity has a gate of 0.
+        `(expert_ids, gates)`: int32 and float32 `[..., k]`, best first. Ties go to the lower id.
+        An expert whose logit is minus infinity has a gate of 0.
 
     Example:
         >>> from jax_sgmm import route
@@ -51,24 +57,23 @@ def route(
         >>> ids.tolist(), gates.tolist()
         ([[1, 3]], [[0.5, 0.5]])
     """
-    wide = _checked_logits(logits, scoring)
-    experts = wide.shape[-1]
-    _check_count("k", k, experts, "the number of experts")
-    scores = _softmax(wide) if scoring == "softmax" else jax.nn.sigmoid(wide)
-    # Logits have the order of their scores, and no ties from underflow.
-    ranked = wide if bias is None and groups is None else scores
+    logits = _checked_logits(logits, scoring)
+    experts, why = logits.shape[-1], f"for logits {logits.shape}"
+    k = _checked_count("k", k, experts, "the number of experts")
+    grouping = _checked_groups(experts, k, groups, top_groups, group_best)
     if bias is not None:
         bias = checks.typed_array("bias", bias, checks.FLOATS_AND_DOUBLE).astype(F32)
-        checks.check_shape("bias", jnp.shape(bias), (experts,), f"for logits {wide.shape}")
-        ranked += lax.broadcast_to_rank(meshes.replicate(jnp.asarray(bias)), wide.ndim)
-    ranked = lax.stop_gradient(ranked)
-    if groups is not None or top_groups is not None:
-        ranked = _within_best_groups(ranked, k, groups, top_groups)
-    ids = lax.top_k(ranked, k)[1]
-    normalize = k > 1 if normalize is None else normalize
-    values = _log_scores(wide, scoring) if normalize else scores
-    chosen = jnp.where(_is_choice(ids, experts), values[..., None, :], 0).sum(axis=-1)
-    return ids, scale * (_softmax(chosen) if normalize else chosen)
+        checks.check_shape("bias", jnp.shape(bias), (experts,), why)
+        bias = meshes.replicate(jnp.asarray(bias))
+    ids = None if expert_ids is None else _checked_ids(expert_ids, logits, k)
+    mask = None if mask is None else _checked_mask(mask, logits)
+
+    # A scale that is an array may be traced, so it cannot be part of the static options.
+    is_number = isinstance(scale, numbers.Real)
+    normalize = k > 1 if normalize is None else bool(normalize)
+    spec = RouterSpec(k, scoring, *grouping, normalize, float(scale) if is_number else 1.0)
+    ids, gates = xla_router.route(logits, bias, ids, mask, spec)
+    return ids, gates if is_number else scale * gates
 
 
 def balance_loss(
@@ -101,15 +106,13 @@ def balance(
     axis_name: Hashable | None,
 ) -> tuple[jax.Array, jax.Array]:
     """`balance_loss`, and how often each expert was chosen."""
-    wide, ids = _checked_logits(logits, scoring), groups.integers("expert_ids", expert_ids)
-    *leading, experts = wide.shape
-    why = f"for logits {wide.shape}"
-    checks.check_shape("expert_ids", ids.shape, (*leading, ids.shape[-1] if ids.ndim else 1), why)
-    ids = jnp.asarray(groups.clip_to_int32(ids, -1, experts))
-    is_choice, tokens = _is_choice(meshes.shard_rows_like(ids, wide), experts), range(len(leading))
-    is_choice &= _has_scores(wide)[..., None]
+    wide = router.widen(_checked_logits(logits, scoring))
+    experts, tokens = wide.shape[-1], range(wide.ndim - 1)
+    is_choice = router.is_choice(_checked_ids(expert_ids, wide), experts)
+    is_choice &= router.has_scores(wide)[..., None]
     live = is_choice.any(axis=(-2, -1))[..., None]
-    shares = jnp.where(live, jax.nn.softmax(_log_scores(jnp.where(live, wide, 0), scoring)), 0)
+    log_scores = router.log_scores(jnp.where(live, wide, 0), scoring)
+    shares = jnp.where(live, jax.nn.softmax(log_scores), 0)
     sums = (
         is_choice.sum(axis=(*tokens, -2), dtype=jnp.int32),
         shares.sum(axis=tuple(tokens)),
@@ -129,60 +132,65 @@ def balance(
 
 
 def _checked_logits(logits: ArrayLike, scoring: Scoring) -> jax.Array:
-    """The logits in float32, with each token's on one device."""
-    if scoring not in ("softmax", "sigmoid"):
-        raise ValueError(f"scoring must be 'softmax' or 'sigmoid', but was {scoring!r}")
-    wide = jnp.asarray(checks.typed_array("logits", logits, checks.FLOATS_AND_DOUBLE), F32)
-    if wide.ndim == 0 or wide.shape[-1] == 0:
-        raise ValueError(f"logits must be [..., E] with some experts, but has shape {wide.shape}")
-    # Softmax subtracts the largest logit from all, which gives NaN if that is infinite.
-    wide = jnp.where(jnp.isposinf(wide), _LARGEST, wide)
-    return meshes.shard_rows_like(wide, wide)
+    """The logits, with each token's on one device."""
+    if scoring not in get_args(Scoring):
+        choices = checks.one_of([repr(name) for name in get_args(Scoring)])
+        raise ValueError(f"scoring must be {choices}, but was {scoring!r}")
+    array = jnp.asarray(checks.typed_array("logits", logits, checks.FLOATS_AND_DOUBLE))
+    if array.ndim == 0 or array.shape[-1] == 0:
+        raise ValueError(f"logits must be [..., E] with some experts, but has shape {array.shape}")
+    return meshes.shard_rows_like(array, array)
 
 
-def _check_count(name: str, count: object, most: int, what: str) -> None:
+def _checked_ids(
+    expert_ids: ArrayLike | Integers, logits: jax.Array, k: int | None = None
+) -> jax.Array:
+    """Int32 `[..., k]`, split over devices as the tokens are. Without `k`, any k will do."""
+    ids, why = groups.integers("expert_ids", expert_ids), f"for logits {logits.shape}"
+    if k is None:
+        k = ids.shape[-1] if ids.ndim else 1
+    else:
+        why += f" and k={k}"
+    checks.check_shape("expert_ids", ids.shape, (*logits.shape[:-1], k), why)
+    ids = jnp.asarray(groups.clip_to_int32(ids, -1, logits.shape[-1]))
+    return meshes.shard_rows_like(ids, logits)
+
+
+def _checked_mask(mask: ArrayLike | Integers, logits: jax.Array) -> jax.Array:
+    """Bool `[...]`, split over devices as the tokens are."""
+    array = checks.as_array("mask", mask)
+    # A mask of floats may be an additive one, in which 0 means the opposite.
+    if array.size and array.dtype.kind not in "biu":
+        raise TypeError(
+            f"mask must hold bools or integers, but has dtype {array.dtype}; pass one that is "
+            "true for the tokens to route"
+        )
+    checks.check_shape("mask", array.shape, logits.shape[:-1], f"for logits {logits.shape}")
+    return meshes.shard_rows_like(jnp.asarray(array, bool)[..., None], logits)[..., 0]
+
+
+def _checked_count(name: str, count: object, most: int, what: str) -> int:
     if isinstance(count, bool) or not isinstance(count, numbers.Integral):
         raise TypeError(f"{name} must be a Python or NumPy integer, but was {count!r}")
     if not 1 <= int(count) <= most:
         raise ValueError(f"{name} must be from 1 to {most}, {what}, but was {count}")
+    return int(count)
 
 
-def _has_scores(logits: jax.Array) -> jax.Array:
-    """`[..., 1]`: whether some expert is not masked by a logit of minus infinity."""
-    return ~jnp.isneginf(logits).all(axis=-1, keepdims=True)
-
-
-def _softmax(logits: jax.Array) -> jax.Array:
-    """Softmax, with a result and a gradient of 0 in place of NaN where every expert is masked."""
-    has_scores = _has_scores(logits)
-    return jnp.where(has_scores, jax.nn.softmax(jnp.where(has_scores, logits, 0)), 0)
-
-
-def _log_scores(logits: jax.Array, scoring: Scoring) -> jax.Array:
-    """The scores' logarithms up to a constant. Their softmax normalizes with no underflow."""
-    return logits if scoring == "softmax" else jax.nn.log_sigmoid(logits)
-
-
-def _is_choice(ids: jax.Array, count: int) -> jax.Array:
-    """The one-hot mask `[..., k, count]`. A masked sum, unlike a gather, needs no scatter in AD."""
-    return jax.nn.one_hot(ids, count, dtype=bool)
-
-
-def _within_best_groups(
-    ranked: jax.Array, k: int, count: int | None, kept: int | None
-) -> jax.Array:
-    """The scores, with minus infinity outside the `kept` best of `count` groups."""
-    *leading, experts = ranked.shape
-    if count is None or kept is None:
+def _checked_groups(
+    experts: int, k: int, count: int | None, kept: int | None, best: int
+) -> tuple[int | None, int | None, int]:
+    """`groups`, `top_groups` and `group_best`, as `RouterSpec` holds them."""
+    if (count is None) != (kept is None):
         raise ValueError("groups and top_groups go together; give both or neither")
-    _check_count("groups", count, experts, "the number of experts")
-    _check_count("top_groups", kept, count, "the number of groups")
-    if experts % count:
-        raise ValueError(f"groups must divide the {experts} experts, but was {count}")
-    grouped = ranked.reshape(*leading, count, experts // count)
-    _check_count("k", k, kept * grouped.shape[-1], "the experts of top_groups")
-    worth = lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(axis=-1)
-    is_kept = _is_choice(lax.top_k(worth, kept)[1], count).any(axis=-2)
-    # An expert of a kept group comes before all others, even if its bias is minus infinity.
-    grouped = jnp.maximum(grouped, -_LARGEST)
-    return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(ranked.shape)
+    size = experts
+    if count is not None:
+        count = _checked_count("groups", count, experts, "the number of experts")
+        kept = _checked_count("top_groups", kept, count, "the number of groups")
+        if experts % count:
+            raise ValueError(f"groups must divide the {experts} experts, but was {count}")
+        size = experts // count
+        _checked_count("k", k, kept * size, "the experts of top_groups")
+    # The default of 2 also serves groups of one expert.
+    best = _checked_count("group_best", best, max(size, 2), "the experts of a group")
+    return count, kept, min(best, size)

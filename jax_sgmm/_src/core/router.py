@@ -1,0 +1,71 @@
+"""The static options of a router, and the scores that it gives to logits."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_sgmm._src.core.formats import F32
+
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+
+LARGEST = float(jnp.finfo(F32).max)
+
+# Below this, softplus(x) equals exp(x) in float32.
+_SOFTPLUS_TAIL = -20.0
+
+
+class RouterSpec(NamedTuple):
+    """The checked options of `route`. `groups` and `top_groups` are both None or both given."""
+
+    k: int
+    scoring: Scoring
+    groups: int | None
+    top_groups: int | None
+    group_best: int  # with groups, at most the size of one
+    normalize: bool
+    scale: float
+
+
+def widen(logits: jax.Array) -> jax.Array:
+    """The logits in float32, without plus infinity, of which softmax would make NaN."""
+    wide = logits.astype(F32)
+    return jnp.where(jnp.isposinf(wide), LARGEST, wide)
+
+
+def has_scores(logits: jax.Array) -> jax.Array:
+    """`[..., 1]`: whether some expert is not masked by a logit of minus infinity."""
+    return ~jnp.isneginf(logits).all(axis=-1, keepdims=True)
+
+
+def softmax(logits: jax.Array) -> jax.Array:
+    """Softmax, with a result and a gradient of 0 in place of NaN where every expert is masked."""
+    live = has_scores(logits)
+    return jnp.where(live, jax.nn.softmax(jnp.where(live, logits, 0)), 0)
+
+
+def scores(logits: jax.Array, scoring: Scoring) -> jax.Array:
+    """Each expert's score, which is 0 for a logit of minus infinity."""
+    if scoring == "softmax":
+        return softmax(logits)
+    if scoring == "sigmoid":
+        return jax.nn.sigmoid(logits)
+    # The root of a softplus that has underflowed to 0 would have a gradient of NaN.
+    in_tail = logits < _SOFTPLUS_TAIL
+    tail = jnp.exp(jnp.where(in_tail, logits, 0) / 2)
+    return jnp.where(in_tail, tail, jnp.sqrt(jax.nn.softplus(jnp.where(in_tail, 0, logits))))
+
+
+def log_scores(logits: jax.Array, scoring: Scoring) -> jax.Array:
+    """The scores' logarithms up to a constant. Their softmax normalizes with no underflow."""
+    if scoring == "softmax":
+        return logits
+    if scoring == "sigmoid":
+        return jax.nn.log_sigmoid(logits)
+    in_tail = logits < _SOFTPLUS_TAIL
+    return jnp.where(in_tail, logits, jnp.log(jax.nn.softplus(jnp.where(in_tail, 0, logits)))) / 2
+
+
+def is_choice(ids: jax.Array, count: int) -> jax.Array:
+    """The one-hot mask `[..., k, count]`. A masked sum, unlike a gather, needs no scatter in AD."""
+    return jax.nn.one_hot(ids, count, dtype=bool)
