@@ -59,7 +59,7 @@ std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
   require(!gemm.bias.values && !gemm.a.group_scale.values && !gemm.b.group_scale.values &&
               !gemm.accumulate && !gemm.zero_padding && !job.dbias,
           "with 'x', nothing else applies to the result, and dead rows stay undefined");
-  require(job.router_weights, "with 'x', the call needs 'gates'");
+  require(job.router_weights, "with 'x', the call needs 'router_weights'");
   require(!job.results[0].rowwise.data == !job.results[1].rowwise.data || !job.activation.gated,
           "with 'x', both halves of the gradient must be rowwise, or neither");
   for (const HiddenGradient::Result& result : job.results) {

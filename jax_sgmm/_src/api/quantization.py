@@ -263,7 +263,7 @@ def quantize_weights(
     )
 
 
-def _check_input(name: str, array: Any, group_sizes: Integers | None) -> tuple[Any, Any]:
+def _check_input(name: str, array: ArrayLike, group_sizes: Integers | None) -> tuple[Any, Any]:
     array = checks.typed_array(name, array, checks.FLOATS)
     checks.check_rank(name, array.shape, "[M, C]", "[G, R, C]")
     if group_sizes is None:

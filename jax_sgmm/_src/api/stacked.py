@@ -17,7 +17,7 @@ Carry = TypeVar("Carry")
 def scan_layers(
     f: Callable[[Carry, Any], tuple[Carry, Any]],
     init: Carry,
-    layers: Any,
+    layers: object,
     *,
     unroll: bool = True,
 ) -> tuple[Carry, Any]:

@@ -26,7 +26,7 @@ class Names(NamedTuple):
     prepared: str
 
 
-def _is_pair(value: Any) -> bool:
+def _is_pair(value: object) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
@@ -36,7 +36,7 @@ def weight_axes(transposed: bool) -> str:
 
 
 def check_weight(
-    name: str, weight: Any, transposed: bool, dtypes: tuple[np.dtype, ...], width: int, why: str
+    name: str, weight: object, transposed: bool, dtypes: tuple[np.dtype, ...], width: int, why: str
 ) -> Any:
     """A plain or `Quantized` stack whose K is `width`, where `why` says what calls for that."""
     weight = check_operand(name, weight, weight_axes(transposed), dtypes=dtypes)

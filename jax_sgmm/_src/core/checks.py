@@ -58,7 +58,7 @@ def promote(first: DTypeLike, second: DTypeLike) -> np.dtype:
         return np.dtype(jnp.promote_types(first, second))
 
 
-def as_array(name: str, value: Any) -> Any:
+def as_array(name: str, value: object) -> Any:
     """A JAX array as it is, and host data as NumPy, in the dtype that JAX would give it."""
     value = unwrap(value)
     if isinstance(value, list | tuple) and any(
@@ -88,7 +88,7 @@ def as_dtype(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
     return np.dtype(dtype)
 
 
-def typed_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
+def typed_array(name: str, value: object, allowed: Sequence[np.dtype]) -> Any:
     """`as_array`, for an array that must have one of the `allowed` dtypes."""
     array = as_array(name, value)
     if array.dtype in allowed:
@@ -106,7 +106,7 @@ def _is_python_numbers(value: object) -> bool:
     return all(type(leaf) in (int, float) for leaf in jax.tree.leaves(value))
 
 
-def scale_array(name: str, value: Any, allowed: Sequence[np.dtype]) -> Any:
+def scale_array(name: str, value: object, allowed: Sequence[np.dtype]) -> Any:
     """`typed_array` for scales, which may be any wide numbers. Bytes could be codes or values."""
     array = as_array(name, value)
     if array.dtype.kind in "iuf" and array.dtype.itemsize > 1 and array.dtype not in allowed:

@@ -23,7 +23,7 @@ def _within_int64(number: Any) -> Any:
     return number if isinstance(number, bool) else min(max(int(number), -(2**63)), 2**63 - 1)
 
 
-def integers(name: str, value: Any) -> Any:
+def integers(name: str, value: object) -> Any:
     """An integer array. Host data keeps its width, so that no value wraps before it is checked."""
     value = checks.unwrap(value)
     if all(isinstance(leaf, numbers.Integral) for leaf in jax.tree.leaves(value)):

@@ -20,7 +20,7 @@ def mesh_of_types(types: Iterable[jax.core.ShapedArray]) -> AbstractMesh:
     return next((mesh for mesh in candidates if not mesh.empty), context)
 
 
-def mesh_of(tree: Any) -> AbstractMesh:
+def mesh_of(tree: object) -> AbstractMesh:
     """`mesh_of_types` for a pytree of arrays."""
     return mesh_of_types(map(jax.typeof, jax.tree.leaves(tree)))
 
@@ -67,7 +67,7 @@ def shard_count(mesh: Mesh | AbstractMesh, axes: Iterable[str]) -> int:
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
-def may_be_split(tree: Any) -> bool:
+def may_be_split(tree: object) -> bool:
     """Whether an Explicit axis splits one of the arrays, or an Auto axis might."""
     mesh, specs = mesh_of(tree), map(spec_of, jax.tree.leaves(tree))
     explicit = {axis for spec in specs for entry in spec for axis in axes_of(entry)}

@@ -14,7 +14,7 @@ ExchangeName = Literal["all_gather", "all_to_all"]
 WEIGHT_FIELDS = ("experts", "width", "fsdp")
 
 
-def _names(field: str, value: Any) -> tuple[Any, ...]:
+def _names(field: str, value: object) -> tuple[Any, ...]:
     names = () if value is None else tuple(value) if isinstance(value, tuple | list) else (value,)
     for name in names:
         if isinstance(name, tuple | PartitionSpec) or not isinstance(name, Hashable):
@@ -90,7 +90,7 @@ class Parallel:
 Parallel.__module__ = "jax_sgmm"  # the name that pickles hold
 
 
-def _checked_factor(factor: Any) -> float | None:
+def _checked_factor(factor: object) -> float | None:
     if factor is None:
         return None
     problem = f"Parallel's capacity_factor must be a positive number or None, but was {factor!r}"

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 from importlib import resources
 from importlib.resources.abc import Traversable
-from typing import Any
 
 from jax_sgmm._src.backends.protocol import Backend
 from jax_sgmm._src.transforms.operation import Call
@@ -25,7 +24,7 @@ def _digest_of_source(folder: Traversable) -> str:
 _SOURCE = _digest_of_source(resources.files("jax_sgmm"))
 
 
-def _spelled_out(value: Any) -> Any:
+def _spelled_out(value: object) -> object:
     """`value` with all the fields of its dataclasses, whose own `repr` may omit some."""
     if not dataclasses.is_dataclass(value):
         return value

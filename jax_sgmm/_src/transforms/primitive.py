@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType, NamedSharding
@@ -42,7 +43,7 @@ def apply(
     inputs: Inputs,
     *,
     batched: bool = False,
-    like: jax.core.ShapedArray | None = None,
+    like: ShapedArray | None = None,
 ) -> Any:
     """The results of `operation`.
 
@@ -85,17 +86,17 @@ def _bind(
     ]
 
 
-def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+def _run_eagerly(primitive: Primitive, *operands: jax.Array, **params: object) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _compiled(primitive, **params)(*operands)
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(primitive: Primitive, **params: Any) -> Callable:
+def _compiled(primitive: Primitive, **params: object) -> Callable:
     return jax.jit(functools.partial(primitive.bind, **params))
 
 
-def _result_types(*operands: Any, call: Call, devices: Any) -> list[Any]:
+def _result_types(*operands: ShapedArray, call: Call, devices: object) -> list[Any]:
     signature, mesh = call.signature(operands), meshes.mesh_of_types(operands)
     split = sharding.plan(signature, mesh, [operand.sharding.spec for operand in operands])
     unreduced = call.operation.unreduced_axes(split)
@@ -111,14 +112,16 @@ def _result_types(*operands: Any, call: Call, devices: Any) -> list[Any]:
     return [result.lo_ty()[0] for result in types] if call.stacks_partial_sums else types
 
 
-def _has_partial_sums(*operands: Any, call: Call, devices: Any) -> bool:
+def _has_partial_sums(*operands: ShapedArray, call: Call, devices: object) -> bool:
     """Whether a result is `unreduced` and "high": JAX 0.12 lowers such a type only as a stack."""
     if not any(operand.sharding.mesh.explicit_axes for operand in operands):
         return False
     return any(result.is_high for result in _result_types(*operands, call=call, devices=devices))
 
 
-def _stack_partial_sums(primitive: Primitive, *operands: Any, call: Call, devices: Any) -> Any:
+def _stack_partial_sums(
+    primitive: Primitive, *operands: jax.Array, call: Call, devices: object
+) -> Any:
     types = _result_types(*map(jax.typeof, operands), call=call, devices=devices)
     stacking = dataclasses.replace(call, stacks_partial_sums=True)
     stacks = primitive.bind(*operands, call=stacking, devices=devices)
@@ -126,7 +129,13 @@ def _stack_partial_sums(primitive: Primitive, *operands: Any, call: Call, device
 
 
 def _batch(
-    primitive: Primitive, _: Any, operands: Any, axes: Any, *, call: Call, devices: Any
+    primitive: Primitive,
+    _: object,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    call: Call,
+    devices: object,
 ) -> tuple[list[jax.Array], list[int | None]]:
     mapped = tuple(axis is not None for axis in axes)
     if any(mapped):
@@ -145,8 +154,16 @@ def _over_batches(call: Call, rule: Callable, second_like_operands: bool) -> Cal
     return rule
 
 
-def _jvp(operands: Any, tangents: Any, *, call: Call, devices: Any) -> tuple[Any, Any]:
-    def rule(operands: Any, tangents: Any) -> tuple[Any, Any]:
+def _jvp(
+    operands: Sequence[jax.Array],
+    tangents: Sequence[jax.Array | None],
+    *,
+    call: Call,
+    devices: object,
+) -> tuple[Any, Any]:
+    def rule(
+        operands: Sequence[jax.Array], tangents: Sequence[jax.Array | None]
+    ) -> tuple[Any, Any]:
         results, dots = call.operation.jvp(*map(call.tree.unflatten, (operands, tangents)))
         return jax.tree.leaves(results), jax.tree.leaves(dots)
 
@@ -154,7 +171,9 @@ def _jvp(operands: Any, tangents: Any, *, call: Call, devices: Any) -> tuple[Any
     return _over_batches(call, rule, second_like_operands=True)(list(operands), nonzero)
 
 
-def _transpose(cotangents: Any, *operands: Any, call: Call, devices: Any) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[jax.Array], *operands: Any, call: Call, devices: object
+) -> list[Any]:
     (cotangent,) = cotangents
     (index,) = [index for index, x in enumerate(operands) if ad.is_undefined_primal(x)]
     if isinstance(cotangent, ad.Zero):
@@ -164,7 +183,7 @@ def _transpose(cotangents: Any, *operands: Any, call: Call, devices: Any) -> lis
     # The gradients of a batch's members are added before they are rounded.
     dtype = checks.promote(wanted.dtype, jnp.float32) if shared else wanted.dtype
 
-    def rule(known: Any, cotangent: jax.Array) -> jax.Array:
+    def rule(known: Sequence[jax.Array | None], cotangent: jax.Array) -> jax.Array:
         return call.operation.transpose(
             call.tree.unflatten(known), cotangent, dtype, wanted.sharding.spec.unreduced
         )
@@ -188,24 +207,34 @@ def _transpose(cotangents: Any, *operands: Any, call: Call, devices: Any) -> lis
     return [result if position == index else None for position in range(len(operands))]
 
 
-def partitioner_decides(ctx: Any) -> bool:
+def partitioner_decides(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether XLA has yet to split the program that is being lowered over several devices."""
     context = ctx.module_context.axis_context
     return isinstance(context, mlir.ShardingContext) and context.num_devices > 1
 
 
 def lower_on_shard(
-    function: Callable, ctx: Any, operands: Sequence[Any], values: Sequence[Any]
+    function: Callable,
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    values: Sequence[Any],
 ) -> Any:
     """Lower a backend's `function`. The result types are settled, so it tracks no varying axes."""
     types = [operand.update(manual_axis_type=ManualAxisType()) for operand in operands]
     return mlir.lower_fun(function)(ctx.replace(avals_in=types), *values)
 
 
-def _lower(platform: str, ctx: Any, *values: Any, call: Call, devices: Any) -> Any:
-    arrays = [*ctx.avals_in, *ctx.avals_out]
+def _lower(
+    platform: str,
+    ctx: mlir.LoweringRuleContext,
+    *values: mlir.ir.Value,
+    call: Call,
+    devices: object,
+) -> Any:
+    types = cast(Sequence[ShapedArray], ctx.avals_in)
+    arrays = [*types, *cast(Sequence[ShapedArray], ctx.avals_out)]
     backend = backends.select(platform, [array.dtype for array in arrays])
-    mesh, undecided = meshes.mesh_of_types(ctx.avals_in), partitioner_decides(ctx)
+    mesh, undecided = meshes.mesh_of_types(types), partitioner_decides(ctx)
 
     def lower(function: Callable, operands: Sequence[Any]) -> Any:
         return lower_on_shard(function, ctx, operands, values)
@@ -215,5 +244,5 @@ def _lower(platform: str, ctx: Any, *values: Any, call: Call, devices: Any) -> A
     if not undecided:
         return lower(lambda *operands: batched.run(call, backend, {}, operands), ctx.avals_in)
     with jax.sharding.use_abstract_mesh(jax_workarounds.NO_MESH):
-        unsharded = [jax.core.ShapedArray(array.shape, array.dtype) for array in ctx.avals_in]
+        unsharded = [ShapedArray(array.shape, array.dtype) for array in types]
         return lower(functools.partial(sharding.on_auto_axes, call, backend), unsharded)

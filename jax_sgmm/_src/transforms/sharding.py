@@ -28,7 +28,7 @@ def _rank(name: str) -> int:
     return {"batch": 0, "g": 1, "m": 2}.get(name.rstrip("0123456789"), _FEATURES)
 
 
-def _requests(signature: Signature, specs: Sequence[Any]) -> list[tuple[str, Axes]]:
+def _requests(signature: Signature, specs: Sequence[PartitionSpec]) -> list[tuple[str, Axes]]:
     """Each label with the mesh axes that some array splits it over, strongest claim first.
 
     Groups outrank rows, so that experts stay where they are. Rows outrank K and N, which is
@@ -50,7 +50,7 @@ def _can_split(signature: Signature, name: str, shards: int) -> bool:
     return all(not dim.whole and (shards == 1 or size % (shards * dim.unit) == 0) for dim in dims)
 
 
-def plan(signature: Signature, mesh: AnyMesh, specs: Sequence[Any]) -> Split:
+def plan(signature: Signature, mesh: AnyMesh, specs: Sequence[PartitionSpec]) -> Split:
     """Choose a split, given the specs of the operands and, if they are known, of the results."""
     split: dict[str, Axes] = {}
     for name, wanted in _requests(signature, specs):
@@ -68,7 +68,9 @@ def spec_of(dims: Dims, split: Split, unreduced: frozenset[str] = frozenset()) -
     return PartitionSpec(*(split.get(dim.name) for dim in dims), unreduced=unreduced)
 
 
-def restore_rows(signature: Signature, mesh: AnyMesh, specs: Sequence[Any], split: Split) -> Split:
+def restore_rows(
+    signature: Signature, mesh: AnyMesh, specs: Sequence[PartitionSpec], split: Split
+) -> Split:
     """The split of the results, once rows that had to be gathered are handed back."""
     rows = next((axes for name, axes in _requests(signature, specs) if name == "m"), ())
     kept = {dim.name for dims in signature.result_dims for dim in dims}
@@ -141,7 +143,7 @@ def on_auto_axes(call: Call, backend: Backend, *operands: jax.Array) -> Sequence
     """Run `call` as XLA's partitioner will later decide."""
     signature = call.signature(operands)
 
-    def partition(mesh: Mesh, arguments: Any, results: Any) -> tuple[Any, ...]:
+    def partition(mesh: Mesh, arguments: tuple, results: tuple) -> tuple[Any, ...]:
         shardings = [array.sharding for array in (*arguments, *results)]
         split = plan(signature, mesh, [sharding.spec for sharding in shardings])
 

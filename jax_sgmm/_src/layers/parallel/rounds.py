@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.extend.core import Jaxpr
 
 from jax_sgmm._src.core.activation_math import upcast
@@ -51,7 +51,7 @@ class _Terms(NamedTuple):
     start: int
     limit: int
 
-    def add(self, inputs: Any, index: jax.Array, total: Tree) -> Tree:
+    def add(self, inputs: object, index: jax.Array, total: Tree) -> Tree:
         parts = self.function(inputs, index)
         return jax.tree.map(lambda wide, part: wide + upcast(part), total, parts)
 
@@ -61,13 +61,15 @@ def _in_dtypes_of(first: Tree, total: Tree) -> Tree:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _plus_rounds(terms: _Terms, count: jax.Array, first: Any, inputs: Any) -> tuple[jax.Array, Any]:
+def _plus_rounds(
+    terms: _Terms, count: jax.Array, first: Tree, inputs: object
+) -> tuple[jax.Array, Tree]:
     """How many rounds are done, and `first` plus the `terms` below `count`, added in float32.
 
     The outer loop runs once or never. Unlike a `cond`, it then does not copy `first`.
     """
 
-    def overflow(state: Any) -> Any:
+    def overflow(state: tuple[jax.Array, Tree]) -> tuple[jax.Array, Tree]:
         add = functools.partial(terms.add, inputs)
         total = lax.fori_loop(state[0], count, add, jax.tree.map(upcast, state[1]))
         return count, _in_dtypes_of(first, total)
@@ -76,10 +78,12 @@ def _plus_rounds(terms: _Terms, count: jax.Array, first: Any, inputs: Any) -> tu
     return lax.while_loop(lambda state: state[0] < count, overflow, (start, first))
 
 
-def _as_scan(terms: _Terms, count: jax.Array, first: Any, inputs: Any) -> tuple[jax.Array, Any]:
+def _as_scan(
+    terms: _Terms, count: jax.Array, first: Tree, inputs: object
+) -> tuple[jax.Array, Tree]:
     """The same in a form that JAX can transpose, for a second derivative."""
 
-    def step(total: Any, index: jax.Array) -> tuple[Any, None]:
+    def step(total: Tree, index: jax.Array) -> tuple[Tree, None]:
         add = functools.partial(terms.add, inputs, index)
         return lax.cond(index < count, add, lambda total: total, total), None
 
@@ -103,12 +107,12 @@ def _plus_rounds_jvp(terms: _Terms, primals: Any, tangents: Any) -> Any:
 _plus_rounds.defjvp(_plus_rounds_jvp, symbolic_zeros=True)
 
 
-def _round(jaxpr: Jaxpr, arrays: list[jax.Array], index: Any) -> jax.Array:
+def _round(jaxpr: Jaxpr, arrays: list[jax.Array], index: jax.Array | int) -> jax.Array:
     return jax.core.eval_jaxpr(jaxpr, arrays, jnp.int32(index))[0]
 
 
 def _round_with_vjp(
-    jaxpr: Jaxpr, arrays: list[jax.Array], moving: dict[int, None], index: Any
+    jaxpr: Jaxpr, arrays: list[jax.Array], moving: dict[int, None], index: jax.Array | int
 ) -> tuple[jax.Array, Callable]:
     def run(moved: dict[int, jax.Array]) -> jax.Array:
         return _round(jaxpr, [moved.get(*pair) for pair in enumerate(arrays)], index)
@@ -122,7 +126,9 @@ def _sum(jaxpr: Jaxpr, limit: int, count: jax.Array, arrays: list[jax.Array]) ->
     return _plus_rounds(later, count, _round(jaxpr, arrays, 0), arrays)[1]
 
 
-def _sum_forward(jaxpr: Jaxpr, limit: int, count: Any, primals: Any) -> tuple[jax.Array, Any]:
+def _sum_forward(
+    jaxpr: Jaxpr, limit: int, count: CustomVJPPrimal, primals: list[CustomVJPPrimal]
+) -> tuple[jax.Array, tuple]:
     arrays = [primal.value for primal in primals]
     moving = {i: None for i, primal in enumerate(primals) if primal.perturbed}
     first, backward = _round_with_vjp(jaxpr, arrays, moving, 0)
@@ -131,12 +137,12 @@ def _sum_forward(jaxpr: Jaxpr, limit: int, count: Any, primals: Any) -> tuple[ja
     return y, (done, arrays, moving, backward)
 
 
-def _sum_backward(jaxpr: Jaxpr, limit: int, residuals: Any, dy: Any) -> tuple[None, Any]:
+def _sum_backward(jaxpr: Jaxpr, limit: int, residuals: tuple, dy: jax.Array) -> tuple[None, list]:
     count, arrays, moving, backward = residuals
     if isinstance(dy, SymbolicZero):
         return None, [None] * len(arrays)
 
-    def of_round(inputs: Any, index: jax.Array) -> dict[int, jax.Array]:
+    def of_round(inputs: tuple, index: jax.Array) -> dict[int, jax.Array]:
         arrays, dy = inputs
         return _round_with_vjp(jaxpr, arrays, moving, index)[1](dy)[0]
 
