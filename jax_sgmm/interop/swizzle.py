@@ -24,12 +24,11 @@ _NAN_BYTE = 0xFF  # in E8M0 and in E4M3
 def swizzle_scales(scale: ArrayLike) -> jax.Array:
     """A matrix of one-byte scales as flat 128x4 tiles, padded with zero bytes.
 
-        Example:
-            >>> import jax.numpy as jnp
-    import numpy as np
-            >>> from jax_sgmm import interop
-            >>> interop.swizzle_scales(jnp.ones((130, 3), "uint8")).shape  # two tiles
-            (1024,)
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> interop.swizzle_scales(jnp.ones((130, 3), "uint8")).shape  # two tiles
+        (1024,)
     """
     matrix = checks.typed_array("scale", scale, _DTYPES)
     checks.check_rank("scale", matrix.shape, "[rows, cols]")
@@ -42,13 +41,12 @@ def swizzle_scales(scale: ArrayLike) -> jax.Array:
 def unswizzle_scales(flat: ArrayLike, rows: int, cols: int) -> jax.Array:
     """The `[rows, cols]` matrix that `swizzle_scales` turned into `flat`.
 
-        Example:
-            >>> import jax.numpy as jnp
-    import numpy as np
-            >>> from jax_sgmm import interop
-            >>> flat = interop.swizzle_scales(jnp.array([[1, 2], [3, 4]], "uint8"))
-            >>> interop.unswizzle_scales(flat, 2, 2).tolist()
-            [[1, 2], [3, 4]]
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import interop
+        >>> flat = interop.swizzle_scales(jnp.array([[1, 2], [3, 4]], "uint8"))
+        >>> interop.unswizzle_scales(flat, 2, 2).tolist()
+        [[1, 2], [3, 4]]
     """
     tiled = checks.typed_array("flat", flat, _DTYPES)
     for name, extent in (("rows", rows), ("cols", cols)):

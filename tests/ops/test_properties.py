@@ -216,7 +216,7 @@ def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):
 
 @pytest.mark.parametrize("recipe", ["blockwise", "nvfp4"])
 def test_mismatched_sizes_stay_inside_their_buffers(backend, rng, recipe, draws):
-    """The values are unspecified, but none may come from the dirtied memory around them."""
+    """A group of other rows gives NaN, and no value may come from the dirtied memory around."""
     x, w = inputs.normal(rng, (300, 136), BF16), inputs.normal(rng, (4, 136, 72), BF16)
 
     def products(x, w, made_with, used_with):
@@ -226,5 +226,8 @@ def test_mismatched_sizes_stay_inside_their_buffers(backend, rng, recipe, draws)
 
     run = backend.compile(products, x, w, *np.zeros((2, 4), np.int32))
     for _ in draws:
-        for result in run(x, w, draw_sizes(rng, 4, 300), draw_sizes(rng, 4, 300)):
-            assert np.isfinite(result.astype(F32)).all()
+        sizes = draw_sizes(rng, 4, 300), draw_sizes(rng, 4, 300)
+        y, dw = (result.astype(F32) for result in run(x, w, *sizes))
+        assert np.isfinite(y).all()
+        for own, used, product in zip(*(oracle.group_rows(s, 300) for s in sizes), dw, strict=True):
+            assert np.isfinite(product).all() if own == used else not np.nan_to_num(product).any()

@@ -71,7 +71,10 @@ class FusionRules:
             call.layer.activation if activates else None,
         )
         step = self._with_kernel(name, step, fusions, fmt, k, up, dgrad=False)
-        return step._replace(keeps_product="preactivation" in saves or not step.activates)
+        # In training two GEMMs join their products too, since one gradient needs less memory.
+        joins = len(up) == 2 and (step.kernel is not None or bool(call.wanted.names))
+        keeps_product = "preactivation" in saves or not step.activates
+        return step._replace(keeps_product=keeps_product, joins=joins)
 
     def down_dgrad(self, step: GemmStep, results: Sequence[Forms]) -> GemmStep:
         """The down projection's dgrad may gather `dy`, and give `results` from its epilogue."""
@@ -92,7 +95,7 @@ class FusionRules:
         return self._allows("hidden_gradient", self._against_hidden_gradient(gradients))
 
     def up_dgrad(self, step: GemmStep) -> GemmStep:
-        """One dgrad may read gate's and up's weights, if the forward GEMM did."""
+        """One dgrad may read gate's and up's weights, if their products are joined."""
         if not step.gemms:
             return step
         fmt, k, fusions = (
@@ -105,7 +108,7 @@ class FusionRules:
         )
 
     def up_wgrad(self, step: GemmStep) -> GemmStep:
-        """One wgrad may write gate's and up's gradients, if the forward GEMM read both."""
+        """One wgrad may write gate's and up's gradients, if their products are joined."""
         call, name = self.call, "one GEMM for the up wgrad"
         if len(step.gemms) < 2 or not self._allows(name, self._against_wgrad_halves()):
             return step

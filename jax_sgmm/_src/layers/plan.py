@@ -184,7 +184,7 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
 
 def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> BackwardPlan:
     (_, router_weights, up, down), wanted = call.arrays, call.wanted
-    dpreactivation = _dpreactivation_forms(call, forward.up.has_halves)
+    dpreactivation = _dpreactivation_forms(call, forward.up.joins)
     hidden = _forms(call, columnwise=wanted.w_out and "hidden rows" not in forward.saves)
     down_dgrad, dact = GemmStep(), "quantizer"
     if down and wanted.needs_dh:
@@ -204,7 +204,7 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
     if up and wanted.x:
         spec = GemmSpec(wanted.x.dtype, zero_padding=call.choices is None)
         up_dgrad = _gemms(call, Mode.DGRAD, spec, is_down=False)
-    if forward.up.has_halves:
+    if forward.up.joins:
         up_wgrad, up_dgrad = rules.up_wgrad(up_wgrad), rules.up_dgrad(up_dgrad)
     return BackwardPlan(
         *_dy_forms(call, rowwise=bool(down_dgrad.gemms) and not down_dgrad.gathers),
@@ -237,14 +237,14 @@ def _dy_forms(call: Call, rowwise: bool) -> tuple[Forms, Forms, Forms]:
     return for_bias, *(forms(rowwise=rowwise, columnwise=columnwise),) * 2
 
 
-def _dpreactivation_forms(call: Call, has_halves: bool) -> tuple[Forms, ...]:
+def _dpreactivation_forms(call: Call, is_joined: bool) -> tuple[Forms, ...]:
     """The forms of the gradient of each array of the preactivation."""
     wanted = call.wanted
     if not call.arrays.up:
         return (Forms(QuantizeSpec(plain=wanted.x is not None, zero_padding=False)),)
     pairs = (
         [(any(wanted.w_in), any(wanted.b_in))]
-        if has_halves
+        if is_joined
         else zip(wanted.w_in, wanted.b_in, strict=True)
     )
     return tuple(

@@ -27,6 +27,7 @@ class GemmStep(NamedTuple):
     gemms: tuple[Gemm, ...] = ()
     kernel: cuda.KernelChoice | None = None
     keeps_product: bool = True  # False if only its activation is needed
+    joins: bool = False  # gate's and up's products are one array, `[gate | up]`
 
     @property
     def fusions(self) -> cuda.Fusions:
@@ -35,10 +36,6 @@ class GemmStep(NamedTuple):
     @property
     def gathers(self) -> bool:
         return self.fusions.gathers
-
-    @property
-    def has_halves(self) -> bool:
-        return bool(self.fusions.halves)
 
     @property
     def activates(self) -> bool:
@@ -62,10 +59,7 @@ def forward_gemm(
     bounds: jax.Array,
     token_of_row: jax.Array | None = None,
 ) -> tuple[Products, Operand | None]:
-    """`a @ w + bias` for each weight, and the quantized activation if the step fuses that.
-
-    A step with halves gives one product, `[gate | up]`.
-    """
+    """`a @ w + bias` for each weight, and the quantized activation if the step fuses that."""
     inputs = ProjectionInputs(a, weights, bounds, biases, token_of_row)
     with jax.named_scope("forward"):
         if step.kernel is None:
@@ -137,7 +131,7 @@ def _forward(step: GemmStep, inputs: ProjectionInputs) -> tuple[Products, Operan
         parts = quantize(QuantizeInputs.of(products, bounds), spec).rowwise
         assert parts is not None and a.format is not None
         hidden = operands.from_rows(parts, a.format, None)
-    if step.has_halves:
+    if step.joins:
         products = (jnp.concatenate(products, axis=1),)
     return products if step.keeps_product else (), hidden
 
