@@ -1,11 +1,10 @@
 """A Flax NNX module of a router and its experts. Only this package imports Flax."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
@@ -15,84 +14,30 @@ from jax_sgmm._src.api.router import balance, route
 from jax_sgmm._src.api.types import LayerActivation, MlpQuantizedWeights
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks, collectives
-from jax_sgmm._src.core.activations import find_activation
+from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.parallel import Parallel, named_axes
 from jax_sgmm._src.core.recipes import Recipe, RecipeLike, optional_formats
 from jax_sgmm._src.core.router import Scoring
-from jax_sgmm.interop.experts import Experts, Stack
+from jax_sgmm.interop.experts import Experts
+from jax_sgmm.interop.loading.block import BlockWeights, load_block
+from jax_sgmm.interop.loading.files import Source
+from jax_sgmm.nnx._joined import join_shared, with_shared_choices
 from jax_sgmm.nnx._loaded import Loaded, check_loaded
-from jax_sgmm.nnx._parameters import SPLIT_BY, Placement
+from jax_sgmm.nnx._parameters import Placement, placement_of
+from jax_sgmm.nnx._results import Load, Routing, checked_routing
+from jax_sgmm.nnx._stack import ExpertStack, is_gated, with_biases
 
 __all__ = ["MoE"]
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
-
-
-class Load(NamedTuple):
-    """How evenly one call used the experts."""
-
-    balance_loss: jax.Array
-    counts: jax.Array  # int32 [E]
-
-
-class _Stack(nnx.Module):
-    """Experts as variables. The attributes' names are keys in stored checkpoints."""
-
-    def __init__(
-        self,
-        experts: Experts,
-        parallel: Parallel | None,
-        dtype: DTypeLike | None,
-        param_dtype: np.dtype | None,
-    ):
-        placement = Placement(parallel or Parallel())
-
-        def variable(name: str, value: Stack | tuple[Stack, ...]) -> nnx.Variable | nnx.List:
-            if isinstance(value, tuple):
-                return nnx.List([variable(name, half) for half in value])
-            return placement.variable(name, value, param_dtype)
-
-        for name in SPLIT_BY:
-            value = getattr(experts, name)
-            setattr(self, name, nnx.data(None if value is None else variable(name, value)))
-        self.activation, self.recipe = experts.activation, experts.recipe
-        self.gates_on_input = experts.gates_on_input
-        self.parallel, self.dtype = parallel, dtype
-
-    def arrays(self) -> dict[str, Any]:
-        """The weights and biases by name, in the dtype of the computation."""
-
-        def cast(variable: nnx.Variable | nnx.List | None) -> Stack | tuple | None:
-            if isinstance(variable, nnx.List):
-                return tuple(map(cast, variable))
-            value = checks.unwrap(variable)
-            if self.dtype is None or value is None or isinstance(value, Quantized):
-                return value
-            return value.astype(self.dtype)
-
-        return {name: cast(getattr(self, name)) for name in SPLIT_BY}
-
-    def __call__(
-        self,
-        x: jax.Array,
-        ids: jax.Array,
-        gates: jax.Array,
-        w_quantized: MlpQuantizedWeights | None = None,
-    ) -> jax.Array:
-        experts = Experts(
-            **self.arrays(),
-            activation=self.activation,
-            recipe=self.recipe,
-            gates_on_input=self.gates_on_input,
-        )
-        return experts(x, ids, gates, parallel=self.parallel, w_quantized=w_quantized)
+_ROUTE_OPTIONS = ("scoring", "groups", "top_groups", "group_best", "normalize", "scale")
 
 
 class MoE(nnx.Module):
     """A router and its experts, and optionally a shared expert that takes every token.
 
-    `scoring`, `groups`, `top_groups`, `normalize` and `scale` are those of `route`, and
-    `activation`, `recipe` and `parallel` those of `moe_layer`.
+    `scoring`, `groups`, `top_groups`, `group_best`, `normalize` and `scale` are those of `route`,
+    and `activation`, `recipe` and `parallel` those of `moe_layer`.
 
     Args:
         features: H, the length of a token.
@@ -100,6 +45,8 @@ class MoE(nnx.Module):
         experts: How many routed experts there are.
         k: How many of them each token takes.
         shared_width: The width of the shared expert, or 0 for none.
+        shared_gate: Whether the sigmoid of a trained projection of each token multiplies the
+            shared expert's result, as in Qwen3.5.
         use_bias: Whether the experts have biases.
         router_bias: Whether the logits have a trained bias, as in gpt-oss.
         score_bias: Whether there is a `score_bias` for the choice alone, as in DeepSeek-V3. It is
@@ -129,12 +76,14 @@ class MoE(nnx.Module):
         recipe: RecipeLike = "blockwise",
         parallel: Parallel | None = None,
         shared_width: int = 0,
+        shared_gate: bool = False,
         use_bias: bool = False,
         router_bias: bool = False,
         score_bias: bool = False,
         scoring: Scoring = "softmax",
         groups: int | None = None,
         top_groups: int | None = None,
+        group_best: int = 2,
         normalize: bool | None = None,
         scale: float = 1.0,
         dtype: DTypeLike | None = None,
@@ -144,53 +93,69 @@ class MoE(nnx.Module):
         _loaded: Loaded | None = None,
     ):
         optional_formats(recipe)
-        if not isinstance(parallel, Parallel | None):
-            raise TypeError(f"parallel must be a jax_sgmm.Parallel or None, but was {parallel!r}")
+        placement = placement_of(parallel)
+        everywhere = parallel and dataclasses.replace(parallel, experts=())
         use_bias = checks.as_flag("use_bias", use_bias)
         router_bias = checks.as_flag("router_bias", router_bias)
         score_bias = checks.as_flag("score_bias", score_bias)
+        shared_gate = checks.as_flag("shared_gate", shared_gate)
         stored = checks.as_dtype("param_dtype", param_dtype, checks.FLOATS_AND_DOUBLE)
 
-        def draw_experts(count: int, width: int, parallel: Parallel | None) -> Experts:
+        def draw_experts(count: int, width: int, placement: Placement) -> Experts:
             def draw(name: str, *shape: int) -> jax.Array:
-                placement = Placement(parallel or Parallel())
                 return placement.draw(name, kernel_init, rngs.params(), (count, *shape), stored)
 
             first = draw("w_in", features, width)
-            w_in = (first, draw("w_in", features, width)) if _is_gated(activation, width) else first
-            return Experts(w_in, draw("w_out", width, features))
+            w_in = (first, draw("w_in", features, width)) if is_gated(activation, width) else first
+            return Experts(w_in, draw("w_out", width, features), None, None, activation, recipe)
 
-        def stack(given: Experts, parallel: Parallel | None, cast_to: np.dtype | None) -> _Stack:
-            given = _with_biases(given, stored) if use_bias else given
-            given = dataclasses.replace(given, activation=activation, recipe=recipe)
-            return _Stack(given, parallel, dtype, cast_to)
+        def parameter(value: ArrayLike) -> nnx.Param:
+            return nnx.Param(jnp.asarray(value, cast_to))
 
-        routed, router, cast_to = _loaded or (draw_experts(experts, width, parallel), None, stored)
-        self.experts = stack(routed, parallel, cast_to)
-        if router is None:
-            router = kernel_init(rngs.params(), (1, features, experts), stored)[0]
-        self.router = nnx.Param(router if cast_to is None else router.astype(cast_to))
-        self.router_bias = nnx.data(nnx.Param(jnp.zeros(experts, stored)) if router_bias else None)
+        def projection(value: ArrayLike | None, outputs: int) -> nnx.Param:
+            if value is None:
+                value = kernel_init(rngs.params(), (1, features, outputs), stored)[0]
+            return parameter(value)
+
+        given, cast_to = _loaded or (BlockWeights(draw_experts(experts, width, placement)), stored)
+        self.router = projection(given.router, experts)
+        logit_bias = jnp.zeros(experts, stored) if given.router_bias is None else given.router_bias
+        self.router_bias = nnx.data(parameter(logit_bias) if router_bias else None)
+        bias = jnp.zeros(experts) if given.score_bias is None else given.score_bias
         self.score_bias = nnx.data(
-            nnx.Variable(jnp.zeros(experts, jnp.float32)) if score_bias else None
+            nnx.Variable(jnp.asarray(bias, jnp.float32)) if score_bias else None
         )
-        shared = None
-        if shared_width:
-            everywhere = parallel and dataclasses.replace(parallel, experts=())
-            shared = stack(draw_experts(1, shared_width, everywhere), everywhere, stored)
-        self.shared = nnx.data(shared)
-        self.k, self.scoring, self.groups, self.top_groups = k, scoring, groups, top_groups
-        self.normalize, self.scale = normalize, scale
-        # This refuses bad routing options now, and not in the first call.
-        jax.eval_shape(self._route, jax.ShapeDtypeStruct((1, experts), jnp.float32))
 
-    def _route(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        names = ("scoring", "groups", "top_groups", "normalize", "scale")
-        return route(logits, self.k, bias=self.score_bias, **{n: getattr(self, n) for n in names})
+        routed, shared = given.experts, given.shared
+        if shared_width:
+            shared = draw_experts(1, shared_width, placement_of(everywhere))
+        if shared_gate and shared is None:
+            raise ValueError("shared_gate is True, but there is no shared expert; leave it out")
+        self.shared_gate = nnx.data(projection(given.shared_gate, 1) if shared_gate else None)
+        if use_bias:
+            routed, shared = with_biases(routed, stored), shared and with_biases(shared, stored)
+        if given.shared and shared and parallel is None and (joined := join_shared(routed, shared)):
+            routed, shared = joined, None
+        # The ids, after those of the routed experts, of a shared expert's slices in their stack.
+        self.shared_slices = range(experts, routed.count)
+        self.experts = ExpertStack(routed, parallel, dtype, cast_to)
+        self.shared = nnx.data(shared and ExpertStack(shared, everywhere, dtype, cast_to))
+
+        self.k, self.scoring, self.groups, self.top_groups = k, scoring, groups, top_groups
+        self.group_best, self.normalize, self.scale = group_best, normalize, scale
+        # This refuses bad routing options now, and not in the first call.
+        options = {name: getattr(self, name) for name in _ROUTE_OPTIONS}
+        jax.eval_shape(lambda: route(jnp.zeros((1, experts)), k, **options))
 
     @classmethod
     def from_experts(
-        cls, experts: Experts, k: int, *, router: ArrayLike | None = None, **options: Any
+        cls,
+        experts: Experts,
+        k: int,
+        *,
+        router: ArrayLike | None = None,
+        shared: Experts | None = None,
+        **options: Any,
     ) -> "MoE":
         """The module around loaded experts, whose activation and recipe are the defaults.
 
@@ -198,15 +163,49 @@ class MoE(nnx.Module):
 
         Args:
             router: The router's weight `[H, E]`.
+            shared: A shared expert of any width, as an `Experts` of one member.
             options: The keywords of `MoE`. With `param_dtype` the given arrays are cast, and
                 without it they keep their dtypes. `use_bias=True` adds biases of zero where the
-                experts have none. Only with `rngs` is a router or a shared expert drawn.
+                experts have none. Only with `rngs` is any weight drawn.
         """
-        loaded = check_loaded(experts, router, options)
-        count, width, features = loaded.experts.w_out.shape
-        defaults = {"activation": experts.activation, "recipe": experts.recipe, "rngs": None}
+        return cls._from_weights(BlockWeights(experts, router, shared), k=k, **options)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder: Source,
+        layer: int,
+        *,
+        recipe: RecipeLike = None,
+        prefix: str | None = None,
+        **options: Any,
+    ) -> "MoE":
+        """One layer's whole block from a Hugging Face model: router, experts and shared expert.
+
+        `folder`, `layer`, `recipe` and `prefix` are those of `interop.load_experts`.
+
+        Args:
+            options: Those of `from_experts`, and `k`. They win over the model's own. With
+                `parallel`, each process reads only its own experts.
+        """
+        optional_formats(recipe)
+        weights, options = load_block(
+            folder,
+            layer,
+            recipe=recipe,
+            prefix=prefix,
+            sharding=placement_of(options.get("parallel")).sharding_of_experts(),
+            activation=options.get("activation"),
+            options=options,
+        )
+        return cls._from_weights(weights, **options)
+
+    @classmethod
+    def _from_weights(cls, weights: BlockWeights, /, **options: Any) -> "MoE":
+        loaded, defaults = check_loaded(weights, options)
+        count, width, features = loaded.weights.experts.w_out.shape
         options = {**defaults, **options}
-        return cls(features, width, count, k, _loaded=loaded, **options)
+        return cls(features, width, count, _loaded=loaded, **options)
 
     def quantize_weights(self) -> MlpQuantizedWeights:
         """The routed experts' `w_quantized`, for the microbatches of one step."""
@@ -217,42 +216,57 @@ class MoE(nnx.Module):
             None if f else quantize_weights(w, recipe) for w, f in zip(weights, frozen, strict=True)
         ]
 
-    def __call__(
-        self, x: ArrayLike, *, w_quantized: MlpQuantizedWeights | None = None
-    ) -> tuple[jax.Array, Load]:
-        """The result for tokens `[..., H]`, and a named pair `(balance_loss, counts)`."""
-        tokens = jnp.asarray(checks.typed_array("x", x, checks.FLOATS_AND_DOUBLE))
-        checks.check_shape("x", tokens.shape, (*tokens.shape[:-1], len(self.router)), "as [..., H]")
-        logits = jnp.matmul(tokens, self.router[...], preferred_element_type=jnp.float32)
+    def route(
+        self,
+        x: ArrayLike,
+        *,
+        expert_ids: ArrayLike | Integers | None = None,
+        mask: ArrayLike | Integers | None = None,
+    ) -> Routing:
+        """A named `(logits, expert_ids, gates)` for tokens `[..., H]`. See `jax_sgmm.route`."""
+        logits = jnp.matmul(self._tokens(x), self.router[...], preferred_element_type=jnp.float32)
         if self.router_bias is not None:
             logits += jax.lax.broadcast_to_rank(self.router_bias[...], logits.ndim)
-        ids, gates = self._route(logits)
+        options = {name: getattr(self, name) for name in _ROUTE_OPTIONS}
+        ids, gates = route(
+            logits, self.k, bias=self.score_bias, expert_ids=expert_ids, mask=mask, **options
+        )
+        return Routing(logits, ids, gates)
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        routing: Routing | None = None,
+        w_quantized: MlpQuantizedWeights | None = None,
+    ) -> tuple[jax.Array, Load]:
+        """The result for tokens `[..., H]`, and a named pair `(balance_loss, counts)`.
+
+        Args:
+            routing: What `route` gave for these tokens. By default they are routed here.
+        """
+        tokens = self._tokens(x)
+        if routing is None:
+            logits, ids, gates = self.route(tokens)
+        else:
+            logits, ids, gates = checked_routing(routing, tokens, self.router.shape[1])
+        token_axes = named_axes(self.experts.parallel or Parallel())["tokens"]
+        manual_axes = tuple(filter(collectives.is_bound, token_axes))
+        load = Load(*balance(logits, ids, self.scoring, manual_axes))
+
+        shared_gates = jnp.ones_like(gates[..., :1])
+        if self.shared_gate is not None:
+            logit = jnp.matmul(tokens, self.shared_gate[...], preferred_element_type=jnp.float32)
+            shared_gates = jax.nn.sigmoid(logit).astype(gates.dtype)
+        if self.shared_slices:
+            ids, gates = with_shared_choices(ids, gates, shared_gates, self.shared_slices)
         tokens = tokens if self.experts.dtype is None else tokens.astype(self.experts.dtype)
         y = self.experts(tokens, ids, gates, w_quantized=w_quantized)
         if self.shared is not None:
-            y += self.shared(tokens, jnp.zeros_like(ids[..., :1]), jnp.ones_like(gates[..., :1]))
-        token_axes = named_axes(self.experts.parallel or Parallel())["tokens"]
-        manual_axes = tuple(filter(collectives.is_bound, token_axes))
-        return y, Load(*balance(logits, ids, self.scoring, manual_axes))
+            y += self.shared(tokens, jnp.zeros_like(ids[..., :1]), shared_gates)
+        return y, load
 
-
-def _with_biases(experts: Experts, dtype: np.dtype) -> Experts:
-    """`experts`, with zeros for the biases that they lack."""
-
-    def zeros(weight: Stack) -> jax.Array:
-        return jnp.zeros((weight.shape[0], weight.shape[2]), dtype)
-
-    w_in, b_in, b_out = experts.w_in, experts.b_in, experts.b_out
-    if b_in is None:
-        b_in = (zeros(w_in[0]), zeros(w_in[1])) if isinstance(w_in, tuple) else zeros(w_in)
-    if b_out is None:
-        b_out = zeros(experts.w_out)
-    return dataclasses.replace(experts, b_in=b_in, b_out=b_out)
-
-
-def _is_gated(activation: LayerActivation | None, width: int) -> bool:
-    """Whether the activation halves its rows."""
-    if not callable(activation):
-        return bool((named := find_activation(activation)) and named.gated)
-    rows = jax.ShapeDtypeStruct((1, 2 * width), jnp.float32)
-    return bool(jax.eval_shape(activation, rows).shape[1] == width)
+    def _tokens(self, x: ArrayLike) -> jax.Array:
+        tokens = jnp.asarray(checks.typed_array("x", x, checks.FLOATS_AND_DOUBLE))
+        checks.check_shape("x", tokens.shape, (*tokens.shape[:-1], len(self.router)), "as [..., H]")
+        return tokens

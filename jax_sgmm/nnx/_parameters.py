@@ -73,6 +73,15 @@ class Placement:
             split.append(axes)
         return tuple(split)
 
+    def sharding_of_experts(self) -> NamedSharding | PartitionSpec | None:
+        """What splits a stack's first axis alone, as `load_experts` takes it."""
+        # A size of 0 leaves only the axes themselves to be checked.
+        axes, _ = self.split("b_out", (0, 0))
+        if not axes:
+            return None
+        spec, mesh = PartitionSpec(axes), self.mesh
+        return NamedSharding(mesh, spec) if isinstance(mesh, Mesh) else spec
+
     def draw(
         self, name: str, init: Initializer, key: jax.Array, shape: tuple[int, ...], dtype: np.dtype
     ) -> jax.Array:
@@ -124,6 +133,13 @@ class Placement:
         if not any(split):
             return {}
         return {"out_sharding": _spec_entries(split), "mesh": self.parallel.mesh}
+
+
+def placement_of(parallel: object) -> Placement:
+    """The placement for the argument `parallel` of `MoE`."""
+    if not isinstance(parallel, Parallel | None):
+        raise TypeError(f"parallel must be a jax_sgmm.Parallel or None, but was {parallel!r}")
+    return Placement(parallel or Parallel())
 
 
 def _spec_entries(split: Split) -> tuple[str | Axes | None, ...]:

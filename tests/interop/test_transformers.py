@@ -1,10 +1,11 @@
-"""Each row of the loader's table of families against the model's code in transformers.
+"""Each row of the loader's tables of families and routers against the model's code in transformers.
 
 A model is built without memory. Only one layer's mixture-of-experts block gets values, and
 transformers saves that block, so the folder has the names and the config of a real one.
 """
 
 import inspect
+import json
 import re
 
 import jax
@@ -13,7 +14,10 @@ import pytest
 from checks import assert_within
 
 from jax_sgmm.interop import load_experts
+from jax_sgmm.interop.loading.config import config_of
 from jax_sgmm.interop.loading.families import FAMILIES
+from jax_sgmm.interop.loading.routers import ROUTERS
+from jax_sgmm.interop.loading.routing import routing_options
 
 EXPERTS, HIDDEN, TOKENS, CHOICES = 8, 256, 12, 2
 # Without --stress: one family for each way to store or compute the experts.
@@ -28,6 +32,19 @@ QUICK = (
     "qwen3_vl_moe",
     "step3p7",
 )
+QUICK_BLOCKS = ("deepseek_v2", "deepseek_v3", "granitemoehybrid", "qwen3_next", "step3p7")
+BLOCKS = [name for name in ROUTERS if not ROUTERS[name].refusal]
+# Values that no default config has, for the keys that match. So a key that is not read fails.
+ROUTING = {
+    r"num_experts_per_tok(en)?|moe_k|moe_top_?k": 3,
+    r"n_group|num_expert_group": 4,
+    r"topk_group|(n|num|moe_num)_shared_experts": 2,
+    r"(moe_)?route[dr]?_scal(e|ing_factor)": 1.75,
+    r"topk_method": "group_limited_greedy",
+    r"expert_selection_fn": "sigmoid",
+    r"shared_expert_combination_strategy": "sum",
+    r"share_expert_dim": 64,
+}
 MODEL_KINDS = ("FOR_IMAGE_TEXT_TO_TEXT_", "FOR_CAUSAL_LM_", "")
 # Values for keys that some default configs leave empty, and without which no model can be built.
 SETTINGS = {
@@ -81,12 +98,32 @@ def shrink(config):
             shrink(value)
 
 
+def reroute(config):
+    """Change each option of the router and of the shared expert."""
+    for key, value in list(vars(config).items()):
+        for pattern, changed in ROUTING.items():
+            if re.fullmatch(pattern, key):
+                setattr(config, key, changed)
+        # The code of these two ignores the key, so a config that differs is refused.
+        is_ignored = config.model_type in ("deepseek_v2", "deepseek_v4")
+        if key in ("norm_topk_prob", "moe_renormalize") and not is_ignored:
+            setattr(config, key, not value)
+        elif key == "moe_normalize_expert_weights":
+            setattr(config, key, None)
+        elif key in ("swiglu_limits_shared", "share_expert_swiglu_limit_list"):
+            setattr(config, key, [3.0 + layer for layer in range(config.num_hidden_layers)])
+        elif key == "mlp_layer_types":
+            setattr(config, key, [kind.removeprefix("hash_") for kind in value])
+        elif key in config.sub_configs and value is not None and not re.search("vis|audio", key):
+            reroute(value)
+
+
 def expert_width_keys(config):
     """The loader's own choice gets one width in all families, so that few programs compile."""
     return FAMILIES.get(config.model_type, FAMILIES["qwen3_moe"]).width_keys[:1]
 
 
-def build(transformers, model_type):
+def build(transformers, model_type, rerouted=False):
     """The model without memory, or a skip if this version of transformers lacks it."""
     import torch
     from transformers.models.auto import modeling_auto
@@ -98,6 +135,8 @@ def build(transformers, model_type):
     try:
         config = transformers.AutoConfig.for_model(model_type)
         shrink(config)
+        if rerouted:
+            reroute(config)
         config._experts_implementation = "eager"
         with torch.device("meta"):
             return getattr(transformers, names[0])(config).eval()
@@ -179,3 +218,52 @@ def test_a_family_gives_the_result_of_transformers(
         model.save_pretrained(folder, state_dict=tensors, save_original_format=original)
         y = serve(load_experts(folder, layer), x, ids.astype(np.int32), gates)
         assert_within(np.asarray(y), expected, 1e-5, f"{model_type} with {original=}")
+
+
+def test_each_family_has_a_router():
+    assert ROUTERS.keys() == {name for name in FAMILIES if not FAMILIES[name].refusal}
+
+
+@pytest.mark.parametrize("model_type", BLOCKS)
+def test_a_block_gives_the_result_of_transformers(
+    cpu, request, stress, rng, tmp_path, monkeypatch, model_type
+):
+    if not stress and model_type not in QUICK_BLOCKS:
+        pytest.skip("runs with --stress")
+    transformers, nnx = request.getfixturevalue("transformers"), pytest.importorskip("flax.nnx")
+    import torch
+
+    from jax_sgmm.nnx import MoE
+
+    model = build(transformers, model_type, rerouted=True)
+    monkeypatch.setattr(type(model.config), "validate", lambda config: None, raising=False)
+    path = first_experts(model).removesuffix(".experts")
+    # Granite's layer, and not its block, adds the shared expert.
+    beside = f"{path.rpartition('.')[0]}.shared_mlp"
+    modules = {name: module for name, module in model.named_modules() if name in (path, beside)}
+    x = rng.standard_normal((1, TOKENS, HIDDEN), np.float32)
+    expected, tensors = 0, {}
+    with torch.no_grad():
+        for name, module in modules.items():
+            fill(rng, module)
+            if model_type == "axk2":  # It is refused with groups and negative biases.
+                module.gate.e_score_correction_bias.abs_()
+            y = module(torch.from_numpy(x))
+            expected += (y[0] if isinstance(y, tuple) else y).numpy().reshape(x.shape)
+            tensors |= module.state_dict(prefix=f"{name}.")
+
+    for original in (True, False):
+        folder = tmp_path / str(original)
+        model.save_pretrained(folder, state_dict=dict(tensors), save_original_format=original)
+        moe = MoE.from_pretrained(folder, int(re.search(r"\.(\d+)\.", path)[1]))
+        y, _ = nnx.jit(MoE.__call__)(moe, x)
+        assert_within(np.asarray(y), expected, 1e-4, f"{model_type} with {original=}")
+
+
+def test_a_router_has_the_defaults_of_transformers(transformers):
+    for model_type in sorted(set(BLOCKS) & set(transformers.CONFIG_MAPPING.keys())):
+        whole = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(False))
+        stated, router = config_of(whole, "", 0), ROUTERS[model_type]
+        silent = stated._replace(values={}, nulls=frozenset())
+        expected = routing_options(router, stated, given=["k"])
+        assert routing_options(router, silent, given=["k"]) == expected, model_type

@@ -57,6 +57,7 @@ class Config(NamedTuple):
     layer: int
     model_types: tuple[str, ...]  # of the whole model first, and of the experts' own part last
     quantization: JsonObject
+    nulls: frozenset[str]  # the keys that are null in the experts' own part
 
     def of_layer(self, key: str) -> object:
         """The value of `key`, or this layer's entry if the value is a list."""
@@ -91,8 +92,10 @@ def config_of(whole: JsonObject, block: str, layer: int) -> Config:
     values: JsonObject = {}
     quantization: JsonObject = {}
     model_types = []
-    part: JsonObject | None = as_object("config", whole)
-    while part is not None:
+    nested: str | None = "config"
+    part: JsonObject = {"config": whole}
+    while nested is not None:
+        nulls, part = _nulls(part[nested]), as_object(nested, part[nested])
         if "model_type" in part:
             if not isinstance(part["model_type"], str):
                 raise bad_value("model_type", part["model_type"], "a string")
@@ -104,11 +107,17 @@ def config_of(whole: JsonObject, block: str, layer: int) -> Config:
             quantization = {**quantization, **as_object(key, part.get(key))}
         if "transform_config" in part:
             quantization = {**quantization, "transform_config": part["transform_config"]}
-        part = _nested_model(part, block)
+        nested = _nested_model(part, block)
     for key in _SECTIONS:
+        nulls |= _nulls(values.get(key))
         values = _merge(values, as_object(key, values.get(key)))
     values = _merge(values, _layer_overrides(values, layer))
-    return Config(values, layer, tuple(model_types), quantization)
+    return Config(values, layer, tuple(model_types), quantization, nulls.difference(values))
+
+
+def _nulls(part: object) -> frozenset[str]:
+    entries = part.items() if isinstance(part, dict) else ()
+    return frozenset(key for key, value in entries if value is None)
 
 
 def _states_count(values: JsonObject) -> bool:
@@ -121,8 +130,8 @@ def _merge(outer: JsonObject, inner: JsonObject) -> JsonObject:
     return {**{key: value for key, value in outer.items() if key not in replaced}, **inner}
 
 
-def _nested_model(part: JsonObject, block: str) -> JsonObject | None:
-    """The config within `part` of the model that holds `block`, such as Qwen3-Omni's talker."""
+def _nested_model(part: JsonObject, block: str) -> str | None:
+    """The key in `part` of the model that holds `block`, such as Qwen3-Omni's talker."""
     outer_modules = re.split(r"(?:layers|blocks?)\.\d", block)[0].split(".")
     named_by_tensors = [
         f"{module.split('_')[0]}_config" for module in outer_modules if module != "language_model"
@@ -135,7 +144,7 @@ def _nested_model(part: JsonObject, block: str) -> JsonObject | None:
     only_one_with_experts = [] if _states_count(part) or with_experts[1:] else with_experts
     for key in (*named_by_tensors, *_TEXT_CONFIGS, *only_one_with_experts):
         if key in part and key not in _SECTIONS:
-            return as_object(key, part[key])
+            return key
     return None
 
 

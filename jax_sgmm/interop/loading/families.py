@@ -124,17 +124,22 @@ OWN = Family(
 UNKNOWN = Family(width_keys=(), activation_key=None, gated=None)
 
 
-def family_of(config: Config) -> Family:
-    """The family of the outermost known `model_type`, whose code builds the parts within it."""
-    family = OWN
+def model_type_of(config: Config) -> str | None:
+    """The outermost known `model_type`, whose code builds the parts within it, or else the last."""
     for model_type in config.model_types:
-        family = FAMILIES.get(model_type, UNKNOWN)
-        if family.refusal:
-            raise ValueError(
-                f"load_experts cannot give the result of model_type {model_type!r}, since "
-                f"{family.refusal}; read its tensors yourself, and build the layer from "
-                "jax_sgmm.grouped_dense"
-            )
-        if family is not UNKNOWN and not family.wraps_any_model:
-            break
+        if model_type in FAMILIES and not FAMILIES[model_type].wraps_any_model:
+            return model_type
+    return config.model_types[-1] if config.model_types else None
+
+
+def family_of(config: Config) -> Family:
+    """The family of `model_type_of(config)`, if `Experts` can give its result."""
+    model_type = model_type_of(config)
+    family = OWN if model_type is None else FAMILIES.get(model_type, UNKNOWN)
+    if family.refusal:
+        raise ValueError(
+            f"load_experts cannot give the result of model_type {model_type!r}, since "
+            f"{family.refusal}; read its tensors yourself, and build the layer from "
+            "jax_sgmm.grouped_dense"
+        )
     return family

@@ -1,8 +1,10 @@
 """`load_experts`, which runs the steps of loading and places the arrays on devices."""
 
+import dataclasses
 import functools
 import numbers
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -22,7 +24,18 @@ from jax_sgmm.interop.loading.quantization import quantization_of
 
 Placement: TypeAlias = NamedSharding | jax.Device | None
 
+StoredForms: TypeAlias = dict[names.Projection, tuple[forms.Form, names.Fields]]
+
 _Part = TypeVar("_Part")
+
+
+class FoundLayer(NamedTuple):
+    """Where a layer's experts lie, and what describes them."""
+
+    checkpoint: Checkpoint
+    block: names.Block
+    config: Config
+    family: Family
 
 
 def load_experts(
@@ -59,36 +72,79 @@ def load_experts(
         >>> experts.count, experts(np.ones((3, 4)), [[0], [1], [1]], np.ones((3, 1))).shape
         (2, (3, 4))
     """
+    optional_formats(recipe)
+    found = find_layer(folder, layer, prefix, needs_family=activation is None)
+    return read_experts(found, recipe, sharding, activation)
+
+
+def find_layer(
+    folder: Source,
+    layer: int,
+    prefix: str | None,
+    needs_family: bool,
+    check_model: Callable[[Config], object] | None = None,
+) -> FoundLayer:
+    """The block with the routed experts of `layer`. `check_model` may refuse the model first."""
     if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
         raise TypeError(f"layer must be an integer, but was {layer!r}")
     if not isinstance(prefix, str | None):
         raise TypeError(f"prefix must be a string such as 'model.', but was {prefix!r}")
-    optional_formats(recipe)
     layer, checkpoint = int(layer), open_checkpoint(folder)
     # A family that cannot be served says why, even if its tensors have names of their own.
-    family_of(config_of(checkpoint.config or {}, prefix or "", layer))
+    config = config_of(checkpoint.config or {}, prefix or "", layer)
+    family_of(config)
+    if check_model:
+        check_model(config)
 
     block = names.find_block(checkpoint, layer, prefix)
     config = config_of(checkpoint.config or {}, block.name, layer)
-    family = _family(checkpoint, block, config, has_activation=activation is not None)
+    return FoundLayer(checkpoint, block, config, _family(checkpoint, block, config, needs_family))
+
+
+def read_experts(
+    found: FoundLayer,
+    recipe: RecipeLike,
+    sharding: Sharding | PartitionSpec | jax.Device | None,
+    activation: LayerActivation | None,
+) -> Experts:
+    """The routed experts. The other arguments are those of `load_experts`."""
+    checkpoint, block, config, family = found
     projections = names.by_projection(block, family.names, family.gated)
     if family.flattened:
         projections = names.unflatten(projections, max(config.counts().values(), default=0))
 
-    gated = list(projections) != ["up", "down"]
     if activation is None:
-        activation = activation_of(family, config, gated)
-    _check_activation(activation, gated, block)
-    stored = _stored_forms(projections, family, config, recipe)
+        activation = activation_of(family, config, _is_gated(projections))
+    check_activation(activation, projections, block)
+    stored = stored_forms(projections, family, config, recipe)
     validation.check_layout_is_known(family, config, projections, stored["down"][0].k_first)
     validation.check_complete(checkpoint, block, projections, family, config)
     count = projections["down"]["weight"].shape[0]
     identity_ids = range(count, count + _identity_count(family, config))
 
-    placement = _placement(sharding, count)
-    loaded = {name: _load(form, fields, placement) for name, (form, fields) in stored.items()}
+    loaded = read_projections(stored, _placement(sharding, count))
     validation.check_shapes(projections, loaded, family, config)
+    return dataclasses.replace(
+        as_experts(stored, loaded, recipe, activation),
+        gates_on_input=family.gates_on_input,
+        identity_ids=identity_ids,
+    )
 
+
+def read_projections(
+    stored: StoredForms, placement: Placement
+) -> dict[names.Projection, forms.Loaded]:
+    """Each projection's weights and biases, on their devices."""
+    return {name: _load(form, fields, placement) for name, (form, fields) in stored.items()}
+
+
+def as_experts(
+    stored: StoredForms,
+    loaded: dict[names.Projection, forms.Loaded],
+    recipe: RecipeLike,
+    activation: LayerActivation | None,
+) -> Experts:
+    """The projections as one layer, whose recipe by default suits their forms."""
     if recipe is None and all(form.kind == "fp8" for form, _ in stored.values()):
         recipe = "blockwise"
     *inner, down = loaded.values()
@@ -100,15 +156,13 @@ def load_experts(
         b_out=down.biases[0] if down.biases else None,
         activation=activation,
         recipe=recipe,
-        gates_on_input=family.gates_on_input,
-        identity_ids=identity_ids,
     )
 
 
 def _family(
-    checkpoint: Checkpoint, block: names.Block, config: Config, has_activation: bool
+    checkpoint: Checkpoint, block: names.Block, config: Config, needs_family: bool
 ) -> Family:
-    """The family, which may be unknown only if the caller has named the activation."""
+    """The family, which may be `UNKNOWN` unless the caller needs it."""
     if checkpoint.config is None:
         family, cause = UNKNOWN, f"{checkpoint.folder / 'config.json'} is missing"
     elif config.model_types and names.TOWER.search(block.name):
@@ -116,7 +170,7 @@ def _family(
     else:
         family = family_of(config)
         cause = f"config.json has the unknown model_type {' / '.join(config.model_types)!r}"
-    if family is UNKNOWN and not has_activation:
+    if family is UNKNOWN and needs_family:
         raise ValueError(
             f"{cause}, so load_experts does not know what these experts compute; find their "
             "function in the model's code, and pass it as activation=, such as 'swiglu'"
@@ -124,9 +178,16 @@ def _family(
     return family
 
 
-def _check_activation(activation: LayerActivation, gated: bool, block: names.Block) -> None:
+def _is_gated(projections: names.Projections) -> bool:
+    return list(projections) != ["up", "down"]
+
+
+def check_activation(
+    activation: LayerActivation | None, projections: names.Projections, block: names.Block
+) -> None:
     """A named activation must suit the projections. A function's shapes are checked at the call."""
     named = None if callable(activation) else find_activation(activation)
+    gated = _is_gated(projections)
     if named is not None and named.gated and not gated:
         raise ValueError(
             f"activation {activation!r} is gated, but the experts under {block.name} have no gate "
@@ -139,9 +200,9 @@ def _check_activation(activation: LayerActivation, gated: bool, block: names.Blo
         )
 
 
-def _stored_forms(
+def stored_forms(
     projections: names.Projections, family: Family, config: Config, recipe: RecipeLike
-) -> dict[names.Projection, tuple[forms.Form, names.Fields]]:
+) -> StoredForms:
     """Each projection's form, with the fields that the form reads."""
     quantization = quantization_of(config.quantization)
     forward = recipe.forward if isinstance(recipe, Recipe) else recipe

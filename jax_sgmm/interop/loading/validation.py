@@ -95,10 +95,17 @@ def check_complete(
         )
 
 
-def check_shapes(
-    projections: Projections, loaded: dict[Projection, Loaded], family: Family, config: Config
-) -> None:
-    """Check the weights and biases against the down projection, and that against the config."""
+def check_halves_are_biased_alike(projections: Projections, block: Block) -> None:
+    """Refuse a bias for only one of gate and up."""
+    if "gate" in projections and ("bias" in projections["gate"]) != ("bias" in projections["up"]):
+        raise ValueError(
+            f"only one of the gate and up projections under {block.name} has a bias; add the "
+            "shard that holds the other"
+        )
+
+
+def check_projections(projections: Projections, loaded: dict[Projection, Loaded]) -> None:
+    """Check the weights and biases against the down projection."""
     (w_out,) = loaded["down"].weights
     count, width, hidden = w_out.shape
     for projection, (weights, biases) in loaded.items():
@@ -115,6 +122,14 @@ def check_shapes(
                     f"but the down projection {w_out.shape} calls for {wanted}; if the weights are "
                     "packed, take a checkpoint with 4 bits to an element"
                 )
+
+
+def check_shapes(
+    projections: Projections, loaded: dict[Projection, Loaded], family: Family, config: Config
+) -> None:
+    """Check the projections against each other, and against the config."""
+    check_projections(projections, loaded)
+    _, width, hidden = loaded["down"].weights[0].shape
 
     def mismatch(what: str, found: int, keys: list[str]) -> ValueError:
         stated = " and ".join(f"{key}={config.values[key]}" for key in keys)

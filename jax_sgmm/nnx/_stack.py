@@ -1,0 +1,93 @@
+"""A stack of experts as Flax variables."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_sgmm._src.api.types import LayerActivation, MlpQuantizedWeights
+from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.core import checks
+from jax_sgmm._src.core.activations import find_activation
+from jax_sgmm._src.core.parallel import Parallel
+from jax_sgmm.interop.experts import Experts, Stack
+from jax_sgmm.nnx._parameters import SPLIT_BY, placement_of
+
+
+class ExpertStack(nnx.Module):
+    """Experts as variables. The attributes' names are keys in stored checkpoints."""
+
+    def __init__(
+        self,
+        experts: Experts,
+        parallel: Parallel | None,
+        dtype: DTypeLike | None,
+        param_dtype: np.dtype | None,
+    ):
+        placement = placement_of(parallel)
+
+        def variable(name: str, value: Stack | tuple[Stack, ...]) -> nnx.Variable | nnx.List:
+            if isinstance(value, tuple):
+                return nnx.List([variable(name, half) for half in value])
+            return placement.variable(name, value, param_dtype)
+
+        for name in SPLIT_BY:
+            value = getattr(experts, name)
+            setattr(self, name, nnx.data(None if value is None else variable(name, value)))
+        self.activation, self.recipe = experts.activation, experts.recipe
+        self.gates_on_input = experts.gates_on_input
+        self.parallel, self.dtype = parallel, dtype
+
+    def arrays(self) -> dict[str, Any]:
+        """The weights and biases by name, in the dtype of the computation."""
+
+        def cast(variable: nnx.Variable | nnx.List | None) -> Stack | tuple | None:
+            if isinstance(variable, nnx.List):
+                return tuple(map(cast, variable))
+            value = checks.unwrap(variable)
+            if self.dtype is None or value is None or isinstance(value, Quantized):
+                return value
+            return value.astype(self.dtype)
+
+        return {name: cast(getattr(self, name)) for name in SPLIT_BY}
+
+    def __call__(
+        self,
+        x: jax.Array,
+        ids: jax.Array,
+        gates: jax.Array,
+        w_quantized: MlpQuantizedWeights | None = None,
+    ) -> jax.Array:
+        experts = Experts(
+            **self.arrays(),
+            activation=self.activation,
+            recipe=self.recipe,
+            gates_on_input=self.gates_on_input,
+        )
+        return experts(x, ids, gates, parallel=self.parallel, w_quantized=w_quantized)
+
+
+def with_biases(experts: Experts, dtype: np.dtype) -> Experts:
+    """`experts`, with zeros for the biases that they lack."""
+
+    def zeros(weight: Stack) -> jax.Array:
+        return jnp.zeros((weight.shape[0], weight.shape[2]), dtype)
+
+    w_in, b_in, b_out = experts.w_in, experts.b_in, experts.b_out
+    if b_in is None:
+        b_in = (zeros(w_in[0]), zeros(w_in[1])) if isinstance(w_in, tuple) else zeros(w_in)
+    if b_out is None:
+        b_out = zeros(experts.w_out)
+    return dataclasses.replace(experts, b_in=b_in, b_out=b_out)
+
+
+def is_gated(activation: LayerActivation | None, width: int) -> bool:
+    """Whether the activation halves its rows."""
+    if not callable(activation):
+        return bool((named := find_activation(activation)) and named.gated)
+    rows = jax.ShapeDtypeStruct((1, 2 * width), jnp.float32)
+    return bool(jax.eval_shape(activation, rows).shape[1] == width)
