@@ -1,11 +1,12 @@
 """Stream a Granite mixture-of-experts model's answer to a prompt.
 
 python examples/generate.py "Why is the sky blue?"             # downloads 2.7 GB once
-python examples/generate.py "Once upon a time" --raw --recipe nvfp4 --model path/to/folder
+python examples/generate.py "Once upon a time" --raw --model path/to/folder
+python examples/generate.py --recipe mxfp4 --fp8-tokens        # 4-bit weights, and FP8 tokens
 """
 
 import argparse
-import itertools
+import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -13,11 +14,13 @@ from pathlib import Path
 
 import granite
 import huggingface_hub
-import numpy as np
+import jax
+import jax.numpy as jnp
 import safetensors
 from tokenizers import CompiledTokenizer, Tokenizer
 
-RECIPES = ("blockwise", "rowwise", "tensorwise", "mxfp8", "mxfp4", "nvfp4")
+FOUR_BITS = ("mxfp4", "nvfp4")
+RECIPES = ("blockwise", "rowwise", "tensorwise", "mxfp8", *FOUR_BITS)
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BEFORE_PROMPT = "<|start_of_role|>user<|end_of_role|>"
 AFTER_PROMPT = "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
@@ -54,26 +57,53 @@ def encode(tokenizer: CompiledTokenizer, prompt: str, chat: bool) -> list[int]:
     return [*tokenizer.encode(BEFORE_PROMPT).ids, *tokens, *tokenizer.encode(AFTER_PROMPT).ids]
 
 
+@functools.partial(jax.jit, static_argnames="temperature")
+def sample(logits: jax.Array, position: jax.Array, key: jax.Array, temperature: float) -> jax.Array:
+    """The token `[1]` at `position`, which follows the last row of `logits`."""
+    if not temperature:
+        return logits[-1:].argmax(axis=1)
+    noise = jax.random.gumbel(jax.random.fold_in(key, position), logits[-1:].shape)
+    return (logits[-1:] + temperature * noise).argmax(axis=1)
+
+
+@functools.partial(jax.jit, static_argnames="temperature", donate_argnames=("position", "cache"))
+def decode(
+    model: granite.Model,
+    token: jax.Array,
+    position: jax.Array,
+    cache: granite.Cache,
+    key: jax.Array,
+    temperature: float,
+) -> tuple[jax.Array, jax.Array, granite.Cache]:
+    """The next token, its position and the cache, from one program on the device."""
+    logits = granite.forward(model, token, position, cache)
+    return sample(logits, position + 1, key, temperature), position + 1, cache
+
+
 def generate(
     model: granite.Model, prompt: list[int], count: int, temperature: float = 0, seed: int = 0
 ) -> Iterator[int]:
     """Up to `count` tokens after `prompt`."""
-    cache, rng = granite.empty_cache(model, len(prompt) + count), np.random.default_rng(seed)
+    cache, key = granite.empty_cache(model, len(prompt) + count), jax.random.key(seed)
     for start in range(0, len(prompt), PREFILL_TOKENS):
         logits = granite.forward(model, prompt[start : start + PREFILL_TOKENS], start, cache)
-    for position in itertools.count(len(prompt)):
-        scores = np.asarray(logits)[-1]
-        token = int(
-            np.argmax(
-                scores + temperature * rng.gumbel(size=len(scores)) if temperature else scores
-            )
-        )
-        if token == model.config.eos_token_id:
+    position = jnp.int32(len(prompt))
+    following = sample(logits, position, key, temperature)
+    for index in range(count):
+        token = following
+        # The next step starts before the host waits for this token, so the device is never idle.
+        if index + 1 < count:
+            following, position, cache = decode(model, token, position, cache, key, temperature)
+        if (number := token.item()) == model.config.eos_token_id:
             return
-        yield token
-        if position + 1 == len(prompt) + count:
-            return
-        logits = granite.forward(model, [token], position, cache)
+        yield number
+
+
+def with_tokens(model: granite.Model, recipe: str | None, fp8_tokens: bool) -> granite.Model:
+    """4-bit weights take unquantized tokens, which is the more accurate, or on request FP8 ones."""
+    if recipe not in FOUR_BITS:
+        return model
+    return granite.with_token_recipe(model, "blockwise" if fp8_tokens else None)
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -84,13 +114,18 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("prompt", nargs="?", default="What is a mixture of experts?")
     add("--model", default=GRANITE, help="a folder or a Hugging Face name; default: %(default)s")
     add("--recipe", choices=[*RECIPES, "none"], default="blockwise", help="of the experts")
+    add("--fp8-tokens", action="store_true", help="for 4-bit weights, in place of BF16 tokens")
     add("--tokens", type=int, default=128, help="the most to generate; default: %(default)s")
     add("--temperature", type=float, default=0, help="default: 0, the likeliest token")
     add("--seed", type=int, default=0)
     add("--raw", action="store_true", help="continue the prompt, and do not answer it as a chat")
     arguments = parser.parse_args(argv)
-    if arguments.tokens < 1 or arguments.seed < 0 or not arguments.temperature >= 0:
-        parser.error("--tokens must be at least 1, and --temperature and --seed at least 0")
+    if arguments.tokens < 1 or not arguments.temperature >= 0:
+        parser.error("--tokens must be at least 1, and --temperature at least 0")
+    if not 0 <= arguments.seed < 2**32:
+        parser.error("--seed must be from 0 to 2^32 - 1")
+    if arguments.fp8_tokens and arguments.recipe not in FOUR_BITS:
+        parser.error("--fp8-tokens goes with --recipe mxfp4 or nvfp4")
     if not arguments.prompt:
         parser.error("the prompt is empty")
     return arguments
@@ -100,6 +135,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parse_arguments(argv)
     recipe = None if arguments.recipe == "none" else arguments.recipe
     model, tokenizer = load(find_model(arguments.model), recipe)
+    model = with_tokens(model, recipe, arguments.fp8_tokens)
     prompt = encode(tokenizer, arguments.prompt, chat=not arguments.raw)
     text, times = tokenizer.decode_stream(), []
     for token in generate(model, prompt, arguments.tokens, arguments.temperature, arguments.seed):

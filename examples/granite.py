@@ -1,5 +1,6 @@
 """Granite's mixture-of-experts decoder, read from a Hugging Face folder, with a KV cache."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -9,15 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors
+from jax.typing import ArrayLike
 from tqdm import tqdm
 
 import jax_sgmm
 from jax_sgmm import interop
 
-Cache = list[jax.Array]  # for each layer, its keys and values as [2, positions, heads, depth]
+Cache = list[jax.Array]  # for each layer, its keys and values as [2, heads, positions, depth]
 
 
-class Config(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Config:
     """The entries of `config.json` that the forward pass needs."""
 
     num_hidden_layers: int
@@ -37,9 +41,7 @@ class Block(NamedTuple):
     """One layer. Matrices are `[out, in]`, as they are stored."""
 
     attention_norm: jax.Array
-    query: jax.Array
-    key: jax.Array
-    value: jax.Array
+    query_key_value: jax.Array  # joined, so that one kernel multiplies by all three
     output: jax.Array
     experts_norm: jax.Array
     router: jax.Array
@@ -54,14 +56,6 @@ class Model(NamedTuple):
     head: jax.Array
 
 
-_NAMES = (
-    "input_layernorm",
-    *(f"self_attn.{name}_proj" for name in "qkvo"),
-    "post_attention_layernorm",
-    "block_sparse_moe.router.layer",
-)
-
-
 def read_config(folder: Path) -> Config:
     stored = json.loads((folder / "config.json").read_bytes())
     rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
@@ -73,9 +67,10 @@ def read_config(folder: Path) -> Config:
         "default",
     ):
         raise ValueError("this example has neither attention biases nor scaled rotary positions")
-    if absent := [field for field in Config._fields if field not in stored]:
+    fields = [field.name for field in dataclasses.fields(Config)]
+    if absent := [field for field in fields if field not in stored]:
         raise ValueError(f"its config.json lacks {', '.join(absent)}")
-    return Config(*(stored[field] for field in Config._fields))
+    return Config(*(stored[field] for field in fields))
 
 
 def load(folder: Path, recipe: str | None) -> Model:
@@ -91,48 +86,52 @@ def load(folder: Path, recipe: str | None) -> Model:
         with safetensors.safe_open(file_of[f"{name}.weight"], "numpy") as file:
             return jnp.asarray(file.get_tensor(f"{name}.weight"))
 
-    blocks = [
-        Block(
-            *(read(f"model.layers.{layer}.{name}") for name in _NAMES),
+    def read_block(layer: int) -> Block:
+        at = f"model.layers.{layer}"
+        return Block(
+            read(f"{at}.input_layernorm"),
+            jnp.concatenate([read(f"{at}.self_attn.{name}_proj") for name in "qkv"]),
+            read(f"{at}.self_attn.o_proj"),
+            read(f"{at}.post_attention_layernorm"),
+            read(f"{at}.block_sparse_moe.router.layer"),
             interop.load_experts(folder, layer, recipe=recipe),
         )
-        for layer in tqdm(range(config.num_hidden_layers), "Loading", unit="layer")
-    ]
+
+    blocks = [read_block(i) for i in tqdm(range(config.num_hidden_layers), "Loading", unit="layer")]
     embedding = read("model.embed_tokens")
     head = read("lm_head") if "lm_head.weight" in file_of else embedding
     return Model(config, embedding, blocks, read("model.norm"), head)
 
 
+def with_token_recipe(model: Model, recipe: str | None) -> Model:
+    """The same weights, whose experts take their tokens in `recipe`, or with None unquantized."""
+    blocks = [
+        b._replace(experts=dataclasses.replace(b.experts, recipe=recipe)) for b in model.blocks
+    ]
+    return model._replace(blocks=blocks)
+
+
 def empty_cache(model: Model, positions: int, dtype: np.dtype = jnp.bfloat16) -> Cache:
     """Its dtype is that of the computation. The residual stream is float32 in any case."""
-    heads = model.config.num_key_value_heads
-    depth = len(model.blocks[0].key) // heads
-    return [jnp.zeros((2, positions, heads, depth), dtype) for _ in model.blocks]
+    depth = model.embedding.shape[1] // model.config.num_attention_heads
+    shape = (2, model.config.num_key_value_heads, positions, depth)
+    return [jnp.zeros(shape, dtype) for _ in model.blocks]
 
 
-def forward(model: Model, tokens: np.ndarray, start: int, cache: Cache) -> jax.Array:
-    """The logits after each of `tokens`, which stand at `start`. It updates `cache`."""
+def forward(model: Model, tokens: ArrayLike, start: ArrayLike, cache: Cache) -> jax.Array:
+    """The logits after each of `tokens`, which stand at `start`. It updates the list `cache`.
+
+    Under `jit` all layers become one program. Outside, they share a small one that compiles soon.
+    """
     config, dtype = model.config, cache[0].dtype
-    x = _embed(config, model.embedding, np.asarray(tokens, np.int32))
-    # All layers share one compiled program, and none is sliced out of a stack.
+    x = model.embedding[jnp.asarray(tokens)].astype(jnp.float32) * config.embedding_multiplier
     for index, block in enumerate(model.blocks):
         x, cache[index] = _block(config, block, x, start, cache[index])
-    return _logits(config, dtype, model.norm, model.head, x)
+    x = _normalize(config, x, model.norm).astype(dtype)
+    return _linear(x, model.head) / config.logits_scaling
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _embed(config: Config, embedding: jax.Array, tokens: jax.Array) -> jax.Array:
-    return embedding[tokens].astype(jnp.float32) * config.embedding_multiplier
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _logits(
-    config: Config, dtype: np.dtype, norm: jax.Array, head: jax.Array, x: jax.Array
-) -> jax.Array:
-    return _linear(_normalize(config, x, norm).astype(dtype), head) / config.logits_scaling
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
+@functools.partial(jax.jit, donate_argnames="cache")
 def _block(
     config: Config, block: Block, x: jax.Array, start: jax.Array, cache: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -148,16 +147,20 @@ def _block(
 def _attend(
     config: Config, block: Block, x: jax.Array, start: jax.Array, cache: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    positions, depth = start + jnp.arange(len(x)), cache.shape[3]
-    q, k, v = (
-        _linear(x, w).reshape(len(x), -1, depth) for w in (block.query, block.key, block.value)
-    )
-    q, k = (_rotate(config, heads, positions) for heads in (q, k))
-    cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.stack([k, v]).astype(x.dtype), start, 1)
-    seen = jnp.arange(cache.shape[1]) <= positions[:, None]
-    attended = jax.nn.dot_product_attention(
-        q.astype(x.dtype), *cache, mask=seen[None], scale=config.attention_multiplier
-    )
+    _, heads, length, depth = cache.shape
+    positions = start + jnp.arange(len(x))
+    projected = _linear(x, block.query_key_value).reshape(len(x), -1, depth)
+    q, k, v = jnp.split(projected, [config.num_attention_heads, -heads], axis=1)
+    q, k = (_rotate(config, rows, positions) for rows in (q, k))
+    entries = jnp.stack([k, v]).swapaxes(1, 2).astype(x.dtype)
+    cache = jax.lax.dynamic_update_slice_in_dim(cache, entries, start, axis=2)
+
+    # A group g of query heads shares each head h of the cache.
+    q = q.reshape(len(x), heads, -1, depth).astype(x.dtype)
+    scores = jnp.einsum("thgd,hsd->htgs", q, cache[0], preferred_element_type=jnp.float32)
+    seen = jnp.arange(length) <= positions[:, None, None]
+    shares = jax.nn.softmax(jnp.where(seen, scores * config.attention_multiplier, -jnp.inf))
+    attended = jnp.einsum("htgs,hsd->thgd", shares.astype(x.dtype), cache[1])
     return _linear(attended.reshape(len(x), -1), block.output), cache
 
 

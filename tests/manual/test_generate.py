@@ -1,5 +1,6 @@
 """`examples/generate.py`, on models of Granite's architecture with random weights."""
 
+import dataclasses
 import json
 import re
 
@@ -110,7 +111,7 @@ def reference_logits(tensors, tokens):
                 h, ids, gates, *(weights[f"{moe}{n}put_linear"].mT for n in ("in", "out"))
             )[0]
         )
-    return normed(x, "norm") @ weights["embed_tokens"].T / 6
+    return normed(x, "norm") @ weights.get("lm_head", weights["embed_tokens"]).T / 6
 
 
 def test_the_cache_gives_the_logits_of_the_whole_text(platform, example, rng, tmp_path):
@@ -124,6 +125,44 @@ def test_the_cache_gives_the_logits_of_the_whole_text(platform, example, rng, tm
     with jax.default_matmul_precision("highest"):
         logits = [granite.forward(model, tokens[at : at + 4], at, cache) for at in (0, 4, 8)]
     assert_within(np.concatenate(logits), reference_logits(tensors, tokens), 1e-3)
+
+
+def test_each_token_is_the_likeliest_after_those_before(platform, example, rng, tmp_path):
+    tensors, prompt = write_model(rng, tmp_path, TINY), [5, 6, 7]
+    tensors["lm_head"] = rng.permutation(tensors["embed_tokens"])  # or one token would repeat
+    safetensors.numpy.save_file(
+        {"lm_head.weight": tensors["lm_head"]}, tmp_path / "head.safetensors"
+    )
+    model, generate = example("granite").load(tmp_path, None), example("generate").generate
+    tokens = list(generate(model, prompt, 9))
+    logits = reference_logits(tensors, [*prompt, *tokens[:-1]])[len(prompt) - 1 :]
+    # The example computes in bfloat16, so it may take the second of two that are nearly equal.
+    assert_within(logits[range(9), tokens], logits.max(axis=1), 2e-2)
+    assert len(set(tokens)) > 3
+
+    stopping = model._replace(config=dataclasses.replace(model.config, eos_token_id=tokens[0]))
+    assert list(generate(stopping, prompt, 1)) == []
+
+
+def test_a_temperature_samples_from_the_softmax(cpu, example):
+    def sample(position):
+        logits = np.log([[1, 1, 1], [1, 4, 25]], dtype=F32)
+        return example("generate").sample(logits, position, jax.random.key(0), 2.0)[0]
+
+    shares = np.bincount(cpu.run(jax.vmap(sample), np.arange(4000, dtype=np.int32))) / 4000
+    assert shares == pytest.approx(np.array([1, 2, 5]) / 8, abs=0.03)
+
+
+@pytest.mark.parametrize(("flags", "recipe"), [([], None), (["--fp8-tokens"], "blockwise")])
+def test_four_bit_weights_take_fp8_tokens_on_request(
+    cpu, example, rng, tmp_path, monkeypatch, flags, recipe
+):
+    write_model(rng, tmp_path, TINY)
+    program, served = example("generate"), []
+    monkeypatch.setattr(program, "generate", lambda model, *_: served.extend(model.blocks) or [])
+    program.main(["--model", str(tmp_path), "--recipe", "mxfp4", *flags])
+    forms = {(block.experts.w_out.data.dtype, block.experts.recipe) for block in served}
+    assert forms == {(oracle.E2M1, recipe)}
 
 
 def test_a_marker_in_the_prompt_stays_text(cpu, example, rng, tmp_path):
