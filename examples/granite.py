@@ -150,17 +150,15 @@ def _attend(
     _, heads, length, depth = cache.shape
     positions = start + jnp.arange(len(x))
     projected = _linear(x, block.query_key_value).reshape(len(x), -1, depth)
-    q, k, v = jnp.split(projected, [config.num_attention_heads, -heads], axis=1)
+    query_heads = config.num_attention_heads
+    q, k, v = jnp.split(projected, [query_heads, query_heads + heads], axis=1)
     q, k = (_rotate(config, rows, positions) for rows in (q, k))
     entries = jnp.stack([k, v]).swapaxes(1, 2).astype(x.dtype)
     cache = jax.lax.dynamic_update_slice_in_dim(cache, entries, start, axis=2)
-
-    # A group g of query heads shares each head h of the cache.
-    q = q.reshape(len(x), heads, -1, depth).astype(x.dtype)
-    scores = jnp.einsum("thgd,hsd->htgs", q, cache[0], preferred_element_type=jnp.float32)
-    seen = jnp.arange(length) <= positions[:, None, None]
-    shares = jax.nn.softmax(jnp.where(seen, scores * config.attention_multiplier, -jnp.inf))
-    attended = jnp.einsum("htgs,hsd->thgd", shares.astype(x.dtype), cache[1])
+    seen = jnp.arange(length) <= positions[:, None]
+    attended = jax.nn.dot_product_attention(
+        q.astype(x.dtype), *cache.swapaxes(1, 2), mask=seen[None], scale=config.attention_multiplier
+    )
     return _linear(attended.reshape(len(x), -1), block.output), cache
 
 

@@ -64,6 +64,7 @@ def whole_result(x, ids, gates, routed, shared, shared_gate=1):
         (("blockwise",) * 2, (64, 128), (False, False), 0),  # a slice would cut a block
         (("rowwise",) * 2, (16, 32), (False, True), 2),
         (("mxfp4",) * 2, (32, 64), (True, True), 2),
+        (("int4",) * 2, (32, 64), (False, True), 2),
         (("nvfp4",) * 2, (32, 64), (True, True), 2),
         (("tensorwise",) * 2, (16, 16), (False, True), 0),  # gate and up have different scales
         (("mxfp4", None), (32, 32), (False, False), 0),
