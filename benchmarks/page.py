@@ -1,6 +1,5 @@
 """The performance page and its charts, written from saved runs."""
 
-import itertools
 import json
 import sys
 from collections.abc import Iterable
@@ -47,6 +46,7 @@ METHOD = f"""\
   step's inputs, results and temporaries.
 """
 
+READING = "A speed above 1 means that jax_sgmm is faster, and one below 1 is a loss."
 
 # Beside the layers', these tables stand in full. The others get a line each.
 IN_FULL = ("Forward, blockwise", "Other inputs of moe_mlp")
@@ -64,7 +64,8 @@ def write(runs: list[results.Json], path: Path) -> None:
         for start in (("moe_layer", "Forms"), "Serving", "Sweep")
     )
     others = [table for table in tables if table not in layers + served + sweeps]
-    parts = ["# Performance", _introduction(runs)]
+    settings = "; ".join(dict.fromkeys(map(_setting, runs)))
+    parts = ["# Performance", f"Measured {settings}.\n{READING}"]
     if races:
         _draw(races, device, chart)
         parts.append(f"![A layer's step, and the speed against the peers]({chart.name})")
@@ -75,7 +76,7 @@ def write(runs: list[results.Json], path: Path) -> None:
     parts += ["## GEMMs and quantizers", results.summary(others)]
     parts += [_ranges(t for t in others if t not in races and t["title"] not in IN_FULL)]
     parts += [_in_full(table) for table in others if table["title"] in IN_FULL]
-    parts += ["## Losses", _losses(races), "## Method", "\n".join([METHOD.strip(), *notes])]
+    parts += ["## Method", "\n".join([METHOD.strip(), *notes]), _commands(runs)]
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
@@ -95,33 +96,18 @@ def _ranges(tables: Iterable[results.Json]) -> str:
 
 def _setting(run: results.Json) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-    return f"On one {run['device']}, on {run['date']}, with {versions}"
+    return f"on one {run['device']}, on {run['date']}, with {versions}"
 
 
-def _introduction(runs: list[results.Json]) -> str:
-    sentences = []
-    for setting, alike in itertools.groupby(runs, _setting):
-        commands = "; ".join(f"`{run['command']}`" for run in alike)
-        sentences.append(f"{setting}, from one run of: {commands}.")
-    return " ".join(sentences) + (
-        "\nA speed above 1 means that jax_sgmm is faster. Below, the first command prints every "
-        "row, and the second writes this page from one run or several:\n\n"
-        "```sh\npython -m benchmarks --json run.json\n"
-        "python -m benchmarks.page run.json docs/performance.md\n```"
+def _commands(runs: list[results.Json]) -> str:
+    commands = "\n".join(run["command"] for run in runs)
+    return (
+        "The figures come from one run of each of these commands, which print every row:\n\n"
+        f"```sh\n{commands}\n```\n\n"
+        "With `--json run.json` a command saves its run, and\n"
+        "`python -m benchmarks.page run.json docs/performance.md` writes this page from one run "
+        "or several."
     )
-
-
-def _losses(races: list[results.Json]) -> str:
-    lines = []
-    for table in races:
-        lost = [
-            f"{row['label']} ({results.number(row['figure'], 1, 2)})"
-            for row in table["rows"]
-            if row["figure"] is None or row["figure"] < 1
-        ]
-        if lost:
-            lines.append(f"- {table['title']}: {', '.join(lost)}.")
-    return "\n".join(lines) or "No shape is slower than the peer that it is compared with."
 
 
 def _draw(races: list[results.Json], device: str, path: Path) -> None:
