@@ -31,7 +31,7 @@ add_library(any_gpu OBJECT
   gemm/sm80/portable.cu gemm/sm80/mma_16bit.cu gemm/sm80/mma_fp8.cu gemm/sm80/mma_upcast.cu
   quantize/dbias.cu quantize/dispatch.cu quantize/grouped.cu
   quantize/hidden_gradient.cu quantize/packed.cu quantize/squares.cu
-  routing/combine.cu routing/sort.cu)
+  routing/combine.cu routing/route.cu routing/sort.cu)
 # No code here is particular to Blackwell, so it shares the PTX of 9.0, which shortens the build.
 set(with_own_ptx ${ARCHITECTURES})
 foreach(architecture IN LISTS ARCHITECTURES)
@@ -46,7 +46,8 @@ target_link_libraries(_kernels PRIVATE any_gpu)
 if("90" IN_LIST ARCHITECTURES OR "90-real" IN_LIST ARCHITECTURES)
   add_library(hopper OBJECT
     gemm/sm90/fp8.cu gemm/sm90/16bit.cu gemm/sm90/upcast.cu gemm/sm90/fp8_decode.cu
-    gemm/sm90/fp8_projection.cu gemm/sm90/dact.cu gemm/sm90/prepare.cu)
+    gemm/sm90/fp8_projection.cu gemm/sm90/dact.cu gemm/sm90/prepare.cu
+    gemm/sm90/mxfp4.cu gemm/sm90/mxfp4_passes.cu)
   set_target_properties(hopper PROPERTIES
     CUDA_ARCHITECTURES 90a-real
     CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/check_hopper_code.sh")

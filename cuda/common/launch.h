@@ -65,8 +65,8 @@ inline bool has_pdl(const void* kernel) {
   return attributes.ptxVersion >= 90;
 }
 
-// `shared_bytes` must be the same in each launch of a kernel on a device, since it sets a limit
-// that all host threads share.
+// Past the 48 KiB that any kernel may have, `shared_bytes` sets a limit that all host threads
+// share. It must then be the same in each launch of a kernel on a device.
 template <auto kKernel, Target kTarget = Target::kAnyGpu,
           Start kStart = kTarget == Target::kHopper ? Start::kEarly : Start::kAfterPrevious,
           class... Args>
@@ -74,7 +74,7 @@ void launch(int64_t ctas, int threads, int shared_bytes, cudaStream_t stream, co
   // Naming the flag registers the kernel when the module is imported.
   require(kRegistered<kKernel, kTarget>, "a kernel was launched before it was registered");
   require(ctas < (int64_t{1} << 31), "the call needs more than 2^31 CTAs");
-  if (shared_bytes > 0) {
+  if (shared_bytes > 48 << 10) {
     check_cuda(
         cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "reserving shared memory");

@@ -89,6 +89,7 @@ nb::dict handlers() {
   named["jax_sgmm_quantize_packed_v2"] = stages(entry_point<run_quantize_packed>);
   named["jax_sgmm_gemm_v2"] = stages(entry_point<run_gemm>);
   named["jax_sgmm_hidden_gradient_v2"] = stages(entry_point<run_hidden_gradient>);
+  named["jax_sgmm_route_v2"] = stages(entry_point<run_route>);
   named["jax_sgmm_sort_v2"] = stages(entry_point<run_sort>);
   named["jax_sgmm_combine_v2"] = stages(entry_point<run_combine>);
   named["jax_sgmm_decode_layer_v2"] = stages(entry_point<run_decode_layer>);
@@ -145,11 +146,11 @@ void apply(const Fusions& fusions, Gemm& gemm, HiddenGradient& dact) {
 // needs.
 std::optional<std::tuple<std::string_view, int64_t>> select_gemm(
     int capability, std::string_view name, bool m_grouped, const OperandType& a,
-    const OperandType& b, const std::optional<Fusions>& fusions) {
+    const OperandType& b, const Fusions& fusions) {
   Gemm gemm{m_grouped ? Grouping::kM : Grouping::kK, operand_of(a), operand_of(b)};
   gemm.bounds.groups = gemm.b.batch;
   HiddenGradient dact;
-  if (fusions) apply(*fusions, gemm, dact);
+  apply(fusions, gemm, dact);
   const Kernel* kernel = select_kernel(gemm, capability, name);
   if (!kernel) return {};
   return {{kernel->name, kernel->scratch_words(gemm)}};
@@ -168,8 +169,7 @@ NB_MODULE(_kernels, module) {
   module.def("launch_counts", launch_counts);
   module.def("driver_version", driver_version);
   module.def("has_code_for", has_code_for, nb::call_guard<nb::gil_scoped_release>());
-  module.def("select_gemm", select_gemm, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg("fusions") = nb::none());
+  module.def("select_gemm", select_gemm);
   module.def("sort_scratch_words", sort_scratch_words);
   module.def("streamed_scratch_words", streamed_scratch_words);
   module.def("gemm_names", gemm_names);

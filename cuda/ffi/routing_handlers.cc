@@ -1,4 +1,4 @@
-// The handlers of the sort by expert and of the combination.
+// The handlers of the router, of the sort by expert and of the combination.
 #include "common/errors.h"
 #include "ffi/handlers.h"
 #include "routing/routing.h"
@@ -6,6 +6,41 @@
 namespace sgmm {
 
 using enum DType;
+
+std::string_view run_route(const Call& call, cudaStream_t stream) {
+  const Buffer& logits = call.get("logits").expect({kF32, kBF16, kF16}, {-1, -1});
+  const int tokens = logits.shape[0], experts = logits.shape[1];
+  const Buffer& ids = call.get("ids").expect({kS32}, {tokens, -1});
+  const int shared = call.attribute<int32_t>("shared");
+  require(0 <= shared && shared <= ids.shape[1], "'ids' must have room for the shared experts");
+  const int k = ids.shape[1] - shared;
+  const Router router{logits.data,
+                      logits.dtype,
+                      tokens,
+                      experts,
+                      k,
+                      call.optional<float>("bias", {kF32}, {experts}),
+                      call.optional<int>("replayed", {kS32}, {tokens, k}),
+                      call.optional<int>("mask", {kS32}, {tokens}),
+                      call.choice<Scoring>("scoring", {"softmax", "sigmoid", "sqrtsoftplus"}),
+                      call.attribute<int32_t>("groups"),
+                      call.attribute<int32_t>("top_groups"),
+                      call.attribute<int32_t>("group_best"),
+                      call.attribute<bool>("normalize"),
+                      call.attribute<float>("scale"),
+                      shared,
+                      ids.as<int>(),
+                      call.get("router_weights").expect({kF32}, {tokens, k + shared}).as<float>()};
+  require(k <= experts && experts <= kMostRoutedExperts, "the router has too many experts");
+  if (router.groups != 0) {
+    require(router.groups > 0 && experts % router.groups == 0 && router.top_groups > 0 &&
+                router.top_groups <= router.groups && router.group_best <= experts / router.groups,
+            "'groups' must divide the experts, and hold 'top_groups' and 'group_best'");
+  }
+  call.require_all_read();
+  launch_route(router, stream);
+  return "route";
+}
 
 std::string_view run_sort(const Call& call, cudaStream_t stream) {
   const Buffer& ids = call.get("ids").expect({kS32}, {-1, -1});

@@ -1,6 +1,6 @@
 #include "gemm/registry.h"
 
-#include "gemm/sm90/prepare.h"
+#include "gemm/sm90/mxfp4_passes.h"
 #include "gemm/stream/stream.h"
 #include "quantize/quantize.h"
 
@@ -12,7 +12,7 @@ Launcher launch_mma_decode, launch_mma_fp8, launch_mma_upcast, launch_mma_16bit,
 // A build for other GPUs leaves these null. It can still plan a call for Hopper, but not load it.
 [[gnu::weak]] Launcher launch_hopper_fp8_decode, launch_hopper_fp8_projection,
     launch_hopper_fp8_dact, launch_hopper_fp8, launch_hopper_16bit, launch_hopper_16bit_dact,
-    launch_hopper_fp4_decode, launch_hopper_upcast;
+    launch_hopper_fp4_decode, launch_hopper_mxfp4, launch_hopper_upcast;
 bool mma_upcasts(const Operand& a, const Operand& b);
 
 namespace {
@@ -86,6 +86,18 @@ bool accepts_fp8_decode(const Gemm& gemm) {
          has_scales(gemm.b, kF32, 128, 128);
 }
 
+bool accepts_mxfp4(const Gemm& gemm) {
+  const Operand &a = gemm.a, &b = gemm.b;
+  const bool has_formats = a.dtype == kE4M3 && has_scales(a, kF32, 1, 128) && b.dtype == kE2M1 &&
+                           has_scales(b, kE8M0, 1, 32) && gemm.grouping == Grouping::kM;
+  // A tile may not span both halves, unless an activation has it cut each half on its own.
+  const bool tiles_fit = gemm.hidden.present()
+                             ? gemm.out_dtype == kBF16 && gemm.tiled_cols() % 32 == 0
+                             : gemm.halves == Halves::kNone || b.rows % 256 == 0;
+  return has_formats && tiles_fit && !is_decode(gemm) && !a.gather.present() && !gemm.dact &&
+         gemm.halves != Halves::kBAlongK;
+}
+
 bool accepts_16bit(const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
   return (a.dtype == kBF16 || a.dtype == kF16) && b.dtype == a.dtype && unscaled(gemm) &&
@@ -98,8 +110,12 @@ bool accepts_upcast(const Gemm& gemm) {
   const bool mx = (is_fp8(b.dtype) || b.dtype == kE2M1) && has_scales(b, kE8M0, 1, 32);
   const bool nvfp4 = b.dtype == kE2M1 && has_scales(b, kE4M3, 1, 16);
   const bool blockwise = is_fp8(b.dtype) && has_scales(b, kF32, 128, 128);
+  // It rounds each scaled INT4 weight to bfloat16, which a result with more bits would show.
+  const bool int4 =
+      b.dtype == kS4 && gemm.out_dtype == kBF16 && !is_decode(gemm) &&
+      (has_scales(b, kBF16, 1, 32) || has_scales(b, kBF16, 1, 64) || has_scales(b, kBF16, 1, 128));
   return gemm.grouping == Grouping::kM && is_unfused(gemm) && a.dtype == kBF16 && a.planes == 1 &&
-         b.layout == Layout::kKMajor && (mx || nvfp4 || blockwise);
+         b.layout == Layout::kKMajor && (mx || nvfp4 || blockwise || int4);
 }
 
 bool accepts_fp4_decode(const Gemm& gemm) {
@@ -141,6 +157,7 @@ constexpr Kernel kKernels[] = {
      launch_hopper_fp8_projection},
     {"hopper_fp8_dact", kHopper, accepts_fp8_dact, step_scale_words, launch_hopper_fp8_dact},
     {"hopper_fp8", kHopper, accepts_fp8, step_scale_words, launch_hopper_fp8},
+    {"hopper_mxfp4", kHopper, accepts_mxfp4, sm90::mxfp4_scratch_words, launch_hopper_mxfp4},
     {"hopper_upcast", kHopper, accepts_upcast, one_word, launch_hopper_upcast},
     {"hopper_16bit", kHopper, accepts_16bit, one_word, launch_hopper_16bit},
     {"hopper_16bit_dact", kHopper, accepts_16bit_dact, one_word, launch_hopper_16bit_dact},

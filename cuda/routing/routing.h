@@ -1,4 +1,4 @@
-// Sorting a layer's choices by expert, and combining the experts' rows, as the kernels see them.
+// The router, the sort of its choices by expert, and the combination of the experts' rows.
 //
 // A choice is one entry of the router's [tokens, per_token] expert ids. Sorting gives each choice a
 // row, so that each expert's rows are consecutive. For two tokens and three experts:
@@ -39,6 +39,30 @@ struct Combination {
   int experts;
 };
 
+enum class Scoring : int32_t { kSoftmax, kSigmoid, kSqrtSoftplus };
+
+constexpr int kMostRoutedExperts = 1024;
+
+// Chooses each token's `k` best experts by the scores of its logits, and weights them.
+struct Router {
+  const void* logits;  // [tokens, experts]
+  DType dtype;
+  int tokens, experts, k;
+  const float* bias;    // optional; added to the scores for the choice alone
+  const int* replayed;  // optional; [tokens, k] ids that are used in place of the choice
+  const int* mask;      // optional; a token with 0 here gets ids of -1 and weights of 0
+  Scoring scoring;
+  // Unless `groups` is 0, only the experts of the `top_groups` best groups can be chosen. A group
+  // is worth the sum of its `group_best` best scores.
+  int groups, top_groups, group_best;
+  bool normalize;  // whether a token's weights are divided by their sum
+  float scale;
+  int shared;  // every token also gets this many ids from `experts` on, with weights of 1
+  int* ids;    // [tokens, k + shared], best first
+  float* weights;
+};
+
+void launch_route(const Router& router, cudaStream_t stream);
 int64_t sort_scratch_words(int count, int experts);
 void launch_sort(const Sort& sort, cudaStream_t stream);
 void launch_combine(const Combination& job, cudaStream_t stream);

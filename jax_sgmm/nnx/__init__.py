@@ -10,18 +10,18 @@ from jax.nn.initializers import Initializer
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api.quantization import quantize_weights
-from jax_sgmm._src.api.router import balance, route
+from jax_sgmm._src.api.router import RouteOptions, balance, route, route_with
 from jax_sgmm._src.api.types import LayerActivation, MlpQuantizedWeights
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks, collectives
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.parallel import Parallel, named_axes
 from jax_sgmm._src.core.recipes import Recipe, RecipeLike, optional_formats
-from jax_sgmm._src.core.router import Scoring
+from jax_sgmm._src.core.router import Scoring, with_shared_choices
 from jax_sgmm.interop.experts import Experts
 from jax_sgmm.interop.loading.block import BlockWeights, load_block
 from jax_sgmm.interop.loading.files import Source
-from jax_sgmm.nnx._joined import join_shared, with_shared_choices
+from jax_sgmm.nnx._joined import join_shared
 from jax_sgmm.nnx._loaded import Loaded, check_loaded
 from jax_sgmm.nnx._parameters import Placement, placement_of
 from jax_sgmm.nnx._results import Load, Routing, checked_routing
@@ -30,7 +30,6 @@ from jax_sgmm.nnx._stack import ExpertStack, is_gated, with_biases
 __all__ = ["MoE"]
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
-_ROUTE_OPTIONS = ("scoring", "groups", "top_groups", "group_best", "normalize", "scale")
 
 
 class MoE(nnx.Module):
@@ -144,7 +143,7 @@ class MoE(nnx.Module):
         self.k, self.scoring, self.groups, self.top_groups = k, scoring, groups, top_groups
         self.group_best, self.normalize, self.scale = group_best, normalize, scale
         # This refuses bad routing options now, and not in the first call.
-        options = {name: getattr(self, name) for name in _ROUTE_OPTIONS}
+        options = {name: getattr(self, name) for name in RouteOptions._fields}
         jax.eval_shape(lambda: route(jnp.zeros((1, experts)), k, **options))
 
     @classmethod
@@ -224,14 +223,7 @@ class MoE(nnx.Module):
         mask: ArrayLike | Integers | None = None,
     ) -> Routing:
         """A named `(logits, expert_ids, gates)` for tokens `[..., H]`. See `jax_sgmm.route`."""
-        logits = jnp.matmul(self._tokens(x), self.router[...], preferred_element_type=jnp.float32)
-        if self.router_bias is not None:
-            logits += jax.lax.broadcast_to_rank(self.router_bias[...], logits.ndim)
-        options = {name: getattr(self, name) for name in _ROUTE_OPTIONS}
-        ids, gates = route(
-            logits, self.k, bias=self.score_bias, expert_ids=expert_ids, mask=mask, **options
-        )
-        return Routing(logits, ids, gates)
+        return self._route(self._tokens(x), expert_ids, mask)
 
     def __call__(
         self,
@@ -246,25 +238,41 @@ class MoE(nnx.Module):
             routing: What `route` gave for these tokens. By default they are routed here.
         """
         tokens = self._tokens(x)
+        # The router's kernel can add the shared expert's choices, unless they have a gate.
+        added = len(self.shared_slices) if routing is None and self.shared_gate is None else 0
         if routing is None:
-            logits, ids, gates = self.route(tokens)
+            logits, ids, gates = self._route(tokens, shared=added)
         else:
             logits, ids, gates = checked_routing(routing, tokens, self.router.shape[1])
         token_axes = named_axes(self.experts.parallel or Parallel())["tokens"]
         manual_axes = tuple(filter(collectives.is_bound, token_axes))
-        load = Load(*balance(logits, ids, self.scoring, manual_axes))
+        load = Load(*balance(logits, ids[..., : ids.shape[-1] - added], self.scoring, manual_axes))
 
         shared_gates = jnp.ones_like(gates[..., :1])
         if self.shared_gate is not None:
             logit = jnp.matmul(tokens, self.shared_gate[...], preferred_element_type=jnp.float32)
             shared_gates = jax.nn.sigmoid(logit).astype(gates.dtype)
-        if self.shared_slices:
+        if self.shared_slices and not added:
             ids, gates = with_shared_choices(ids, gates, shared_gates, self.shared_slices)
         tokens = tokens if self.experts.dtype is None else tokens.astype(self.experts.dtype)
         y = self.experts(tokens, ids, gates, w_quantized=w_quantized)
         if self.shared is not None:
             y += self.shared(tokens, jnp.zeros_like(ids[..., :1]), shared_gates)
         return y, load
+
+    def _route(
+        self,
+        tokens: jax.Array,
+        expert_ids: ArrayLike | Integers | None = None,
+        mask: ArrayLike | Integers | None = None,
+        shared: int = 0,
+    ) -> Routing:
+        logits = jnp.matmul(tokens, self.router[...], preferred_element_type=jnp.float32)
+        if self.router_bias is not None:
+            logits += jax.lax.broadcast_to_rank(self.router_bias[...], logits.ndim)
+        options = RouteOptions(*(getattr(self, name) for name in RouteOptions._fields))
+        choice = route_with(logits, self.k, options, self.score_bias, expert_ids, mask, shared)
+        return Routing(logits, *choice)
 
     def _tokens(self, x: ArrayLike) -> jax.Array:
         tokens = jnp.asarray(checks.typed_array("x", x, checks.FLOATS_AND_DOUBLE))

@@ -51,17 +51,6 @@ def join_shared(routed: Experts, shared: Experts) -> Experts | None:
         return None
 
 
-def with_shared_choices(
-    ids: jax.Array, gates: jax.Array, shared_gates: jax.Array, slices: range
-) -> tuple[jax.Array, jax.Array]:
-    """Each token's choices, followed by the ids `slices` with its gate in `shared_gates`."""
-    shared_ids = [jnp.full_like(ids[..., :1], index) for index in slices]
-    return (
-        jnp.concatenate([ids, *shared_ids], axis=-1),
-        jnp.concatenate([gates, *[shared_gates] * len(slices)], axis=-1),
-    )
-
-
 def _join_biases(routed: _Bias, shared: _Bias) -> _Bias:
     if len(jax.tree.leaves(routed)) != len(jax.tree.leaves(shared)):
         raise _Unfit

@@ -6,7 +6,7 @@ import pytest
 from checks import assert_equal, assert_within
 from jax.sharding import PartitionSpec as P
 from oracle import BF16, F32, F64
-from routers import MODELS, SCORES, reference_balance, sigmoid, softmax
+from routers import MODELS, SCORES, best, reference_balance, sigmoid, softmax
 from sharded import assert_trees_close, make_mesh, run_sharded
 
 from jax_sgmm import balance_loss, route
@@ -107,6 +107,25 @@ def test_sqrtsoftplus_has_its_gradient_at_any_logit(platform, normalize):
 def test_ties_go_to_the_lower_id(platform, options):
     logits = np.array([[-0.0, -0.0, 0, 0, 0, 0, 0, 0], [0, 0, 1, 1, 1, 1, 1, 1]], F32)
     assert_equal(platform.run(lambda x: route(x, 3, **options)[0], logits), [[0, 1, 2], [2, 3, 4]])
+
+
+@pytest.mark.cpu_every(4)
+@pytest.mark.parametrize("scoring", SCORES)
+@pytest.mark.parametrize(
+    ("groups", "size", "top_groups", "group_best", "k"),
+    [(12, 5, 3, 3, 7), (1, 1, 1, 1, 1), (8, 32, 4, 2, 8), (37, 9, 20, 1, 40), (512, 2, 9, 2, 18)],
+)
+def test_groups_that_are_full_of_ties(
+    platform, rng, scoring, groups, size, top_groups, group_best, k
+):
+    logits = rng.choice(np.array([-1.3, 0.2, 0.7, 2.1], F32), (33, groups * size))
+    options = {"groups": groups, "top_groups": top_groups, "group_best": group_best}
+    ids, _ = platform.run(lambda x: route(x, k, scoring=scoring, **options), logits)
+    for token, row in enumerate(logits.astype(F64)):
+        scores = SCORES[scoring](row).reshape(groups, size)
+        worths = np.sort(scores)[:, -group_best:].sum(axis=1)
+        scores[best(worths, groups)[top_groups:]] = -np.inf
+        assert_equal(ids[token], best(scores.ravel(), k))
 
 
 @pytest.mark.parametrize("scoring", SCORES)

@@ -109,7 +109,8 @@ def test_ordinary_inputs_never_warn(capability, rows):
         ("bf16", "f32", PREFILL, ("mma_16bit", "mma_16bit", "hopper_16bit")),
         ("bf16", "128x128", PREFILL, ("mma_upcast", "mma_upcast", "hopper_upcast")),
         ("bf16", "nvfp4", DECODE, ("mma_decode", "mma_decode", "hopper_fp4_decode")),
-        ("bf16", "int4", PREFILL, ("mma_upcast",) * 3),
+        ("bf16", "int4", PREFILL, ("mma_upcast", "mma_upcast", "hopper_upcast")),
+        ("1x128", "mxfp4", PREFILL, ("portable", "portable", "hopper_mxfp4")),
         ("bf16", "f32", DECODE, ("portable",) * 3),
     ],
 )
@@ -123,8 +124,8 @@ def test_the_kernel_on_each_gpu(a, b, rows, kernels):
     ("case", "remedy"),
     [
         ({"a": "bf16", "b": "f32"}, "cast float32 operands with .astype(jnp.bfloat16)"),
-        ({"a": "bf16", "b": "int4"}, "weights.dequantize(jnp.bfloat16)"),
-        ({"a": "1x128", "b": "mxfp4"}, "pass the tokens in bfloat16"),
+        ({"a": "bf16", "b": "int4", "capability": 80}, "weights.dequantize(jnp.bfloat16)"),
+        ({"a": "1x128", "b": "nvfp4"}, "pass the tokens in bfloat16"),
         ({"a": "bf16", "b": "bf16", "rows": DECODE, "k": 1020}, "pad their axes"),
     ],
 )

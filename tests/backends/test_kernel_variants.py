@@ -17,8 +17,9 @@ from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E4M3, E5M2, F16, F32
 from quantize_cases import Case
+from routers import MODELS
 
-from jax_sgmm import quantize, scaled_grouped_mm
+from jax_sgmm import Quantized, quantize, route, scaled_grouped_mm
 from jax_sgmm._src import ops
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core.dequantization import dequantize
@@ -98,6 +99,38 @@ def test_upcast_gemms(gpu_backend, rng, weights):
     run_and_check(gpu_backend, rng, cases, ["hopper_upcast", "mma_decode", *decode])
 
 
+@pytest.mark.parametrize("halves", [False, True])
+def test_layers_of_fp8_tokens_and_mxfp4_weights(gpu_backend, rng, halves):
+    """The scales of `w_out` are far enough apart to take two passes."""
+    layer = serving.Layer("mxfp4", "blockwise", BF16, "swiglu", halves, bias=True)
+    given, values = layer.make_inputs(rng, 170, 3, 4, 1184, 288)
+    scale = np.array(given["w_out"].scale)
+    scale.view(np.uint8)[:, :, 0] -= 20
+    given["w_out"] = Quantized(given["w_out"].data, scale, block=(1, 32)).mT
+    values["w_out"][:, :32] *= 2.0**-20
+    ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3], np.int32), (170, 3))
+    layer.check(gpu_backend.run(layer.call, given, ids, launches=["hopper_mxfp4"]), values, ids)
+
+
+@pytest.mark.parametrize(("experts", "k"), [(8, 2), (72, 36), (1024, 9)])
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_routers(gpu, rng, experts, k, dtype):
+    logits = rng.normal(0, 2, (7, experts)).astype(dtype)
+    bias = rng.normal(0, 0.3, experts).astype(F32)
+
+    def run(logits, bias):
+        return {
+            name: route(logits, k, bias=bias if "DeepSeek" in name else None, **options)
+            for name, (options, _) in MODELS.items()
+        }
+
+    for name, (ids, gates) in gpu.run(run, logits, bias, launches=["route"]).items():
+        for token, row in enumerate(logits.astype(np.float64)):
+            expected = MODELS[name][1](row, bias, k)
+            assert_equal(ids[token], list(expected), name)
+            assert_within(gates[token], np.array(list(expected.values())), 1e-5, name)
+
+
 @pytest.mark.parametrize("scale_dtype", [BF16, F16, F32], ids=str)
 def test_upcast_of_int4(gpu, rng, scale_dtype):
     """A row's 37 scales start at every alignment."""
@@ -110,6 +143,16 @@ def test_upcast_of_int4(gpu, rng, scale_dtype):
         actual = gpu.run(product, x, w.mT, sizes, launches=[kernel])
         spans = oracle.group_rows(sizes, ROWS)
         assert_groups_close(actual, oracle.dense(x, value.mT, spans)[0], spans)
+
+
+@pytest.mark.parametrize("block", [32, 64, 128])
+def test_int4_with_a_bfloat16_result(gpu_backend, rng, block):
+    """A row's scales fill several chunks, and their count is odd."""
+    x = inputs.varied(rng, (ROWS, 33 * block), BF16)
+    w, value = inputs.stored(rng, (len(SIZES), WIDE, x.shape[1]), oracle.INT4, (1, block), BF16)
+    actual = gpu_backend.run(scaled_grouped_mm, x, w.mT, SIZES, launches=["hopper_upcast"])
+    spans = oracle.group_rows(SIZES, ROWS)
+    assert_groups_close(actual, oracle.dense(x, value.mT, spans)[0], spans)
 
 
 def test_gemms_of_planes(gpu_backend, rng):

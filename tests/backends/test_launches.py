@@ -110,6 +110,7 @@ CALLS = {
     "tune, frozen mxfp4": TUNE | {"stored": "mxfp4"},
     "prefill, blockwise": SERVE | {"stored": "blockwise", "halves": True},
     "prefill, mxfp4": SERVE | {"stored": "mxfp4", "recipe": None},
+    "prefill, mxfp4, FP8 tokens": SERVE | {"stored": "mxfp4", "halves": True, "width": 736},
     "decode, blockwise": SERVE | {"stored": "blockwise", "tokens": 4},
     "decode, blockwise, 16 rows an expert": SERVE | {"stored": "blockwise", "tokens": 32},
     "decode moe_mlp, recipe None": SERVE | {"function": moe_mlp, "tokens": 4, "recipe": None},

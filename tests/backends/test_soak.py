@@ -53,12 +53,15 @@ def test_a_long_run_of_a_whole_layer(backend, rng, stress):
     assert_repeats(backend, rng, stress, training.layer_step(), (arrays, dy, routings), expected)
 
 
-@pytest.mark.parametrize(("stored", "recipe"), [("blockwise", "blockwise"), ("mxfp4", None)])
-def test_a_long_run_of_served_layers(gpu, rng, stress, stored, recipe):
+@pytest.mark.parametrize(
+    ("stored", "recipe", "tokens"),
+    [("blockwise", "blockwise", 24), ("mxfp4", None, 24), ("mxfp4", "blockwise", 1500)],
+)
+def test_a_long_run_of_served_layers(gpu, rng, stress, stored, recipe, tokens):
     """Each kernel starts while the one before it runs, so a missing wait would show here."""
     layer = serving.Layer(stored, recipe, BF16, "swiglu")
-    given, values = layer.make_inputs(rng, 24, 4, 32, 1024, 512)
-    routings = list(rng.integers(-8, 32, (ROUTINGS, 24, 4), np.int32))
+    given, values = layer.make_inputs(rng, tokens, 4, 32, 1024, 512)
+    routings = list(rng.integers(-8, 32, (ROUTINGS, tokens, 4), np.int32))
     expected = {"y": layer.expected(values, routings[0])}
 
     def serve(given, _, ids):

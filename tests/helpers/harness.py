@@ -17,6 +17,7 @@ HOPPER_KERNELS = (
     "hopper_fp8_dact",
     "hopper_16bit",
     "hopper_16bit_dact",
+    "hopper_mxfp4",
     "hopper_upcast",
     "hopper_fp4_decode",
 )

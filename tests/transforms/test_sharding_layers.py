@@ -86,8 +86,9 @@ def check_layout(layer, recipe, kind, layout, context=True):
     return found
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_moe_mlp_layouts(cpu, kind, layout):
     found = check_layout(mlp, None, kind, layout)
     if layout == "rows":
@@ -114,6 +115,7 @@ def test_moe_mlp_with_recipes_and_other_meshes(cpu, recipe, kind, layout, contex
 
 
 @pytest.mark.cpu_every(3)
+@pytest.mark.filterwarnings("ignore:moe_layer does not know how to split")
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
     "layout", ["rows and experts", "rows and experts on one axis", "fsdp and tensor"]

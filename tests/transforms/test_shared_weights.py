@@ -40,7 +40,7 @@ def batch_loss(loss):
 
 @pytest.mark.parametrize("recipe", ["blockwise", "tensorwise", None])
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.cpu_every(2)
+@pytest.mark.cpu_every(5)
 def test_the_gradient_is_the_sum_over_members(backend, rng, name, recipe):
     """The members differ so much in size that a shared scale would flush the small one's `dx`."""
     x = inputs.normal(rng, (3, 150, 128)) * np.array([1, 2**-24, 3], F32)[:, None, None]

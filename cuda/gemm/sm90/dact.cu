@@ -28,7 +28,9 @@ void launch_hopper_16bit_dact(const Gemm& gemm, cudaStream_t stream) {
 }
 
 void launch_hopper_fp8_dact(const Gemm& gemm, cudaStream_t stream) {
-  using TwoSlabs = Shape<2, 1, 128, 4>;  // a tile of the GEMM is one columnwise tile
+  // Two consumer warpgroups take one slab each, with 128 columns and four stages. A tile thus has
+  // 128 rows, exactly those that share a scale in the columnwise results.
+  using TwoSlabs = Shape<2, 1, 128, 4>;
   static_assert(TwoSlabs::kRows == kTile);
   using E4m3 = Instruction<Fp8Wgmma<DType::kE4M3, DType::kE4M3, 128>::Op, 1>;
   using InOrder = PromotingMainloop<Stages<TwoSlabs, E4m3, Scaling::kWholeTile>>;

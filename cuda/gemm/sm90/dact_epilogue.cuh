@@ -81,6 +81,7 @@ class DactEpilogue {
       results.end(buffers, handover_, window, warp_uniform(tile.group), first);
       state.advance();
     });
+    // `begin` writes the previous tile's columnwise results, so this call writes the last tile's.
     results.begin(buffers, job, handover_);
   }
 

@@ -1,6 +1,7 @@
 // The two ways in which a `DactEpilogue` writes its three values: in bfloat16, or quantized as the
 // `blockwise` recipe asks. For each tile it calls `begin`, then `write` for each row, and then
-// `end`.
+// `end`. The values are the gate's gradient, up's gradient, and the hidden rows. If quantized, the
+// gradients are written rowwise and columnwise, and the hidden rows only columnwise.
 #pragma once
 
 #include "pipeline/pipeline.cuh"

@@ -18,12 +18,19 @@ class GemmCta {
   static constexpr bool kRelaying = requires { &OperandStages::relay; };
   static constexpr int kProducerRegisters = kRelaying ? 56 : kWarpgroups == 2 ? 40 : 32;
 
-  static void launch(const Gemm& gemm, cudaStream_t stream) {
+  static void launch(const Gemm& gemm, cudaStream_t stream, const Passes* passes = nullptr) {
     Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0), {}, gemm};
+    params.passes = passes;
     if (gemm.halves == Halves::kBAlongN || gemm.halves == Halves::kBAlongK) {
       params.second_half = OperandStages::map_b(gemm, 1);
     }
     launch_persistent<GemmCta>(Epilogue::complete(params), stream);
+  }
+
+  __device__ static Tile described(const Params& params, const Tile& tile, int first_col)
+    requires requires { &OperandStages::described; }
+  {
+    return OperandStages::described(params, tile, first_col);
   }
 
   __device__ void init() {
@@ -45,11 +52,11 @@ class GemmCta {
     });
   }
 
-  __device__ void relay(auto& queue)
+  __device__ void relay(const Params& params, auto& queue)
     requires kRelaying
   {
     typename OperandStages::State state;
-    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, tile, state); });
+    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, params, tile, state); });
   }
 
   __device__ void consume(const auto& params, auto& queue, int warp) {

@@ -9,6 +9,10 @@
 // Producer warp 2 schedules the tiles, and warp 3 also zeroes the result's dead rows. Every role
 // reads the same sequence of tiles from a `TileQueue`.
 //
+// Some kernels reuse these roles. With MXFP4 weights, `load_scales` and `relay` both expand
+// weights, and `load_operands` loads the scales. With a gather, `load_scales` gathers rows too.
+// With dact, the last consumer warpgroup runs the epilogue and multiplies nothing.
+//
 // A small kernel (prepare.h) first zeroes the tile counter, and with `kStepScales` transposes the
 // block scales.
 #pragma once
@@ -24,12 +28,15 @@
 
 namespace sgmm::sm90 {
 
+struct Passes;
+
 struct Params {
   CUtensorMap a, b, out;
   Gemm gemm;
   CUtensorMap second_half;
   BothStepScales scales;
   bool claiming;  // whether tiles are claimed from the counter; if not, each has its own cluster
+  const Passes* passes;  // for MXFP4 weights
 };
 
 template <class Cta>
@@ -47,7 +54,7 @@ concept PersistentCta = requires(Cta cta, const Arguments& params, QueueOf<Cta> 
   cta.load_operands(params, queue);
   cta.load_scales(params, queue);
   cta.consume(params, queue, warp);
-  requires !Cta::kRelaying || requires { cta.relay(queue); };
+  requires !Cta::kRelaying || requires { cta.relay(params, queue); };
 };
 
 template <class Cta>
@@ -64,9 +71,17 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
   } else if (warp == 1) {
     shared.cta.load_scales(params, shared.queue);
   } else if (warp == 2) {
-    if (blockIdx.x % Cta::kClusterSize == 0) shared.queue.schedule(gemm, params.claiming);
+    // A `Cta` may add to a tile what all its roles need to know.
+    const auto described = [&](const Tile& tile, int first_col) {
+      if constexpr (requires { Cta::described(params, tile, first_col); }) {
+        return Cta::described(params, tile, first_col);
+      }
+      return tile;
+    };
+    if (blockIdx.x % Cta::kClusterSize == 0)
+      shared.queue.schedule(gemm, params.claiming, described);
   } else {
-    if constexpr (Cta::kRelaying) shared.cta.relay(shared.queue);
+    if constexpr (Cta::kRelaying) shared.cta.relay(params, shared.queue);
     if (gemm.grouping != Grouping::kM || !gemm.zero_padding) return;
     fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
                    {int(blockIdx.x), int(gridDim.x)});

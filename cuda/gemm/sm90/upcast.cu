@@ -1,5 +1,5 @@
-// The GEMM of bfloat16 tokens and FP8 or FP4 weights. Hopper has no instruction for that pair, so
-// the weights are upcast to bfloat16 in registers.
+// The GEMM of bfloat16 tokens and FP8, FP4 or INT4 weights. Hopper has no instruction for such a
+// pair, so the weights are upcast to bfloat16 in registers.
 //
 // Only a wgmma's A can come from registers, so the kernel swaps A and B. The tokens are then the
 // wgmma's N, which is 16 to 128 wide, as the group needs.
@@ -19,19 +19,19 @@ using namespace sm90;
 // With `kDecodeTile`, a tile has at most 32 tokens, which leaves shared memory for more stages. The
 // relay warp then reorders the tokens, so that FP4 upcasts in fewer instructions. That warp could
 // not keep up with more tokens.
-template <DType kElement, DType kScale, bool kDecodeTile = false>
+template <DType kElement, DType kScale, int kBlock, bool kDecodeTile = false>
 class UpcastCta {
   static_assert(!kDecodeTile || kElement == DType::kE2M1);
-  using Row = WeightRow<kElement, kScale, kDecodeTile>;
+  using Row = WeightRow<kElement, kScale, kBlock, kDecodeTile>;
   static constexpr int kStageK = Row::kStageK;
-  static constexpr int kStages = kDecodeTile ? 8 : kElement == DType::kE2M1 ? 4 : 3;
+  static constexpr int kStages = kDecodeTile ? 8 : bits_of(kElement) == 4 ? 4 : 3;
   static constexpr int kWarps = 16, kBoxTokens = 32, kBoxK = kBoxWidthBytes / 2;
-  static constexpr int kScalesPerStage = kStageK / Row::kBlock;
-  // Scales of 8 bits have a pipeline of their own, in chunks that each serve several stages. A
+  static constexpr int kScaleBytesPerStage = bytes_of(kScale, kStageK / kBlock);
+  // Scales of 8 or 16 bits have a pipeline of their own, in chunks that serve several stages. A
   // chunk holds eight aligned words of each row's scales. A row may start up to three bytes into
   // its first word, so only 29 bytes count. A ninth word of padding avoids bank conflicts.
   static constexpr int kChunks = 3, kChunkWords = 8, kChunkPitch = 4 * (kChunkWords + 1);
-  static constexpr int kChunkStages = (4 * kChunkWords - 3) / kScalesPerStage;
+  static constexpr int kChunkStages = (4 * kChunkWords - 3) / kScaleBytesPerStage;
   static constexpr int kChunkK = kChunkStages * kStageK;
   // Float32 scales of 128 x 128 blocks travel with their stage instead. They are split into a power
   // of two and a residual, as gemm/block_scales.cuh explains.
@@ -114,22 +114,23 @@ class UpcastCta {
     const Gemm& gemm = params.gemm;
     const BlockScales& scales = gemm.b.scales;
     constexpr int kRowsAtOnce = 32 / kChunkWords;
+    const int row_bytes = scales.cols * bytes_of(kScale, 1);
     const int own_row = lane_index() / kChunkWords, own_byte = lane_index() % kChunkWords * 4;
     PipelineState<kChunks> state;
     queue.for_each([&](const Tile& tile) {
       const int rows = min(scales.rows - tile.col, kCols) - own_row;
       const int64_t row_start = first_scale(gemm, tile, own_row);
-      for (int first = 0; first < scales.cols; first += kChunkStages * kScalesPerStage) {
+      for (int first = 0; first < row_bytes; first += kChunkStages * kScaleBytesPerStage) {
         // A lane's rows are four apart, so all are misaligned by the same amount.
         const int from = first + own_byte - (row_start & 3);
-        const int bytes = min(max(scales.cols - from, 0), 4);
+        const int bytes = min(max(row_bytes - from, 0), 4);
         const uint8_t* source = static_cast<const uint8_t*>(scales.values) + (row_start & ~3) +
                                 (bytes ? first + own_byte : 0);
         uint8_t* target = &scales_[state.stage][own_row * kChunkPitch + own_byte];
         scale_pipeline_.wait_empty(state);
 #pragma unroll 8
         for (int row = 0; row < rows; row += kRowsAtOnce) {
-          cp_async(target + row * kChunkPitch, source + int64_t{row} * scales.cols, bytes);
+          cp_async(target + row * kChunkPitch, source + int64_t{row} * row_bytes, bytes);
         }
         scale_pipeline_.full[state.stage].arrive_after_cp_async();
         state.advance();
@@ -137,7 +138,7 @@ class UpcastCta {
     });
   }
 
-  __device__ void relay(auto& queue)
+  __device__ void relay(const Params&, auto& queue)
     requires kDecodeTile
   {
     PipelineState<kStages> state;
@@ -184,8 +185,10 @@ class UpcastCta {
     PipelineState<kChunks> chunk;
   };
 
+  // Where a row's scales start, in bytes.
   __device__ static int64_t first_scale(const Gemm& gemm, const Tile& tile, int row) {
-    return (int64_t{tile.group} * gemm.b.scales.rows + tile.col + row) * gemm.b.scales.cols;
+    return (int64_t{tile.group} * gemm.b.scales.rows + tile.col + row) * gemm.b.scales.cols *
+           bytes_of(kScale, 1);
   }
 
   // A lane's two weight rows are neighbours, so that its two results for a token make one store.
@@ -243,8 +246,8 @@ class UpcastCta {
             state.operands.phase);
         multiply_stage<Op>(acc, stages_[state.operands.stage], weights, scales);
         stage_pipeline_.release(state.operands.stage);
-        scales[0] += kScalesPerStage;
-        scales[1] += kScalesPerStage;
+        scales[0] += kScaleBytesPerStage;
+        scales[1] += kScaleBytesPerStage;
       }
       scale_pipeline_.release(state.chunk.stage);
     }
@@ -263,7 +266,7 @@ class UpcastCta {
       }
     };
     // Testing whether the scales can fold pays off only where one batch is the whole stage.
-    if constexpr (Row::kMayFold && kBatch == kScalesPerStage) {
+    if constexpr (Row::kMayFold && kBatch == kScaleBytesPerStage) {
       uint32_t largest = 0;
 #pragma unroll
       for (int i = 0; i < 2 * kBatch; ++i) {
@@ -311,26 +314,27 @@ class UpcastCta {
 }  // namespace
 
 void launch_hopper_fp4_decode(const Gemm& gemm, cudaStream_t stream) {
-  with_format<DType::kE4M3, DType::kE8M0>(gemm.b.scales.dtype, [&](auto scale) {
-    with_format<DType::kE2M1>(gemm.b.dtype, [&](auto element) {
-      UpcastCta<element.value, decltype(scale)::value, true>::launch(gemm, stream);
-    });
-  });
+  using enum DType;
+  if (gemm.b.scales.dtype == kE4M3) return UpcastCta<kE2M1, kE4M3, 16, true>::launch(gemm, stream);
+  UpcastCta<kE2M1, kE8M0, 32, true>::launch(gemm, stream);
 }
 
 void launch_hopper_upcast(const Gemm& gemm, cudaStream_t stream) {
-  if (gemm.b.scales.dtype == DType::kF32) {
+  using enum DType;
+  const BlockScales& scales = gemm.b.scales;
+  if (scales.dtype == kE4M3) return UpcastCta<kE2M1, kE4M3, 16>::launch(gemm, stream);
+  if (scales.dtype == kBF16) {
+    if (scales.block_k == 32) return UpcastCta<kS4, kBF16, 32>::launch(gemm, stream);
+    if (scales.block_k == 64) return UpcastCta<kS4, kBF16, 64>::launch(gemm, stream);
+    return UpcastCta<kS4, kBF16, 128>::launch(gemm, stream);
+  }
+  if (scales.dtype == kF32) {
     return with_fp8_format(gemm.b.dtype, [&](auto element) {
-      UpcastCta<element.value, DType::kF32>::launch(gemm, stream);
+      UpcastCta<element.value, kF32, 128>::launch(gemm, stream);
     });
   }
-  if (gemm.b.scales.dtype == DType::kE4M3) {
-    return with_format<DType::kE2M1>(gemm.b.dtype, [&](auto element) {
-      UpcastCta<element.value, DType::kE4M3>::launch(gemm, stream);
-    });
-  }
-  with_format<DType::kE2M1, DType::kE4M3, DType::kE5M2>(gemm.b.dtype, [&](auto element) {
-    UpcastCta<element.value, DType::kE8M0>::launch(gemm, stream);
+  with_format<kE2M1, kE4M3, kE5M2>(gemm.b.dtype, [&](auto element) {
+    UpcastCta<element.value, kE8M0, 32>::launch(gemm, stream);
   });
 }
 

@@ -1,4 +1,5 @@
-// Block-scaled FP8 and FP4 weights, upcast exactly to bfloat16 in registers.
+// Block-scaled weights, upcast to bfloat16 in registers. That is exact for FP8 and FP4. An INT4
+// element times its bfloat16 scale is rounded to bfloat16.
 #pragma once
 
 #include "common/casts.cuh"
@@ -31,13 +32,12 @@ __device__ inline void spread_e2m1_word(uint32_t word, uint32_t (&pairs)[4]) {
   pairs[3] = high & kFieldMask;
 }
 
-// Reads this lane's part of one row of weights from a swizzled TMA box. `kReordered` says that the
-// tokens were reordered, as token_order.cuh explains.
-template <DType kElement, DType kScale, bool kReordered>
+// Reads this lane's part of one row of weights from a swizzled TMA box. `kBlock` elements share a
+// scale. `kReordered` says that the tokens were reordered, as token_order.cuh explains.
+template <DType kElement, DType kScale, int kBlock, bool kReordered>
 class WeightRow {
  public:
   static constexpr int kStageK = 128, kBytes = bytes_of(kElement, kStageK);
-  static constexpr int kBlock = kScale == DType::kF32 ? 128 : kScale == DType::kE8M0 ? 32 : 16;
 
   __device__ explicit WeightRow(int row)
       : offset_((row * kBytes + (kBytes == 128 ? row % 8 : row / 2 % 4) * 16) ^
@@ -67,6 +67,11 @@ class WeightRow {
         pairs[i] = multiply_pairs(pairs[i], *reinterpret_cast<const uint32_t*>(scales));
         continue;
       }
+      if constexpr (kScale == DType::kBF16) {
+        const uint32_t scale = reinterpret_cast<const uint16_t*>(scales)[32 * step / kBlock];
+        pairs[i] = multiply_pairs(pairs[i], __byte_perm(scale, 0, 0x1010));
+        continue;
+      }
       const uint32_t byte = scale_of(scales, step, i);
       if (kElement == DType::kE2M1 && !kFolding)
         pairs[i] = multiply_pairs(pairs[i], power_pair(253));
@@ -81,12 +86,14 @@ class WeightRow {
       const uint4 chunk = *reinterpret_cast<const uint4*>(box + offset_);
       const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
       spread_e2m1_word(words[step], pairs);
-    } else if constexpr (kElement == DType::kE2M1) {
+    } else if constexpr (bits_of(kElement) == 4) {
       const uint4 chunk = *reinterpret_cast<const uint4*>(box + (offset_ ^ 16 * step));
       const uint32_t words[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        pairs[i] = spread_e2m1_pair(__byte_perm(words[i], 0, 0x4440 + lane_index() % 4));
+        const uint32_t byte = __byte_perm(words[i], 0, 0x4440 + lane_index() % 4);
+        pairs[i] = kElement == DType::kS4 ? upcast_int4_halves<DType::kBF16>(byte * 0x1001)
+                                          : spread_e2m1_pair(byte);
       }
     } else {
 #pragma unroll

@@ -237,7 +237,8 @@ bool can_stream(const Operand& a, const Operand& b) {
 }
 
 int64_t streamed_scratch_words(int rows, int k) {
-  // The larger of the two steps needs no more for every two blocks.
+  // This is the size for steps of 128, with K rounded up to 256. Steps of 256, which 4-bit weights
+  // take, need no more.
   return int64_t{rows} * ceil_div(k, 2 * kBlockK) * 2 * (2 * kBlockK + sizeof(TokenScales)) / 4;
 }
 

@@ -2,18 +2,29 @@
 
 import numbers
 from collections.abc import Hashable
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.backends.xla import router as xla_router
+from jax_sgmm._src import ops
 from jax_sgmm._src.core import checks, collectives, groups, meshes, router
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.router import RouterSpec, Scoring
+
+
+class RouteOptions(NamedTuple):
+    """The options of `route` that describe a model, as the user gave them."""
+
+    scoring: Scoring
+    groups: int | None
+    top_groups: int | None
+    group_best: int
+    normalize: bool | None
+    scale: float
 
 
 def route(
@@ -57,6 +68,21 @@ def route(
         >>> ids.tolist(), gates.tolist()
         ([[1, 3]], [[0.5, 0.5]])
     """
+    options = RouteOptions(scoring, groups, top_groups, group_best, normalize, scale)
+    return route_with(logits, k, options, bias, expert_ids, mask)
+
+
+def route_with(
+    logits: ArrayLike,
+    k: int,
+    options: RouteOptions,
+    bias: ArrayLike | checks.Box | None,
+    expert_ids: ArrayLike | Integers | None = None,
+    mask: ArrayLike | Integers | None = None,
+    shared: int = 0,
+) -> tuple[jax.Array, jax.Array]:
+    """`route`, which also gives every token `shared` ids from E on, with gates of 1."""
+    scoring, groups, top_groups, group_best, normalize, scale = options
     logits = _checked_logits(logits, scoring)
     experts, why = logits.shape[-1], f"for logits {logits.shape}"
     k = _checked_count("k", k, experts, "the number of experts")
@@ -71,9 +97,12 @@ def route(
     # A scale that is an array may be traced, so it cannot be part of the static options.
     is_number = isinstance(scale, numbers.Real)
     normalize = k > 1 if normalize is None else bool(normalize)
-    spec = RouterSpec(k, scoring, *grouping, normalize, float(scale) if is_number else 1.0)
-    ids, gates = xla_router.route(logits, bias, ids, mask, spec)
-    return ids, gates if is_number else scale * gates
+    spec = RouterSpec(k, scoring, *grouping, normalize, float(scale) if is_number else 1.0, shared)
+    ids, gates = ops.route(logits, (bias, ids, mask), spec)
+    if is_number:
+        return ids, gates
+    is_routed = jax.lax.broadcast_to_rank(jnp.arange(k + shared) < k, gates.ndim)
+    return ids, jnp.where(is_routed, scale * gates, gates)
 
 
 def balance_loss(

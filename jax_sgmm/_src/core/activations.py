@@ -15,8 +15,9 @@ HALVES: tuple[Half, ...] = ("gate", "up")
 
 
 class Activation(NamedTuple):
-    """`f(x)`, or if gated `f(p) * q`, where `family` and the constants define `f`.
+    """`f(x)`, or if gated `f(p) * q`, where `p` is the gate half and `q` the up half.
 
+    `family` and the constants define `f`.
     "swish" is `x * sigmoid(linear * x)`. "sigmoid" is `x * sigmoid(linear * x * (1 + cubic * x^2))`
     of `x` capped at `limit`, and its `q` is clipped to that limit and then offset.
     """

@@ -44,7 +44,7 @@ def varying_axes(array: jax.Array) -> frozenset[str]:
 
 
 def invariant_axes(axes: Axes, like: jax.Array) -> Axes:
-    """Those of `axes` over which types say that `like` is the same. None without `check_vma`."""
+    """Those of `axes` over which `like` is known not to vary. Empty without `check_vma`."""
     tracked = [axis for axis in axes if axis in varying_axes(lax.axis_index(axis))]
     return tuple(axis for axis in tracked if axis not in varying_axes(like))
 

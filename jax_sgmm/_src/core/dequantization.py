@@ -77,7 +77,8 @@ def dequantize_with_headroom(
     if not scales or operand.layout is Layout.MN_MAJOR:
         return functools.reduce(operator.mul, scales, data), None
     if operand.format is not None and operand.format.rule is not None:
-        # The library quantized it from float32, which rounding alone can have left, to 2^128.
+        # The library quantized this from float32. It can overflow only where rounding took a
+        # value up to 2^128, so clamping is enough.
         largest = np.finfo(dtype).max
         return lax.clamp(-largest, functools.reduce(operator.mul, scales, data), largest), None
     peaks = [jnp.maximum(jnp.abs(scale).max(axis=-1, keepdims=True), 1) for scale in scales]

@@ -96,5 +96,8 @@ class Format(NamedTuple):
 
 
 def unweighted_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype for a term that a router weight or a further term may shrink: never float16."""
+    """Float32 for float16, and any other dtype as it is.
+
+    A value may overflow float16 before its router weight applies, or before a second term is added.
+    """
     return F32 if dtype == F16 else dtype

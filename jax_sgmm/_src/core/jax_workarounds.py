@@ -30,7 +30,7 @@ def define_high_lowering(primitive: Primitive, is_needed: Callable, lower: Calla
 
 
 def before_4bit_bitcast(array: jax.Array) -> jax.Array:
-    """`array`, hidden from constant folding that garbles 4-bit elements. JAX 0.11 lets it go."""
+    """`array`, hidden from constant folding that garbles 4-bit elements. Fixed in JAX 0.11."""
     return jax.lax.optimization_barrier(array) if jax.__version_info__ < (0, 11) else array
 
 

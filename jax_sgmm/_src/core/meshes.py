@@ -82,7 +82,10 @@ def is_partitioned(tree: object) -> bool:
 
 
 def sharding_hint(array: jax.Array | None) -> jax.Array | None:
-    """`array`, for its gradient to be sharded like, on Auto axes, where types do not tell how."""
+    """`array` as a model for its gradient's sharding, or None if no Auto axis needs one.
+
+    Types do not show how Auto axes split an array, so wgrad takes the array as an unread operand.
+    """
     mesh = mesh_of(array)
     return lax.stop_gradient(array) if shard_count(mesh, mesh.auto_axes) > 1 else None
 

@@ -17,10 +17,10 @@ Item = TypeVar("Item")
 
 
 class Layout(enum.Enum):
-    """Where an operand keeps its contracted axis."""
+    """Where an operand keeps K, its contracted axis. A weight's K is that of the forward GEMM."""
 
     K_MAJOR = enum.auto()  # [..., R, K]
-    MN_MAJOR = enum.auto()  # [..., K, R]; plain arrays only
+    MN_MAJOR = enum.auto()  # [..., K, R]; if quantized, a weight's copy for dgrad
     TILED = enum.auto()  # [tiles, R, TILE]
 
 
@@ -89,7 +89,7 @@ def swap_axes_if(transposed: bool, stack: Sequence[Item]) -> tuple[Item, Item, I
 
 
 def exact_dtype(operand: Operand) -> np.dtype:
-    """The narrowest of bfloat16 and float32 that holds a quantized operand's value exactly."""
+    """Bfloat16 if that holds a quantized operand's value exactly, and otherwise float32."""
     assert operand.format is not None
     return BF16 if operand.format.fits_bfloat16 and operand.group_scale is None else F32
 

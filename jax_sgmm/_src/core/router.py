@@ -25,6 +25,17 @@ class RouterSpec(NamedTuple):
     group_best: int  # with groups, at most the size of one
     normalize: bool
     scale: float
+    shared: int  # every token also gets this many ids after the last expert's, with gates of 1
+
+
+def with_shared_choices(
+    ids: jax.Array, gates: jax.Array, shared_gates: jax.Array, shared_ids: range
+) -> tuple[jax.Array, jax.Array]:
+    """Each token's choices, followed by `shared_ids` with its gate in `shared_gates [..., 1]`."""
+    return (
+        jnp.concatenate([ids, *(jnp.full_like(ids[..., :1], i) for i in shared_ids)], axis=-1),
+        jnp.concatenate([gates, *[shared_gates] * len(shared_ids)], axis=-1),
+    )
 
 
 def widen(logits: jax.Array) -> jax.Array:

@@ -32,7 +32,9 @@ class GemmSpec(NamedTuple):
     fast_accum: bool = False
     full_precision: bool = True  # False lets float32 operands keep 16 bits of their 24
     zero_padding: bool = True  # False may leave dead rows of the result unwritten
-    internal: bool = False  # the library made its operands, so no other call would be faster
+    # The library made the operands. So there is no SlowPathWarning, and `b` may be copied even in
+    # a decode step.
+    internal: bool = False
 
 
 class Shards(NamedTuple):
@@ -138,7 +140,9 @@ class HiddenInputs(NamedTuple):
     """The arrays of dact."""
 
     preactivation: tuple[jax.Array, ...]  # one array, or (gate, up)
-    dh: jax.Array | None  # the hidden rows' gradient; absent if only those rows are wanted
+    # `dy @ w_out.T`, before any router weight. It is None if only the hidden rows are wanted, or
+    # if a GEMM's epilogue supplies it.
+    dh: jax.Array | None
     bounds: jax.Array
     routes: Routes | None
     router_weights: jax.Array | None  # [T, k], with `routes`

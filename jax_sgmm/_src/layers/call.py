@@ -80,8 +80,8 @@ class Call:
     def formats(self) -> TrainingFormats | None:
         """The formats to which the layer quantizes operands ahead of their GEMMs.
 
-        That is none where a mesh cuts an operand or its scales. Tiles do not add up over shards,
-        so each GEMM then quantizes its own.
+        It is None where a mesh cuts an operand or its scales. The shards' columnwise tiles, put end
+        to end, are not the tiles of the whole matrix. So each GEMM then quantizes its own operands.
         """
         return None if self.may_be_split or any(self.layer.shards) else self.layer.formats
 

@@ -16,7 +16,7 @@ from jax_sgmm._src.backends.cuda import Fusions
 from jax_sgmm._src.core import operands, tiles
 from jax_sgmm._src.core.formats import BF16, Format, unweighted_dtype
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8, FormatPair
+from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP4, MXFP8, FormatPair
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.layer import Projection
@@ -42,6 +42,18 @@ class FusionRules:
         self._forward: FormatPair | None = pairs[0]
         self._dgrad: FormatPair | None = pairs[1]
         self._wgrad: FormatPair | None = pairs[2]
+
+    @property
+    def _expands_mxfp4(self) -> bool:
+        """Whether the up projection has the operands of `hopper_mxfp4`."""
+        stored = self.call.arrays.up[0].forward
+        is_mxfp4 = stored and stored.format and stored.format[:3] == MXFP4[:3]
+        return bool(is_mxfp4 and self._forward and self._forward.a == BLOCKWISE_1X128)
+
+    @property
+    def _width_multiple(self) -> int:
+        """The up projection's fusions need a width that is a multiple of this."""
+        return 32 if self._expands_mxfp4 and not self.call.wanted.names else TILE
 
     def decodes(self) -> bool:
         """Whether the whole layer is one call of the kernels that stream the weights."""
@@ -71,7 +83,8 @@ class FusionRules:
             call.layer.activation if activates else None,
         )
         step = self._with_kernel(name, step, fusions, fmt, k, up, dgrad=False)
-        # In training two GEMMs join their products too, since one gradient needs less memory.
+        # One kernel for both halves writes `[gate | up]` as one array. In training, the products
+        # of two GEMMs are concatenated too, since one joined gradient needs less memory than two.
         joins = len(up) == 2 and (step.kernel is not None or bool(call.wanted.names))
         keeps_product = "preactivation" in saves or not step.activates
         return step._replace(keeps_product=keeps_product, joins=joins)
@@ -190,8 +203,8 @@ class FusionRules:
     def _against_halves(self, k: int) -> Reasons:
         call, formats = self.call, self.call.layer.formats
         yield from self._against_fused_gemm(k)
-        if call.width % TILE:
-            yield f"a half is {call.width} wide, which is no multiple of {TILE}"
+        if call.width % self._width_multiple:
+            yield f"a half is {call.width} wide, which is no multiple of {self._width_multiple}"
         if formats and not formats.has_local_scales:
             yield "gate and up would have to share scales"
         if call.wanted.names and any(weights.frozen for weights in call.arrays.up):
@@ -200,8 +213,8 @@ class FusionRules:
         if gate != up or call.arrays.up[0].master != call.arrays.up[1].master:
             yield "gate and up differ in their format"
         is_blockwise = gate.block == (TILE, TILE) and gate.group_scale is None
-        if not (is_blockwise or (gate.is_plain and not self._forward)):
-            yield "the weights are neither blockwise nor unquantized"
+        if not (is_blockwise or self._expands_mxfp4 or (gate.is_plain and not self._forward)):
+            yield "the weights are not blockwise, MXFP4 or unquantized"
 
     def _against_gathering(self, fmt: Format | None, k: int, columns: int) -> Reasons:
         yield from self._against_fused_gemm(k)
@@ -212,23 +225,25 @@ class FusionRules:
         if columns > _MOST_GATHERING_COLUMNS:
             yield f"it has {columns} columns, and past {_MOST_GATHERING_COLUMNS} a copy is faster"
 
-    def _against_epilogue(self, k: int) -> Reasons:
+    def _against_epilogue(self, k: int, multiple: int) -> Reasons:
         yield from self._against_fused_gemm(k)
         if self.call.dtype != BF16:
             yield f"the tokens are {self.call.dtype}, not bfloat16"
-        if self.call.width % TILE:
-            yield f"the width of {self.call.width} is no multiple of {TILE}"
+        if self.call.width % multiple:
+            yield f"the width of {self.call.width} is no multiple of {multiple}"
 
     def _against_activation(self, fmt: Format | None, k: int, saves: Collection[str]) -> Reasons:
-        yield from self._against_epilogue(k)
-        if fmt != BLOCKWISE_1X128 or self.call.layer.batch > 1:
+        yield from self._against_epilogue(k, self._width_multiple)
+        if fmt != BLOCKWISE_1X128:
             yield "its tokens are not blockwise"
+        if self.call.layer.batch > 1:
+            yield "the members of a vmap need separate scales, which take a pass of their own"
         if "hidden rows" in saves:
             yield "the hidden rows are saved for wgrad, in a form that the epilogue does not write"
 
     def _against_dact(self, fmt: Format | None, k: int, results: Sequence[Forms]) -> Reasons:
         call, formats = self.call, self.call.layer.formats
-        yield from self._against_epilogue(k)
+        yield from self._against_epilogue(k, TILE)
         if call.arrays.router_weights is None:
             yield "without router weights it would raise the step's peak memory"
         if not (call.layer.activation and call.layer.activation.gated):

@@ -28,13 +28,15 @@ class Layer(NamedTuple):
     name: str  # how its checkpoint names start
     activation: Activation | None
     formats: TrainingFormats | None
-    # Set by `batch.py`: the members of a `vmap` whose rows must not share a scale.
+    # `batch.py` sets this to the size of a `vmap` whose members each need their own group scales.
     batch: int = 1
     # The rest is set by `parallel/`.
     exchange: Exchange | None = None
     window: int | None = None  # how many of the sorted rows this call takes, if not all
     shards: Shards = Shards()  # the mesh axes that the up projection's scales span
-    widened: bool = False  # float16 tokens arrive as float32, so that `y` and `dx` leave as that
+    # `x` is float16 that was cast to float32. The layer computes in float16, but returns `y` and
+    # `dx` in float32, so that partial results cannot overflow before they are added.
+    widened: bool = False
 
 
 @jax.tree_util.register_dataclass
@@ -46,7 +48,8 @@ class Weights:
     bias: jax.Array | None
     forward: Operand | None = None  # the right operand of the forward GEMM, if it was given
     dgrad: Operand | None = None
-    frozen: bool = dataclasses.field(default=False, metadata={"static": True})  # a `Quantized`
+    # The user passed a `Quantized`, which is multiplied as it is and never quantized again.
+    frozen: bool = dataclasses.field(default=False, metadata={"static": True})
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
     # As `Layer.widened`, for `master` and its gradient.
     widened: bool = dataclasses.field(default=False, metadata={"static": True})

@@ -125,7 +125,8 @@ def _forms(
     of_columns = (wgrad.b if of_gradient else wgrad.a) if columnwise and wgrad else None
     plain = bool((rowwise and not of_rows) or (columnwise and not of_columns))
     spec = QuantizeSpec(of_rows, of_columns, plain=plain, dbias=bool(dbias), zero_padding=False)
-    # One pass has one set of bounds, but a batch's members share only wgrad's scales.
+    # Under `vmap`, rowwise scales belong to one member's rows of an expert, and columnwise ones to
+    # all of the expert's rows. Those need different bounds, so they take separate passes.
     return Forms(spec, via_plain=call.layer.batch > 1 and of_rows is not None)
 
 
@@ -256,7 +257,8 @@ def _dpreactivation_forms(call: Call, is_joined: bool) -> tuple[Forms, ...]:
 def _for_hidden_kernel(forms: Forms, half_width: int) -> Forms:
     """`forms` as `hidden_gradient` gives them. `half_width` is 0 unless the rows are `[gate | up]`.
 
-    It writes the two recipes with small blocks itself, unless a block would span both halves.
+    The kernel writes blockwise and MXFP8 results itself. For any other format, or if a block would
+    span gate and up, it writes plain rows, which a second pass quantizes.
     """
     rowwise, columnwise = forms.spec.rowwise, forms.spec.columnwise
     has_small_blocks = {rowwise, columnwise} <= {None, BLOCKWISE_1X128, MXFP8}

@@ -63,7 +63,7 @@ def sort(layer: Layer, experts: int, routing: Routing) -> Groups:
 def dispatched(
     x: jax.Array | Operand, forms: Forms, groups: Groups, router_weights: jax.Array | None = None
 ) -> Rows:
-    """The sorted rows for the tokens `x`, or without routes `x` itself."""
+    """Gather the tokens `x` into sorted rows, in `forms`. Without routes, `x` is sorted."""
     if groups.routes is None:
         assert not isinstance(x, Operand)
         return quantized((x,), forms, groups)

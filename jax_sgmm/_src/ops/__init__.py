@@ -1,7 +1,8 @@
 """The operations, between the layers and the backends.
 
-`Gemm` and `quantize` are primitives with rules of their own. The others are fused operations, which
-are defined by those two and plain JAX, and never by each other.
+`Gemm`, `quantize` and `quantize_packed` are primitives with rules of their own. The other
+`quantize_...` functions are helpers around `quantize`. The rest are fused operations: each has a
+CUDA kernel, and a definition in those primitives and plain JAX, never in another fused operation.
 """
 
 from jax_sgmm._src.ops.decode import decode_layer
@@ -10,4 +11,5 @@ from jax_sgmm._src.ops.hidden import dgrad_with_dact, hidden_gradient
 from jax_sgmm._src.ops.packed import quantize_packed
 from jax_sgmm._src.ops.projection import GemmStep, dgrad_gemm, forward_gemm, wgrad_gemm
 from jax_sgmm._src.ops.quantizer import quantize, quantize_across, quantize_forms, quantize_tokens
+from jax_sgmm._src.ops.router import route
 from jax_sgmm._src.ops.routing import combine, dispatch, sort_by_expert

@@ -71,7 +71,7 @@ def _features(operand: Operand) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Gemm(Operation[GemmInputs]):
-    """One grouped GEMM, with `a` and `b` as in the module's formulas.
+    """One grouped GEMM. `(a, b)` is `(x, w)` forward, `(dy, w)` in dgrad, `(x, dy)` in wgrad.
 
     The layout of weights refers to `k` in every mode: `MN_MAJOR` is `[g, k, n]`, which if quantized
     has its scales along `n`. In wgrad an operand is tiled, plain `[m, _]` or quantized `[_, m]`.
@@ -237,8 +237,6 @@ class Gemm(Operation[GemmInputs]):
             # Sixteen bits of a quantized weight's value are enough, unless it meets float32.
             keeps_all = spec.full_precision and F32 in (a.data.dtype, spec.out_dtype)
             spec = spec._replace(full_precision=keeps_all, internal=True)
-        if self.frozen:
-            a = relayout.match_upcast(a, b)
         return backend.m_grouped_gemm(inputs._replace(a=a, b=b), spec)
 
     def _k_grouped(

@@ -89,7 +89,8 @@ class Quantize(Operation[QuantizeInputs]):
         return self.spec.activation is not None and self.spec.activation.gated and up is None
 
     def _value_labels(self, up: jax.Array | None, bounds: jax.Array | None) -> list[str]:
-        # A shard of `[p | q]` would not hold both halves, and tiles do not add up over shards.
+        # A shard of `[p | q]` would not hold both halves. And the shards' columnwise tiles, put end
+        # to end, are not the tiles of the whole matrix.
         columns = "_" if self._joins_halves(up) else "c"
         if bounds is None:
             return ["g", "r", columns]

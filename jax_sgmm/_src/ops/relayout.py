@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.dequantization import dequantize
-from jax_sgmm._src.core.formats import E8M0, F32, Format
+from jax_sgmm._src.core.formats import F32, Format
 from jax_sgmm._src.core.operands import Layout, Operand, exact_dtype, movable
 from jax_sgmm._src.core.tiles import TILE
 
@@ -26,22 +26,6 @@ def contract_rows(stack: Operand) -> Operand:
     return Operand(
         dequantize(blocks, exact_dtype(blocks)), None, group_scale, None, Layout.MN_MAJOR
     )
-
-
-def match_upcast(tokens: Operand, weights: Operand) -> Operand:
-    """Store the tokens' power-of-two scales as E8M0, unless the GEMM will run in FP8."""
-    fmt = tokens.format
-    if fmt is None or not fmt.power_of_two or fmt.scale_dtype != F32 or _runs_in_fp8(weights):
-        return tokens
-    assert tokens.scale is not None
-    exponent = tokens.scale.view(jnp.uint32) >> jnp.finfo(F32).nmant
-    scale = exponent.astype(jnp.uint8).view(E8M0)
-    return dataclasses.replace(tokens, scale=scale, format=fmt._replace(scale_dtype=E8M0))
-
-
-def _runs_in_fp8(weights: Operand) -> bool:
-    fmt = weights.format
-    return fmt is not None and fmt.is_fp8 and (fmt.block is None or (fmt.block[1] or 0) % TILE == 0)
 
 
 def split_by_groups(matrix: Operand, bounds: jax.Array) -> Operand:

@@ -1,7 +1,8 @@
 """A composite that one GPU runs as one FFI call.
 
-Its definition runs everywhere else: on a CPU, in a derivative, under `vmap`, and where XLA splits
-the arrays over a mesh.
+Its definition runs instead on a CPU, where XLA splits the arrays over a mesh, when JAX
+differentiates this call itself, and under a `vmap` that `batched` does not handle. A layer's
+backward pass calls fused operations directly, so it does get their kernels.
 """
 
 from collections.abc import Callable
@@ -20,12 +21,19 @@ _fused_p = composite.define("jax_sgmm_fused")
 
 
 def fused(
-    name: str, definition: Callable[..., Result], launch: Callable[..., Result], *args: object
+    name: str,
+    definition: Callable[..., Result],
+    launch: Callable[..., Result],
+    *args: object,
+    batched: Callable[..., Result | None] | None = None,
 ) -> Result:
-    """`definition(*args)`, which `launch(*args)` computes with the CUDA backend."""
+    """`definition(*args)`, which `launch(*args)` computes with the CUDA backend.
+
+    For `batched`, see `composite`.
+    """
     if meshes.is_partitioned(args):
         return jax.named_call(definition, name=name)(*args)
-    described = Definition(name, definition, launch=launch)
+    described = Definition(name, definition, batched, launch=launch)
     return composite.bind(_fused_p, described, meshes.vary_together(args))
 
 

@@ -147,7 +147,11 @@ def _batch(
 
 
 def _over_batches(call: Call, rule: Callable, second_like_operands: bool) -> Callable:
-    """Extend a rule on two unbatched arguments, of which the first is the flat operands."""
+    """Wrap `rule(operands, second)` in one `vmap` for each of the call's batches.
+
+    With `second_like_operands`, `second` is batched as the operands are. Otherwise it has every
+    batch axis, as a cotangent does.
+    """
     for mapped in reversed(call.batches):
         axes = [0 if has else None for has in mapped]
         rule = jax.vmap(rule, in_axes=(axes, axes if second_like_operands else 0))

@@ -21,10 +21,11 @@ from jax_sgmm._src.transforms.fingerprint import fingerprint
 from jax_sgmm._src.transforms.operation import Call, Dims, Signature, Split, position
 
 AnyMesh = Mesh | AbstractMesh
-_FEATURES = 3  # the rank of all labels but batches, groups and rows
+# Labels claim mesh axes in this order: batches (0), groups (1), rows (2), and all others.
+_FEATURES = 3
 
 
-def _rank(name: str) -> int:
+def _priority(name: str) -> int:
     return {"batch": 0, "g": 1, "m": 2}.get(name.rstrip("0123456789"), _FEATURES)
 
 
@@ -41,7 +42,7 @@ def _requests(signature: Signature, specs: Sequence[PartitionSpec]) -> list[tupl
         for dim, entry in zip(dims, spec.partitions, strict=False)
         if entry is not None
     ]
-    return sorted(requests, key=lambda request: _rank(request[0]))
+    return sorted(requests, key=lambda request: _priority(request[0]))
 
 
 def _can_split(signature: Signature, name: str, shards: int) -> bool:
@@ -130,7 +131,7 @@ def _propagation_rule(signature: Signature) -> dict[str, Any]:
         return ", ".join(map(" ".join, factors))
 
     names = dict.fromkeys(dim.name for dims in signature.dims for dim in dims)
-    features = tuple(name for name in names if _rank(name) == _FEATURES and name not in whole)
+    features = tuple(name for name in names if _priority(name) == _FEATURES and name not in whole)
     return {
         "sharding_rule": f"{side(signature.operand_dims)} -> {side(signature.result_dims)}",
         # Shardy propagates these last. Otherwise the largest array would win a mesh axis, and under

@@ -30,5 +30,11 @@ from jax_sgmm._src.backends.cuda.projection import (
     wgrad_of_halves,
 )
 from jax_sgmm._src.backends.cuda.quantizer import quantize
-from jax_sgmm._src.backends.cuda.routing import combine, dispatch, sort_by_expert
+from jax_sgmm._src.backends.cuda.routing import (
+    MOST_ROUTED_EXPERTS,
+    combine,
+    dispatch,
+    route,
+    sort_by_expert,
+)
 from jax_sgmm._src.backends.cuda.slow_calls import ELEMENTS_THAT_OUTLAST_A_LAUNCH

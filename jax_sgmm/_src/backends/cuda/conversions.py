@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_sgmm._src.backends.cuda.ffi import pad_axis
 from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.dequantization import dequantize
-from jax_sgmm._src.core.formats import BF16, F32, INT4, Format
+from jax_sgmm._src.core.formats import BF16, E8M0, F32, INT4, Format
 from jax_sgmm._src.core.operands import Layout, Operand
 
 PROMOTION_K = 128
@@ -18,7 +18,7 @@ LARGEST_BLOCK = 1 << 16
 
 
 class Conversion(enum.Enum):
-    """What is done to an operand. Only two planes lose bits, those after the sixteenth."""
+    """What is done to an operand. Only `TWO_PLANES` loses precision: it keeps 16 bits."""
 
     KEEP = "as stored"
     ROW_SCALES = "float32 scales for 1x128 blocks"
@@ -61,6 +61,14 @@ def _converted(operand: Operand, conversion: Conversion) -> Operand:
             return _upcast(operand, jnp.bfloat16)
         case Conversion.TWO_PLANES | Conversion.THREE_PLANES:
             return _split_into_planes(operand, conversion.planes)
+
+
+def with_e8m0_scales(tokens: Operand) -> Operand:
+    """Float32 scales that are powers of two, as E8M0. Such tokens upcast exactly to bfloat16."""
+    assert tokens.scale is not None and tokens.format is not None
+    exponent = tokens.scale.view(jnp.uint32) >> jnp.finfo(F32).nmant
+    scale = exponent.astype(jnp.uint8).view(E8M0)
+    return replace(tokens, scale=scale, format=tokens.format._replace(scale_dtype=E8M0))
 
 
 def rows_of(operand: Operand) -> int:

@@ -11,8 +11,8 @@ from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import convert, normalize, rows_of
 from jax_sgmm._src.backends.cuda.kernel_choice import (
     Request,
-    choose_in_place,
     choose_kernel,
+    choose_without_copy,
     named_kernel,
 )
 from jax_sgmm._src.core import operands
@@ -76,7 +76,7 @@ def _streamed(
 
     def streamed(weight: Operand, k: int) -> Operand | None:
         rows, weight = operands.type_of(None, (1, len(hidden), k), x.dtype), normalize(weight)
-        choice = choose_in_place(rows, weight, _STREAMING)
+        choice = choose_without_copy(rows, weight, _STREAMING)
         return choice and convert(rows, weight, choice.conversions, True)[1]
 
     return [

@@ -16,10 +16,11 @@ import numpy as np
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.operands import Operand
 
-TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM, SORT, COMBINE, HIDDEN_GRADIENT, DECODE_LAYER = (
+TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM, ROUTE, SORT, COMBINE, HIDDEN_GRADIENT, DECODE_LAYER = (
     "jax_sgmm_quantize_v2",
     "jax_sgmm_quantize_packed_v2",
     "jax_sgmm_gemm_v2",
+    "jax_sgmm_route_v2",
     "jax_sgmm_sort_v2",
     "jax_sgmm_combine_v2",
     "jax_sgmm_hidden_gradient_v2",

@@ -7,7 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_sgmm._src.backends.cuda import ffi
-from jax_sgmm._src.backends.cuda.conversions import convert, normalize, pad_group_vector, rows_of
+from jax_sgmm._src.backends.cuda.conversions import (
+    convert,
+    normalize,
+    pad_group_vector,
+    rows_of,
+    with_e8m0_scales,
+)
 from jax_sgmm._src.backends.cuda.kernel_choice import (
     Fusions,
     KernelChoice,
@@ -15,6 +21,7 @@ from jax_sgmm._src.backends.cuda.kernel_choice import (
     choose_fused,
     choose_kernel,
     named_kernel,
+    upcasts_tokens,
 )
 from jax_sgmm._src.backends.cuda.slow_calls import warn_if_slow
 from jax_sgmm._src.core.arithmetic import round_up
@@ -34,8 +41,10 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
 
 
 def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
-    a, b, add_to = inputs.a, inputs.b, inputs.add_to
     request = Request.of(m_grouped, spec, ffi.target_capability())
+    if upcasts_tokens(inputs.a, inputs.b, request):
+        inputs = inputs._replace(a=with_e8m0_scales(inputs.a))
+    a, b, add_to = inputs.a, inputs.b, inputs.add_to
     if add_to is None:
         kernel = choose_kernel(a, b, request)
         warn_if_slow(a, b, request, kernel)

@@ -57,6 +57,9 @@ class Fusions(NamedTuple):
         return [name for name, is_present in present.items() if is_present]
 
 
+_UNFUSED = Fusions()
+
+
 class KernelChoice(NamedTuple):
     """How one GEMM runs."""
 
@@ -124,8 +127,17 @@ def choose_fused(a: Operand, b: Operand, request: Request, fusions: Fusions) -> 
     return fused if fused and (fused.name == unfused.name or fused.name != UNTUNED) else None
 
 
-def choose_in_place(a: Operand, b: Operand, request: Request) -> KernelChoice | None:
-    """A choice for two normalized operands that changes nothing but the scales of `b`, if any."""
+def upcasts_tokens(a: Operand, b: Operand, request: Request) -> bool:
+    """Whether the library's own `blockwise` tokens meet weights that need them in bfloat16."""
+    is_blockwise = a.format is not None and a.format.power_of_two and a.format.scale_dtype == F32
+    if not (request.m_grouped and is_blockwise) or _promotes(b):
+        return False
+    # A program for a GPU that is not known must not depend on Hopper's MXFP4 kernel.
+    return not (ffi.target_capability() and choose_kernel(a, b, request).name == "hopper_mxfp4")
+
+
+def choose_without_copy(a: Operand, b: Operand, request: Request) -> KernelChoice | None:
+    """A kernel that reads the elements of a normalized `b` where they are, or None if none does."""
     for of_b in (Conversion.KEEP, *([_promoting_scales(b)] if _promotes(b) else [])):
         conversions = Conversion.KEEP, of_b
         if keeps_elements(a, b, conversions) and (found := _select(a, b, request, conversions)):
@@ -149,11 +161,11 @@ def _select(
     b: Operand,
     request: Request,
     conversions: Conversions,
-    fusions: Fusions | None = None,
+    fusions: Fusions = _UNFUSED,
 ) -> KernelChoice | None:
     """The registry's choice for normalized operands after `conversions`."""
     converted = _convert.eval_shape(a, b, conversions, request.m_grouped)
-    features = fusions and (
+    features = (
         fusions.gathers,
         fusions.halves,
         request.spec.out_dtype.name,
@@ -165,7 +177,7 @@ def _select(
     found = ffi.extension().select_gemm(
         request.capability, request.kernel or "", request.m_grouped, *types, features
     )
-    return found and KernelChoice(found[0], conversions, found[1], fusions or Fusions())
+    return found and KernelChoice(found[0], conversions, found[1], fusions)
 
 
 def using_kernel(name: str) -> contextlib.AbstractContextManager[Any]:

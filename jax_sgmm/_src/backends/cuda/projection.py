@@ -11,6 +11,7 @@ from jax_sgmm._src.backends.cuda import hidden
 from jax_sgmm._src.backends.cuda.conversions import rows_of
 from jax_sgmm._src.backends.cuda.gemm import launch_gemm
 from jax_sgmm._src.backends.cuda.kernel_choice import Fusions, KernelChoice, Request, choose_fused
+from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.specs import (
@@ -53,7 +54,7 @@ def forward_gemm(
         rows = len(a.data if inputs.token_of_row is None else inputs.token_of_row)
         cols = sum(map(rows_of, inputs.weights)) // (2 if activation.gated else 1)
         results["hidden"] = ShapeDtypeStruct((rows, cols), a.data.dtype)
-        results["hidden_scale"] = ShapeDtypeStruct((rows, cols // TILE), F32)
+        results["hidden_scale"] = ShapeDtypeStruct((rows, ceil_div(cols, TILE)), F32)
     arrays = _launch(kernel, spec, inputs, {}, results)
     activated = (
         replace(a, data=arrays["hidden"], scale=arrays["hidden_scale"]) if activation else None

@@ -1,4 +1,4 @@
-"""The sort by expert, the dispatch and the combination as FFI calls."""
+"""The router, the sort by expert, the dispatch and the combination as FFI calls."""
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,44 @@ from jax_sgmm._src.core.arithmetic import round_up
 from jax_sgmm._src.core.dequantization import dequantize
 from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.operands import Operand
+from jax_sgmm._src.core.router import RouterSpec
 from jax_sgmm._src.core.routes import Routes, at_rows
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
+
+MOST_ROUTED_EXPERTS = 1024
+
+
+def route(
+    logits: jax.Array,
+    bias: jax.Array | None,
+    expert_ids: jax.Array | None,
+    mask: jax.Array | None,
+    spec: RouterSpec,
+) -> tuple[jax.Array, jax.Array]:
+    """See `xla.route`."""
+    leading, rows = logits.shape[:-1], logits.reshape(-1, logits.shape[-1])
+    operands = {
+        "logits": rows,
+        "bias": bias,
+        "replayed": None if expert_ids is None else expert_ids.reshape(-1, spec.k),
+        "mask": None if mask is None else mask.astype(jnp.int32).ravel(),
+    }
+    choices = spec.k + spec.shared
+    results = {
+        "ids": ShapeDtypeStruct((len(rows), choices), jnp.int32),
+        "router_weights": ShapeDtypeStruct((len(rows), choices), F32),
+    }
+    attributes = {
+        "scoring": spec.scoring,
+        "groups": np.int32(spec.groups or 0),
+        "top_groups": np.int32(spec.top_groups or 0),
+        "group_best": np.int32(spec.group_best),
+        "normalize": spec.normalize,
+        "scale": np.float32(spec.scale),
+        "shared": np.int32(spec.shared),
+    }
+    ids, weights = ffi.call(ffi.ROUTE, operands, results, attributes).values()
+    return ids.reshape(*leading, choices), weights.reshape(*leading, choices)
 
 
 def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:

@@ -15,7 +15,7 @@ def route(
     mask: jax.Array | None,
     spec: RouterSpec,
 ) -> tuple[jax.Array, jax.Array]:
-    """Int32 ids and float32 gates `[..., k]` for `logits [..., E]` of any float dtype.
+    """Int32 ids and float32 gates `[..., k + shared]` for `logits [..., E]` of any float dtype.
 
     Args:
         bias: Float32 `[E]`, added to the scores for the choice alone.
@@ -38,7 +38,8 @@ def route(
     gates = jnp.where(router.is_choice(ids, experts), values[..., None, :], 0).sum(axis=-1)
     if spec.normalize:
         gates = router.softmax(jnp.where(ids >= 0, gates, -jnp.inf))
-    return ids, spec.scale * gates
+    ones, shared_ids = jnp.ones_like(gates[..., :1]), range(experts, experts + spec.shared)
+    return router.with_shared_choices(ids, spec.scale * gates, ones, shared_ids)
 
 
 def _choose(logits: jax.Array, bias: jax.Array | None, spec: RouterSpec) -> jax.Array:
@@ -56,8 +57,9 @@ def _choose(logits: jax.Array, bias: jax.Array | None, spec: RouterSpec) -> jax.
 
 def _best(values: jax.Array, count: int) -> jax.Array:
     """The indices of the largest values. Of equal values the first wins."""
-    # `top_k` would put 0.0 before -0.0.
-    return lax.top_k(jnp.where(values == 0, 0, values), count)[1]
+    # `top_k` would put 0.0 before -0.0, and a NaN first or last by its sign.
+    values = jnp.where(jnp.isnan(values), jnp.nan, jnp.where(values == 0, 0, values))
+    return lax.top_k(values, count)[1]
 
 
 def _within_best_groups(ranked: jax.Array, count: int, kept: int, group_best: int) -> jax.Array:

@@ -50,7 +50,7 @@ def gather_weights(layer: Layer, weights: Weights, axes: WeightAxes, x: jax.Arra
 
 
 def with_common_scales(weights: Weights, axes: WeightAxes) -> Weights:
-    """`weights`, whose shards agree on the scales that span them.
+    """Give all shards the largest of their scales, wherever one scale must cover them all.
 
     A user's `shard_map` may have quantized each shard alone. Scales that agree change nothing.
     """

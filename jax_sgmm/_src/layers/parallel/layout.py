@@ -14,8 +14,9 @@ from jax_sgmm._src.core.parallel import Parallel, named_axes, token_entries
 from jax_sgmm._src.layers.layer import Layer, Projection, Weights, joins_halves
 from jax_sgmm._src.layers.local import Projections
 
-# Split GEMM by GEMM, a training step sends about five times the bytes of its sorted rows and holds
-# over three times those. Gathered weights cost at most three and two and a half times theirs.
+# Split GEMM by GEMM, a training step sends about 5 times the bytes of its sorted rows, and holds
+# over 3 times those bytes. With gathered weights it sends at most 3 times the weights' bytes, and
+# holds at most 2.5 times those. So gathering wins up to about this ratio of weights to rows.
 _WEIGHT_BYTES_PER_ROW_BYTE = 1.5
 
 

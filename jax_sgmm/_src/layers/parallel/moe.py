@@ -102,7 +102,8 @@ def _choose_layout(
     if layout.width and not can_split_width:
         if not any(named.values()):
             return None
-        # The types ask for a width that cannot be, so the weights are gathered over those axes.
+        # The weights' types split the width, but this layer cannot run with its width split. So
+        # find a layout without those axes, over which the weights are then gathered.
         layout = layouts.find_layout(parallel, x, projections, busy + layout.width)
     if any(named.values()):
         return layout

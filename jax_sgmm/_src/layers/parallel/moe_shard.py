@@ -24,7 +24,8 @@ from jax_sgmm._src.layers.parallel.output_bias import add_output_bias
 from jax_sgmm._src.layers.parallel.rounds import sum_of_rounds
 from jax_sgmm._src.layers.row_function import RowFunction
 
-# A further round makes the host wait, so a call of so few rows has room for all of them.
+# A further round makes the host wait. So with at most this many rows, and a capacity factor of at
+# least 1, the buffers are sized for the worst case.
 _FEW_ROWS = 4096
 _SMALLEST_FACTOR = 1 / 64  # which bounds the number of rounds
 
@@ -101,13 +102,14 @@ def _exchange_and_run(
     tokens: Tokens,
     projections: Projections,
 ) -> jax.Array:
-    """The sum over the devices that this one exchanges tokens with, as `path` names them."""
+    """Send the tokens along `path`, run this device's experts, and add up what returns."""
     routed, over_width = layout.exchanged(layout.experts), layout.exchanged(layout.width)
     count, choices = (
         size * collectives.device_count(over_width) for size in (len(tokens.ids), tokens.ids.size)
     )
     senders, name = collectives.device_count(routed), mixture.exchange
-    # Between two devices an all-gather sends each token, and an all-to-all each slot.
+    # An all-gather sends each peer all `count` tokens, and an all-to-all sends it one row for each
+    # slot. Take whichever sends fewer rows.
     if name is None and senders > 1 and _capacity(mixture, layout, choices, senders) < count:
         name = "all_to_all"
     if name == "all_to_all":
@@ -118,7 +120,8 @@ def _exchange_and_run(
     arrays = Arrays(tokens.x, router_weights, *projections)
     local_ids = ids - collectives.first_index(layout.experts, arrays.experts)
     arrays, ids, local_ids = meshes.vary_together((arrays, ids, local_ids))
-    # A function runs on every choice that it is given, so slots must pick this device's.
+    # A user's activation runs on one row for each choice, and a window would not shrink that
+    # array. So slots first pick out the choices for this device's experts.
     is_bounded = _capacity(mixture, layout, ids.size) < ids.size
     if name == "all_to_all" or (mixture.function and is_bounded):
         return _through_slots(mixture, layout, path, arrays, ids)

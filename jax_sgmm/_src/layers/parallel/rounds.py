@@ -1,10 +1,12 @@
-"""A sum of rounds, of which only the first one is sure to run.
+"""Serving more rows than a device's buffers hold, in rounds whose results are added.
+
+A round runs the experts on as many rows as fit. Only the first round is sure to run.
 
 The first round is differentiated as any function is. Later ones save nothing: if there are any, the
 backward pass recomputes each round, so they cost time and not memory.
 
-The host waits for the GPU at each loop and `cond`. So the backward pass has its only one at its
-start, after which the host can run ahead again.
+The host waits for the GPU at each loop and `cond`. So the backward pass starts with one `cond`,
+and has no further wait if one round was enough.
 """
 
 import functools

@@ -1,0 +1,77 @@
+"""FP8 tokens times MXFP4 weights. Hopper turns those into E4M3, which must lose nothing."""
+
+import inputs
+import numpy as np
+import oracle
+import pytest
+import serving
+from checks import assert_equal
+from inputs import device_sizes
+from oracle import BF16, E2M1, E8M0, F32, F64
+
+from jax_sgmm import Quantized, ragged_dot
+
+SIZES, K, N = device_sizes(200, 0, 170, 150), 160, 296
+
+
+def product(x, w, sizes):
+    return ragged_dot(x, w, sizes, preferred_element_type=F32)
+
+
+def with_exponents(rng, exponents):
+    """Weights `[G, K, N]` whose blocks have these scales, and their values. No block is zero."""
+    data = oracle.saturate(inputs.normal(rng, (len(SIZES), N, K), scale=2), E2M1).astype(E2M1)
+    data[:, :, ::32] = 0.5
+    value = data.astype(F64) * np.exp2(exponents).repeat(32, axis=2)
+    return Quantized(data, np.exp2(exponents).astype(E8M0), block=(1, 32)).mT, value.mT
+
+
+def one_hot_tokens():
+    """Each row's product is one row of its expert's weights, so no other block can hide it."""
+    columns = np.arange(SIZES.sum()) % K
+    return np.eye(K, dtype=BF16)[columns], np.repeat(np.arange(len(SIZES)), SIZES), columns
+
+
+@pytest.mark.cpu_every(4)
+@pytest.mark.parametrize(("low", "high"), [(-100, 100), (-9, 5), (-9, 6), (-4, -4)])
+def test_every_weight_is_exact_at_any_spread_of_scales(backend, rng, low, high):
+    w, value = with_exponents(rng, rng.integers(low, high + 1, (len(SIZES), N, K // 32)))
+    x, groups, columns = one_hot_tokens()
+    actual = backend.run(product, x, w, SIZES, launches=["hopper_mxfp4"])
+    assert_equal(actual, value[groups, columns])
+
+
+def test_a_nan_scale_reaches_its_own_column_alone(backend, rng):
+    exponents = rng.integers(-6, 0, (len(SIZES), N, K // 32)).astype(F64)
+    exponents[0, 270, 4] = exponents[3, 1, 0] = np.nan
+    w, value = with_exponents(rng, exponents)
+    x, groups, columns = one_hot_tokens()
+    expected = np.where(np.isnan(value).any(axis=1)[groups], np.nan, value[groups, columns])
+    x, expected = x * BF16.type(2**20), expected * 2**20
+    assert_equal(backend.run(product, x, w, SIZES, launches=["hopper_mxfp4"]), expected)
+
+
+def test_blocks_of_zeros_may_have_any_scale(backend, rng):
+    exponents = rng.integers(-6, 0, (len(SIZES), N, K // 32))
+    is_zero = rng.random(exponents.shape) < np.array([0.1, 0.1, 1, 0.9])[:, None, None]
+    exponents[is_zero] = rng.choice([-127, 40], is_zero.sum())
+    w, value = with_exponents(rng, exponents)
+    is_zero = is_zero.repeat(32, axis=2)
+    data = np.where(is_zero, 0, np.asarray(w.data).astype(F32)).astype(E2M1)
+    x, groups, columns = one_hot_tokens()
+    w = Quantized(data, w.scale, block=(1, 32)).mT
+    actual = backend.run(product, x, w, SIZES, launches=["hopper_mxfp4"])
+    assert_equal(actual, np.where(is_zero.mT, 0, value)[groups, columns])
+
+
+@pytest.mark.cpu_every(8)
+@pytest.mark.parametrize("inner", [96, 416])
+@pytest.mark.parametrize(
+    ("activation", "halves"),
+    [("clamped_swiglu", True), ("swiglu", False), ("geglu", True), ("srelu", False)],
+)
+def test_layers_whose_width_is_no_multiple_of_a_tile(backend, rng, activation, halves, inner):
+    layer = serving.Layer("mxfp4", "blockwise", BF16, activation, halves, bias=halves)
+    given, values = layer.make_inputs(rng, 300, 2, 4, 352, inner)
+    ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3], np.int32), (300, 2))
+    layer.check(backend.run(layer.call, given, ids, launches=["hopper_mxfp4"]), values, ids)
