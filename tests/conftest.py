@@ -4,6 +4,7 @@
 """
 
 import collections
+import gc
 import importlib
 import os
 import shutil
@@ -23,6 +24,7 @@ import jax
 import numpy as np
 import pytest
 
+gc.set_threshold(50_000)  # tracing makes many small objects, and few of them form cycles
 jax.config.update("jax_num_cpu_devices", 8)
 pytest.register_assert_rewrite(
     "checks", "harness", "gemm_cases", "quantize_cases", "serving", "training"

@@ -9,14 +9,17 @@ template <class Mainloop, class Epilogue = StoreEpilogue<typename Mainloop::Shap
 class GemmCta {
   using Shape = typename Mainloop::Shape;
   using OperandStages = typename Mainloop::OperandStages;
+  static constexpr bool kExpanding = requires { &OperandStages::expand; };
 
  public:
-  static constexpr int kWarpgroups = Shape::kWarpgroups + Epilogue::kWarpgroups;
+  static constexpr int kWarpgroups = Shape::kWarpgroups + Epilogue::kWarpgroups + kExpanding;
   static constexpr int kClusterSize = Shape::kClusterSize;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
   static constexpr bool kDecode = false, kStepScales = OperandStages::Scales::kPresent;
   static constexpr bool kRelaying = requires { &OperandStages::relay; };
-  static constexpr int kProducerRegisters = kRelaying ? 56 : kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kProducerRegisters = kRelaying || kExpanding ? 56
+                                            : kWarpgroups == 2      ? 40
+                                                                    : 32;
 
   static void launch(const Gemm& gemm, cudaStream_t stream, const Passes* passes = nullptr) {
     Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0), {}, gemm};
@@ -64,6 +67,13 @@ class GemmCta {
       if (warp >= Shape::kWarps) return epilogue_.run(params, results_, queue);
     }
     typename OperandStages::State stage_state;
+    if constexpr (kExpanding) {
+      if (warp >= Shape::kWarps) {
+        return queue.for_each([&](const Tile& tile) {
+          stages_.expand(operands_, params.gemm.b.scales, tile, stage_state, warp % 4);
+        });
+      }
+    }
     PipelineState<1> epilogue_state;
     typename Epilogue::PendingStore pending{};
     // A tile's TMA store is issued during the next tile's first wgmmas.

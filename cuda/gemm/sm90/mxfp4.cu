@@ -8,8 +8,8 @@ namespace sgmm {
 
 void launch_hopper_mxfp4(const Gemm& gemm, cudaStream_t stream) {
   using namespace sm90;
-  // One stage fewer than for FP8 weights leaves room for the packed ones.
-  using Tiles = Shape<3, 1, 128, 3>;
+  // There are two consumer warpgroups, since the third one expands the weights.
+  using Tiles = Shape<2, 1, 128, 4>;
   using E4m3 = Instruction<Fp8Wgmma<DType::kE4M3, DType::kE4M3, 128>::Op, 1>;
   using Mainloop = PromotingMainloop<Mxfp4Stages<Tiles, E4m3>>;
   const Passes* passes = find_passes(gemm, stream);

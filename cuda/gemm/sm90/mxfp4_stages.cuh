@@ -1,8 +1,8 @@
 // FP8 stages whose weights arrive as MXFP4. mxfp4_passes.h explains why that is exact.
 //
-// The packed weights and their scales arrive in a ring of their own, a few steps ahead of the
-// tokens. Two producer warps each expand 64 of the tile's columns from there into the stage, as
-// E4M3. The consumers see the same stages as for FP8 weights, so every epilogue works.
+// The packed weights and their scales arrive in a ring of their own. A further warpgroup expands
+// them from there into the stages, as E4M3. The consumers see the same stages as for FP8 weights,
+// so every epilogue works.
 #pragma once
 
 #include <bit>
@@ -37,16 +37,21 @@ __device__ inline uint2 expand_e2m1(uint32_t codes, uint2 table) {
           select(table.x, table.y, magnitudes >> 16) | (select(even, codes, 0x7362) & kSigns)};
 }
 
+__device__ inline uint4 expand_e2m1(uint2 codes, uint2 table) {
+  const uint2 front = expand_e2m1(codes.x, table), back = expand_e2m1(codes.y, table);
+  return {front.x, front.y, back.x, back.y};
+}
+
 template <class Shape, class Instruction>
 class Mxfp4Stages : public Stages<Shape, Instruction, Scaling::kWholeTile> {
   using Base = Stages<Shape, Instruction, Scaling::kWholeTile>;
   static_assert(Shape::kCols * Shape::kClusterSize == kPanelCols);
   static constexpr int kStageK = Base::kStageK, kPackedBytes = kStageK / 2;
-  static constexpr int kPackedStages = 5, kStepsAhead = 3;
+  static constexpr int kPackedStages = 6;
   // A column's four scales for a step may start at any byte, so two aligned words hold them.
   static constexpr int kScalePitch = 8;
-  // A lane expands one block of 32 in each of eight columns, which are eight apart.
-  static constexpr int kExpanders = 2, kColsPerWarp = Shape::kCols / kExpanders, kBlocksPerLane = 8;
+  // A lane expands one block of 32 in each of four columns, which are eight apart.
+  static constexpr int kExpanders = 4, kColsPerWarp = Shape::kCols / kExpanders, kBlocksPerLane = 4;
 
  public:
   using typename Base::Buffers;
@@ -79,29 +84,10 @@ class Mxfp4Stages : public Stages<Shape, Instruction, Scaling::kWholeTile> {
     return warp_uniform(ceil_div(tile.k, kStageK) * tile.passes);
   }
 
-  // Loads a tile's tokens, their scales and the packed weights, from one producer warp.
+  // Loads a tile's tokens and their scales, once for each pass. One producer warp calls it.
   __device__ void load(Buffers* buffers, const Params& params, const Tile tile, State& state) {
-    const Gemm& gemm = params.gemm;
     const typename Base::Scales::Source scales(params, tile);
-    const bool is_second = gemm.halves == Halves::kBAlongN && tile.col >= gemm.b.rows / 2;
-    const CUtensorMap& weights = is_second ? params.second_half : params.b;
-    const int col = is_second ? tile.col - gemm.b.rows / 2 : tile.col, steps = steps_of(tile);
-    const auto next = [&](int k) { return k + kStageK < tile.k ? k + kStageK : 0; };
-#pragma unroll 1
-    for (int step = -kStepsAhead, k = 0, weights_k = 0; step < steps; ++step) {
-      if (step + kStepsAhead < steps) {
-        Barrier& full = packed_pipeline_.full[state.packed.stage];
-        packed_pipeline_.wait_empty(state.packed);
-        if (elect_one()) {
-          full.arrive_expect_tx(sizeof(packed_[0]));
-          tma_load(packed_[state.packed.stage], weights, {weights_k / 2, col, tile.group}, full);
-        }
-        load_weight_scales(packed_scales_[state.packed.stage], gemm.b.scales, tile, weights_k / 32);
-        full.arrive_after_cp_async();
-        weights_k = next(weights_k);
-        state.packed.advance();
-      }
-      if (step < 0) continue;
+    for_each_step(tile, [&](int k) {
       Barrier& full = this->pipeline_.full[state.stage];
       this->pipeline_.wait_empty(state);
       if (elect_one()) {
@@ -109,22 +95,82 @@ class Mxfp4Stages : public Stages<Shape, Instruction, Scaling::kWholeTile> {
         Base::load_a(buffers[state.stage], params, tile, k, full, 0);
         scales.load_rows(this->scales_[state.stage], full, params, k / kStageK);
       }
-      k = next(k);
       state.advance();
+    });
+  }
+
+  // Loads the packed weights and their scales. Another producer warp calls it.
+  __device__ void load_scales(Buffers*, const Params& params, const Tile tile, State& state) {
+    const Gemm& gemm = params.gemm;
+    const bool is_second = gemm.halves == Halves::kBAlongN && tile.col >= gemm.b.rows / 2;
+    const CUtensorMap& weights = is_second ? params.second_half : params.b;
+    const int col = is_second ? tile.col - gemm.b.rows / 2 : tile.col;
+    for_each_step(tile, [&](int k) {
+      Barrier& full = packed_pipeline_.full[state.packed.stage];
+      packed_pipeline_.wait_empty(state.packed);
+      if (elect_one()) {
+        full.arrive_expect_tx(sizeof(packed_[0]));
+        tma_load(packed_[state.packed.stage], weights, {k / 2, col, tile.group}, full);
+      }
+      load_weight_scales(packed_scales_[state.packed.stage], gemm.b.scales, tile, k / 32);
+      full.arrive_after_cp_async();
+      state.packed.advance();
+    });
+  }
+
+  // Expands a tile's weights. Each warp of the further warpgroup calls it, with `warp` from 0 to 3.
+  __device__ void expand(Buffers* buffers, const BlockScales& scales, const Tile tile, State& state,
+                         int warp) {
+    const int lane = lane_index(), block = lane % 4, own_col = warp * kColsPerWarp + lane / 4;
+    // Both layouts are swizzled: 16-byte chunk c of a row lies at c ^ row / 2 % 4 in the packed
+    // box, and at c ^ row % 8 in the stage.
+    const int source = own_col * kPackedBytes + (block ^ lane / 8) * 16;
+    const int target = own_col * kBoxWidthBytes + (2 * block ^ lane / 4) * 16;
+    const int scale_at = own_col * kScalePitch + block + (first_scale(scales, tile, own_col) & 3);
+    const Passes passes = std::bit_cast<Passes>(tile.k_start);
+    for (unsigned mask = passes.mask; mask; mask &= mask - 1) {
+      const int pass = __ffs(mask) - 1, top = passes.top_of(pass);
+      const float pass_scale = pass == kNanPass ? 1.f : power_of_two(top - 127 - kLargestShift);
+      const uint2* tables = tables_ + (pass == kNanPass ? kTablesPerPass : 0);
+#pragma unroll 1
+      for (int k = 0; k < tile.k; k += kStageK, state.advance(), state.packed.advance()) {
+        // The weights are expanded in registers first, while the stage may still be in use.
+        uint4 expanded[kBlocksPerLane][2];
+        packed_pipeline_.wait_full(state.packed);
+#pragma unroll
+        for (int i = 0; i < kBlocksPerLane; ++i) {
+          const uint32_t scale = packed_scales_[state.packed.stage][scale_at + 8 * i * kScalePitch];
+          const uint2 table = tables[min(top - scale, unsigned{kBinadesPerPass})];
+          const uint4 codes = *reinterpret_cast<const uint4*>(
+              &packed_[state.packed.stage][source + 8 * i * kPackedBytes]);
+          expanded[i][0] = expand_e2m1(uint2{codes.x, codes.y}, table);
+          expanded[i][1] = expand_e2m1(uint2{codes.z, codes.w}, table);
+        }
+        packed_pipeline_.release(state.packed.stage);
+        this->pipeline_.wait_empty(state);
+#pragma unroll
+        for (int i = 0; i < kBlocksPerLane; ++i) {
+          uint8_t* rows = &buffers[state.stage].b[0][0] + 8 * i * kBoxWidthBytes;
+          *reinterpret_cast<uint4*>(rows + target) = expanded[i][0];
+          *reinterpret_cast<uint4*>(rows + (target ^ 16)) = expanded[i][1];
+        }
+        if (own_col + block == 0) this->scales_[state.stage].set_tile_scale(tile, pass_scale);
+        fence_async_proxy();
+        this->pipeline_.full[state.stage].arrive();
+      }
     }
   }
 
-  // The two other producer warps that GemmCta has a role for are the expanders.
-  __device__ void load_scales(Buffers* buffers, const Params& params, const Tile& tile,
-                              State& state) {
-    expand(buffers, params.gemm.b.scales, tile, state, 0);
-  }
-
-  __device__ void relay(Buffers* buffers, const Params& params, const Tile& tile, State& state) {
-    expand(buffers, params.gemm.b.scales, tile, state, 1);
-  }
-
  private:
+  // Calls `step(k)` for each stage of K, in each pass.
+  __device__ static void for_each_step(const Tile& tile, auto step) {
+#pragma unroll 1
+    for (int pass = 0; pass < tile.passes; ++pass) {
+#pragma unroll 1
+      for (int k = 0; k < tile.k; k += kStageK) step(k);
+    }
+  }
+
   // A pass picks a block's table by how far its scale lies below the pass's top. The last table is
   // zeros, for the blocks of other passes. The pass for NaN has a second set of tables.
   static constexpr int kTablesPerPass = kBinadesPerPass + 1;
@@ -157,62 +203,6 @@ class Mxfp4Stages : public Stages<Shape, Instruction, Scaling::kWholeTile> {
       cp_async(target + 4 * lane + col * kScalePitch, source + int64_t{col} * scales.cols, bytes);
     }
   }
-
-  __device__ void expand(Buffers* buffers, const BlockScales& scales, const Tile& tile,
-                         State& state, int warp) {
-    const int lane = fresh_lane_index(), block = lane % 4, own_col = warp * kColsPerWarp + lane / 4;
-    // Both layouts are swizzled: 16-byte chunk c of a row lies at c ^ row / 2 % 4 in the packed
-    // box, and at c ^ row % 8 in the stage.
-    const int source = own_col * kPackedBytes + (block ^ lane / 8) * 16;
-    const int target = own_col * kBoxWidthBytes + (2 * block ^ lane / 4) * 16;
-    const int scale_at = own_col * kScalePitch + block + (first_scale(scales, tile, own_col) & 3);
-    const Passes passes = std::bit_cast<Passes>(tile.k_start);
-    for (unsigned mask = passes.mask; mask; mask &= mask - 1) {
-      const int pass = __ffs(mask) - 1, top = passes.top_of(pass);
-      const float pass_scale = pass == kNanPass ? 1.f : power_of_two(top - 127 - kLargestShift);
-      const uint2* tables = tables_ + (pass == kNanPass ? kTablesPerPass : 0);
-#pragma unroll 1
-      for (int first = 0; first < scales.cols; first += kStageK / 32) {
-        packed_pipeline_.wait_full(state.packed);
-        this->pipeline_.wait_empty(state);
-        const uint8_t* packed = packed_[state.packed.stage] + source;
-        uint8_t* stage = &buffers[state.stage].b[0][0];
-        uint32_t scale[kBlocksPerLane];
-#pragma unroll
-        for (int i = 0; i < kBlocksPerLane; ++i) {
-          scale[i] = packed_scales_[state.packed.stage][scale_at + 8 * i * kScalePitch];
-        }
-        uint4 codes[kBlocksPerLane];
-        uint2 table[kBlocksPerLane];
-#pragma unroll
-        for (int i = -kBlocksAhead; i < kBlocksPerLane; ++i) {
-          if (const int next = i + kBlocksAhead; next < kBlocksPerLane) {
-            codes[next] = *reinterpret_cast<const uint4*>(packed + 8 * next * kPackedBytes);
-            table[next] = tables[min(top - scale[next], unsigned{kBinadesPerPass})];
-          }
-          if (i < 0) continue;
-          const auto store = [&](int at, uint32_t low, uint32_t high) {
-            const uint2 front = expand_e2m1(low, table[i]), back = expand_e2m1(high, table[i]);
-            *reinterpret_cast<uint4*>(stage + 8 * i * kBoxWidthBytes + at) = {front.x, front.y,
-                                                                              back.x, back.y};
-          };
-          store(target, codes[i].x, codes[i].y);
-          store(target ^ 16, codes[i].z, codes[i].w);
-        }
-        packed_pipeline_.release(state.packed.stage);
-        if (own_col + block == 0) {
-          this->scales_[state.stage].set_tile_scale(tile, pass_scale);
-        }
-        fence_async_proxy();
-        this->pipeline_.full[state.stage].arrive();
-        state.advance();
-        state.packed.advance();
-      }
-    }
-  }
-
-  // A lane reads this many blocks ahead, since its reads of shared memory queue behind the wgmmas.
-  static constexpr int kBlocksAhead = 1;
 
   // 2^exponent, which may be subnormal.
   __device__ static float power_of_two(int exponent) {

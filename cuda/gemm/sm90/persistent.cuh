@@ -9,9 +9,9 @@
 // Producer warp 2 schedules the tiles, and warp 3 also zeroes the result's dead rows. Every role
 // reads the same sequence of tiles from a `TileQueue`.
 //
-// Some kernels reuse these roles. With MXFP4 weights, `load_scales` and `relay` both expand
-// weights, and `load_operands` loads the scales. With a gather, `load_scales` gathers rows too.
-// With dact, the last consumer warpgroup runs the epilogue and multiplies nothing.
+// Some kernels reuse these roles. With a gather, `load_scales` gathers rows too, and with MXFP4 it
+// loads the weights. With dact or MXFP4 the last consumer warpgroup multiplies nothing: it runs the
+// epilogue, or expands the weights.
 //
 // A small kernel (prepare.h) first zeroes the tile counter, and with `kStepScales` transposes the
 // block scales.
