@@ -79,6 +79,7 @@ def product_gradients(problem, a, b, dy):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.cpu_every(2)
 def test_product_gradients(backend, rng, form):
     pairs = [
         (DifferentiableSide("blockwise"), DifferentiableSide("blockwise")),

@@ -52,7 +52,7 @@ def whole_result(x, ids, gates, routed, shared, shared_gate=1):
     return oracle.layer(x, ids, gates, **routed)[0] + shared_gate * of_shared
 
 
-@pytest.mark.cpu_every(2)
+@pytest.mark.cpu_every(4)
 @pytest.mark.parametrize(
     ("forms", "widths", "halves", "slices"),
     [

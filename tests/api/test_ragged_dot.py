@@ -23,7 +23,7 @@ SPANS = oracle.group_rows(SIZES, 300)
     [((F32, F32), 200, 43), ((BF16, BF16), 256, 384), ((F16, F16), 72, 136)],
     ids=["float32", "bfloat16", "float16"],
 )
-@pytest.mark.cpu_every(3)
+@pytest.mark.cpu_every(5)
 def test_three_products(backend, rng, recipe, dtypes, k, n):
     arrays, dy = dense_inputs(rng, SPANS, 300, k, n, dtypes)
     launches = ["product"] if recipe is None else ["product", "quantize"]

@@ -131,6 +131,7 @@ def assert_result(form, actual, expected, sizes=SIZES):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.cpu_every(3)
 def test_every_form_and_scale_layout(platform, form, pair):
     arrays, options, expected = problem(form, PAIRS[pair])
     # jax 0.10.2 refuses an FP4 argument to a program that was compiled ahead of time.

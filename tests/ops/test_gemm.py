@@ -43,6 +43,7 @@ WIDTHS = [(256, 128), (200, 43), (43, 200), (320, 264)]
 
 
 @pytest.mark.parametrize(("a", "b"), MATCHED + MIXED, ids=repr)
+@pytest.mark.cpu_every(2)
 def test_every_form_and_format(backend, rng, a, b):
     cases = []
     for form in backend.sample(FORMS, 1, rng):

@@ -39,7 +39,7 @@ MATRIX = [
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 @pytest.mark.parametrize(("layout", "width"), SHAPES)
-@pytest.mark.cpu_every(2)
+@pytest.mark.cpu_every(3)
 def test_every_combination_of_options(platform, rng, layout, width, batch):
     """The combinations are shuffled and dealt out among the shapes."""
     hand = SHAPES.index((layout, width)) * BATCHES + batch

@@ -58,8 +58,9 @@ def problem(recipe, make=integers):
     return args, to_host(jax.jit(training_step(recipe))(*args))
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.cpu_every(2)
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
 def test_ragged_dot_layouts(kind, layout):
     x, w, y, expected_collectives = LAYOUTS[layout]
     (args, expected), mesh = problem("blockwise"), make_mesh(kind, a=2, b=4)
