@@ -21,6 +21,7 @@ SERVED_FORMATS = {  # how weights are stored, the recipe for tokens, and the bou
     "BF16": (None, None, BF16),
     "block FP8": ("blockwise", "blockwise", FP8_LAYER),
     "MXFP4": ("mxfp4", None, FP4_LAYER),
+    "MXFP4 with FP8 tokens": ("mxfp4", "blockwise", FP4_LAYER),
     "INT4": ("int4", None, FP4_LAYER),
 }
 

@@ -176,6 +176,8 @@ class Sections:
         fp8 = [*qwen, *workloads.UNEVEN_BATCHES, *deepseek]
         yield self._served("Serving", "block FP8", fp8, ("SGLang",))
         yield self._served("Serving", "MXFP4", qwen + gpt_oss)
+        table = self._served("Serving", "MXFP4 with FP8 tokens", qwen + gpt_oss)
+        yield table._replace(title="Serving, MXFP4 weights with FP8 tokens")
 
     def sweep(self) -> Iterator[Table]:
         for weights in ("block FP8", "MXFP4"):
@@ -197,7 +199,7 @@ class Sections:
             flops = 2 * w.tokens * w.top_k * 3 * w.k * w.n
             rows = [
                 Row(f, Entry(p, f"{f} scanned"), flops, {"unrolled": Entry(p, f"{f} unrolled")})
-                for f in SERVED_FORMATS
+                for f in ("BF16", "block FP8", "MXFP4", "INT4")
             ]
             yield Table(f"Under scan, {w.name}", rows, ("unrolled",), figure=COST)
 
