@@ -14,11 +14,15 @@ from pathlib import Path
 # Set before JAX and NumPy load: several test processes share the GPU and the cores.
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Most of the time goes into compiling small programs for the CPU, and half of that into optimizing
-# them. The flag applies to a GPU's code too, so a machine with one goes without it.
+# Most of the time goes into compiling small programs for the CPU. Without LLVM's optimizer, and
+# with XLA's simpler emitters, that is much quicker. The first flag applies to a GPU's code
+# too, so a machine with one goes without them.
 if not shutil.which("nvidia-smi"):
-    QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["XLA_FLAGS"] = f"{QUICK} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+    )
 
 import jax
 import numpy as np

@@ -247,7 +247,7 @@ def vmap_of_gradient(layer):
     return lambda arrays, ids: jax.vmap(lambda shift: gradient(arrays, ids * shift))(jnp.arange(2))
 
 
-@pytest.mark.cpu_every(7)
+@pytest.mark.cpu_every(8)
 @pytest.mark.parametrize("way", ["auto", "typed", "shard_map"])
 @pytest.mark.parametrize(
     "transform",
