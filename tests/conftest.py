@@ -61,6 +61,10 @@ def pytest_collection_modifyitems(config, items):
         thin_cpu_variants(items)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # or collecting JAX's caches would outlast the time that a worker has to exit
+
+
 def thin_cpu_variants(items):
     """The CPU compiles each variant's loops anew, which takes seconds."""
     seen = collections.Counter()
