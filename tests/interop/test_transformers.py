@@ -67,7 +67,8 @@ SETTINGS = {
 @pytest.fixture
 def transformers():
     pytest.importorskip("torch")
-    return pytest.importorskip("transformers", minversion="5")
+    # It raises a plain ImportError beside a version of tokenizers that it does not take.
+    return pytest.importorskip("transformers", minversion="5", exc_type=ImportError)
 
 
 def shrink(config):
@@ -260,7 +261,7 @@ def test_a_block_gives_the_result_of_transformers(
         assert_within(np.asarray(y), expected, 1e-4, f"{model_type} with {original=}")
 
 
-def test_a_router_has_the_defaults_of_transformers(transformers):
+def test_a_router_has_the_defaults_of_transformers(cpu, transformers):
     for model_type in sorted(set(BLOCKS) & set(transformers.CONFIG_MAPPING.keys())):
         whole = json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(False))
         stated, router = config_of(whole, "", 0), ROUTERS[model_type]

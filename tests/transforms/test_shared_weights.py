@@ -107,9 +107,10 @@ def test_a_batch_takes_the_memory_of_its_tokens(platform, name, recipe):
     def memory(loss, *leading):
         x = jax.ShapeDtypeStruct((*leading, hidden), BF16)
         sizes = jax.ShapeDtypeStruct((*leading[:-1], experts), np.int32)
-        # On sorted rows a step may need next to nothing besides its results, so its rows count.
-        rows = 0 if name == "moe_layer" else 2 * x.size * BF16.itemsize
-        return rows + platform.temporary_bytes(jax.grad(loss, (0, 1)), x, weights, sizes)
+        # On sorted rows a step may need next to nothing besides its gradients, while a batch has
+        # to sort its members' rows together. So there the gradients of `x` and `w_in` count too.
+        gradients = 0 if name == "moe_layer" else (x.size + weights["w_in"].size) * BF16.itemsize
+        return gradients + platform.temporary_bytes(jax.grad(loss, (0, 1)), x, weights, sizes)
 
     loss = loss_of(name, recipe)
     assert memory(batch_loss(loss), members, rows) < 1.5 * memory(loss, members * rows)
