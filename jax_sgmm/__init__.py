@@ -5,6 +5,7 @@ from jax_sgmm import backends as backends
 from jax_sgmm import interop
 from jax_sgmm import quantized as quantized
 from jax_sgmm._src.api.dense import grouped_dense, moe_mlp
+from jax_sgmm._src.api.lora import LoRA
 from jax_sgmm._src.api.matmul import scaled_grouped_mm
 from jax_sgmm._src.api.moe import moe_layer
 from jax_sgmm._src.api.quantization import quantize, quantize_grad, quantize_weights
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ClampedSwiGLU",
     "FallbackWarning",
+    "LoRA",
     "Parallel",
     "Quantized",
     "Recipe",
