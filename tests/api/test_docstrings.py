@@ -14,7 +14,7 @@ from jax_sgmm import interop
 from jax_sgmm._src.core.activations import ACTIVATIONS, ActivationName, GatedName
 from jax_sgmm._src.core.recipes import RECIPES, RecipeName
 
-CLASSES = ("ClampedSwiGLU", "Experts", "Parallel", "Quantized", "Recipe")
+CLASSES = ("ClampedSwiGLU", "Experts", "LoRA", "Parallel", "Quantized", "Recipe")
 DOCUMENTED = {
     f"{module.__name__}.{name}": value
     for module in (jax_sgmm, interop)

@@ -31,6 +31,10 @@ def specs_of(parallel):
         "w_out": P(experts, width, fsdp),
         "b_in": P(experts, width),
         "b_out": P(experts),
+        "lora_a_in": P(experts, fsdp),
+        "lora_b_in": P(experts, None, width),
+        "lora_a_out": P(experts, width),
+        "lora_b_out": P(experts, None, fsdp),
     }
 
 

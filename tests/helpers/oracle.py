@@ -208,17 +208,25 @@ def rounded(values, dtype):
     return values if dtype == F64 else values.astype(F32).astype(dtype)
 
 
-def dense(x, w, spans, *, bias=None, activation=None, recipe=None, frozen=False):
+def dense(
+    x, w, spans, *, bias=None, activation=None, recipe=None, frozen=False, lora_a=None, lora_b=None
+):
     """`activation(x @ w[g] + bias[g])`, and a function from `dy` to the gradients, by name.
 
     A `frozen` weight is the value of one that is already quantized, and is used as it is. A tuple
-    has a recipe for each of forward, dgrad and wgrad.
+    has a recipe for each of forward, dgrad and wgrad. An adapter's factors are used in the dtype
+    of `x`, on rows as the recipe rounded them.
     """
+    if not (adapted := lora_a is not None):
+        lora_a, lora_b = np.zeros((*w.shape[:2], 0)), np.zeros((len(w), 0, w.shape[2]))
+    a, b = (factor.astype(x.dtype).astype(F64) for factor in (lora_a, lora_b))
     recipe, dgrad, wgrad = recipe if isinstance(recipe, tuple) else (recipe,) * 3
     tokens, weights = value_format(recipe), value_format(None if frozen else recipe, stack=True)
-    z = np.zeros((len(x), w.shape[2]))
+    z, u = np.zeros((len(x), w.shape[2])), np.zeros((len(x), a.shape[2]))
     for g, rows in enumerate(spans):
-        z[rows] = seen_along(1, x[rows], tokens) @ seen_along(0, w[g], weights)
+        seen = seen_along(1, x[rows], tokens)
+        u[rows] = rounded(seen @ a[g], x.dtype)
+        z[rows] = seen @ seen_along(0, w[g], weights) + u[rows] @ b[g]
         z[rows] += 0 if bias is None else bias[g].astype(F64)
     z = z if activation is None else rounded(z, x.dtype)
 
@@ -226,26 +234,36 @@ def dense(x, w, spans, *, bias=None, activation=None, recipe=None, frozen=False)
         tokens, gradients = value_format(backward_recipe(wgrad)), gradient_format(wgrad)
         weights = value_format(None if frozen else backward_recipe(dgrad), stack=True)
         dx, dw, dbias = np.zeros(x.shape), np.zeros(w.shape), np.zeros((len(w), w.shape[2]))
+        da, db = np.zeros(a.shape), np.zeros(b.shape)
         for g, rows in enumerate(spans):
             dz = activation_gradient(activation, z[rows], dy[rows])
             dbias[g] = dz.sum(axis=0)
             dz = dz if activation is None else rounded(dz, x.dtype)
-            dx[rows] = seen_along(1, dz, gradient_format(dgrad)) @ seen_along(1, w[g], weights).T
-            dw[g] = seen_along(0, x[rows], tokens).T @ seen_along(0, dz, gradients)
-        return {"x": dx, "w": dw, "bias": dbias}
+            dz_rows = seen_along(1, dz, gradient_format(dgrad))
+            du = rounded(dz_rows @ b[g].T, x.dtype).astype(F64)
+            dx[rows] = dz_rows @ seen_along(1, w[g], weights).T + du @ a[g].T
+            x_columns, dz_columns = seen_along(0, x[rows], tokens), seen_along(0, dz, gradients)
+            dw[g], da[g], db[g] = x_columns.T @ dz_columns, x_columns.T @ du, u[rows].T @ dz_columns
+        return {"x": dx, "w": dw, "bias": dbias} | ({"lora_a": da, "lora_b": db} if adapted else {})
 
     return activate(activation, z), backward
 
 
 def mlp(x, w_in, w_out, spans, *, b_in=None, b_out=None, activation="swiglu", **options):
     """Two dense layers, and their gradients as `dense` gives them."""
-    hidden, first = dense(x, w_in, spans, bias=b_in, activation=activation, **options)
-    y, second = dense(rounded(hidden, x.dtype), w_out, spans, bias=b_out, **options)
+    factors = ("lora_a", "lora_b")
+    up, down = ({f: options.pop(f"{f}_{side}", None) for f in factors} for side in ("in", "out"))
+    hidden, first = dense(x, w_in, spans, bias=b_in, activation=activation, **up, **options)
+    y, second = dense(rounded(hidden, x.dtype), w_out, spans, bias=b_out, **down, **options)
 
     def backward(dy):
         outer = second(dy)
         inner = first(rounded(outer["x"], x.dtype))
         weights = {"w_in": inner["w"], "w_out": outer["w"]}
+        if up["lora_a"] is not None:
+            weights |= {f"{name}_in": inner[name] for name in factors}
+        if down["lora_a"] is not None:
+            weights |= {f"{name}_out": outer[name] for name in factors}
         return {"x": inner["x"], "b_in": inner["bias"], "b_out": outer["bias"], **weights}
 
     return y, backward

@@ -24,6 +24,14 @@ class LoRA:
         base: `[G, K, N]`, plain or `Quantized`. With `transposed=True` it alone is `[G, N, K]`.
         a: `[G, K, r]`, for any rank r.
         b: `[G, r, N]`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> from jax_sgmm import LoRA, grouped_dense, quantize
+        >>> base = quantize(jnp.ones((1, 32, 2)), "mxfp4", axis=-2)
+        >>> w = LoRA(base, a=jnp.ones((1, 32, 1)), b=jnp.array([[[0.0, 2.0**-10]]]))
+        >>> grouped_dense(jnp.ones((1, 32)), w, [1]).tolist()
+        [[32.0, 32.03125]]
     """
 
     base: ArrayLike | Quantized | Box

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_sgmm._src.api.lora import LoRA
 from jax_sgmm._src.container import (
     Quantized,
     check_leaves,
@@ -91,6 +92,8 @@ def check_operand(
 ) -> Any:
     """A plain array or a `Quantized` in one of `layouts`, which show where K is."""
     operand = checks.unwrap(operand)
+    if isinstance(operand, LoRA):
+        raise TypeError(f"{name} is a LoRA, which only the layers take; use grouped_dense")
     if not isinstance(operand, Quantized):
         operand = checks.as_array(name, operand)
         if operand.dtype.itemsize == 1 and jnp.issubdtype(operand.dtype, jnp.floating):

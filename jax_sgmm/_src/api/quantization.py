@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_sgmm._src.api.lora import LoRA
 from jax_sgmm._src.api.types import WeightPair
 from jax_sgmm._src.api.weights import copy_label, weight_axes
 from jax_sgmm._src.container import Quantized, check_block, restructured
@@ -206,25 +207,29 @@ def quantize_grad(
 
 @overload
 def quantize_weights(
-    w: ArrayLike | Box, recipe: RecipeName | Recipe = ..., *, transposed: bool = ...
+    w: ArrayLike | LoRA | Box, recipe: RecipeName | Recipe = ..., *, transposed: bool = ...
 ) -> WeightPair: ...
 
 
 @overload
 def quantize_weights(
-    w: Sequence[ArrayLike | Box], recipe: RecipeName | Recipe = ..., *, transposed: bool = ...
+    w: Sequence[ArrayLike | LoRA | Box],
+    recipe: RecipeName | Recipe = ...,
+    *,
+    transposed: bool = ...,
 ) -> tuple[WeightPair, ...]: ...
 
 
 def quantize_weights(
-    w: ArrayLike | Box | Sequence[ArrayLike | Box],
+    w: ArrayLike | LoRA | Box | Sequence[ArrayLike | LoRA | Box],
     recipe: RecipeName | Recipe = "blockwise",
     *,
     transposed: bool = False,
 ) -> WeightPair | tuple[WeightPair, ...]:
     """Quantize weights `[G, K, N]` once, to pass to the layers as `w_quantized`.
 
-    With `transposed`, `w` is `[G, N, K]`, and the result is that for `w.mT`.
+    With `transposed`, `w` is `[G, N, K]`, and the result is that for `w.mT`. Of a `LoRA` it
+    quantizes the base.
 
     Returns:
         `(forward, backward)`: the right operands of `x @ w` and of `dy @ w.mT`, with no gradient.
@@ -241,6 +246,7 @@ def quantize_weights(
     given, transposed = checks.unwrap(w), checks.as_flag("transposed", transposed)
     if checks.is_halves(given):
         return tuple(quantize_weights(half, recipe, transposed=transposed) for half in given)
+    given = given.base if isinstance(given, LoRA) else given
     if not isinstance(recipe, Recipe):
         find_recipe(recipe)
     formats, stack = optional_formats(recipe), checks.typed_array("w", given, checks.FLOATS)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jax.typing import ArrayLike
 
+from jax_sgmm._src.api.lora import LoRA
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core.activations import ActivationLike
 from jax_sgmm._src.core.checks import Box
@@ -11,7 +12,7 @@ from jax_sgmm._src.layers.row_function import RowFunction
 
 LayerActivation = ActivationLike | RowFunction
 
-Weight = ArrayLike | Quantized | Box
+Weight = ArrayLike | Quantized | LoRA | Box
 Weights = Weight | Sequence[Weight]  # one stack, or (gate, up)
 Bias = ArrayLike | Box
 Biases = Bias | Sequence[Bias]  # one array, or (gate, up)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jax_sgmm._src.api.lora import LoRA, check_factors
 from jax_sgmm._src.api.matmul import check_operand
 from jax_sgmm._src.container import Quantized, as_operand, check_leaves, parts_of, structure_of
 from jax_sgmm._src.core import checks
@@ -97,6 +98,17 @@ def _check_weights(
     shards_of_n: int = 1,
 ) -> Weights:
     (weight, bias, prepared), dtypes = map(checks.unwrap, given), float_dtypes(formats)
+    if isinstance(weight, LoRA):
+        if isinstance(checks.unwrap(weight.base), LoRA | tuple):
+            raise TypeError(
+                f"{names.weight}.base must be one array or Quantized, but was "
+                f"{type(checks.unwrap(weight.base)).__name__}; give gate and up a LoRA each, and "
+                "join several adapters of one weight along their rank"
+            )
+        of_base = names._replace(weight=f"{names.weight}.base"), (weight.base, bias, prepared)
+        base = _check_weights(*of_base, transposed, width, formats, origin, shards_of_n)
+        a, b = check_factors(names.weight, weight, base.shape, dtypes)
+        return dataclasses.replace(base, lora_a=a, lora_b=b)
     why = f"to multiply rows of {width}{origin}"
     weight = check_weight(names.weight, weight, transposed, dtypes, width, why)
     count, _, columns = swap_axes_if(transposed, weight.shape)

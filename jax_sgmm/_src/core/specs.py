@@ -107,6 +107,17 @@ class DispatchInputs(NamedTuple):
     router_weights: jax.Array | None = None  # [T, k], by which the rows are multiplied
 
 
+class LowRank(NamedTuple):
+    """A product of low rank, which a GEMM adds to its accumulator before its epilogue.
+
+    `v` is laid out as a plain weight of that GEMM. So the forward GEMM adds `u[m] @ v[g]` with
+    `v [G, r, N]`, and dgrad adds `u[m] @ v[g].T` with `v [G, K, r]`.
+    """
+
+    u: jax.Array  # [M, r], with a row for each sorted row
+    v: jax.Array
+
+
 class ProjectionInputs(NamedTuple):
     """The arrays of a layer's forward GEMM or dgrad."""
 
@@ -115,6 +126,8 @@ class ProjectionInputs(NamedTuple):
     bounds: jax.Array
     biases: tuple[jax.Array | None, ...]
     token_of_row: jax.Array | None
+    # One for each weight of a forward GEMM, and one in all for dgrad.
+    addends: tuple[LowRank | None, ...]
 
 
 class DecodeInputs(NamedTuple):

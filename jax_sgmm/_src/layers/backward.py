@@ -19,8 +19,8 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.activation_math import upcast
 from jax_sgmm._src.core.operands import Operand
-from jax_sgmm._src.core.specs import HiddenInputs, HiddenResult, HiddenSpec
-from jax_sgmm._src.layers import rows
+from jax_sgmm._src.core.specs import HiddenInputs, HiddenResult, HiddenSpec, LowRank
+from jax_sgmm._src.layers import adapters, rows
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.forward import Saved
 from jax_sgmm._src.layers.layer import Arrays, Projection, Weights
@@ -56,7 +56,12 @@ def _down_backward(
     wanted, groups = call.wanted, saved.groups
     passes = dict.fromkeys((plan.dy_for_bias, plan.dy_for_dgrad, plan.dy_for_wgrad))
     dy_rows = {forms: rows.dispatched(dy, forms, groups, saved.router_weights) for forms in passes}
-    result = _dgrad_and_dact(call, plan, saved, dy, dy_rows[plan.dy_for_dgrad])
+    for_dgrad, for_wgrad = dy_rows[plan.dy_for_dgrad], dy_rows[plan.dy_for_wgrad]
+    thin = adapters.thin_gemms(call, groups, is_down=True)
+    needs_du = [wanted.needs_dh or wanted.lora_a_out]
+    du = adapters.gradients_of_u(thin, saved.down_adapters, [for_dgrad], needs_du, call.dh_dtype)
+    addend = saved.down_adapters.dgrad_addend(du)
+    result = _dgrad_and_dact(call, plan, saved, dy, for_dgrad, addend)
     dpreactivation, drouter_weights = _dpreactivation(plan, saved, result), result.drouter_weights
     if saved.b_out is not None and drouter_weights is not None:
         assert groups.routes and saved.routing.ids is not None and not isinstance(dy, Operand)
@@ -64,16 +69,35 @@ def _down_backward(
         drouter_weights += dot_with_biases(dy, saved.b_out, ids).astype(drouter_weights.dtype)
 
     hidden = saved.hidden_rows or rows.finished(result.hidden, plan.hidden, groups).columnwise
-    columnwise = (dy_rows[plan.dy_for_wgrad].columnwise,)
+    columnwise = (for_wgrad.columnwise,)
     (dw,) = ops.wgrad_gemm(
         plan.down_wgrad, hidden, columnwise, groups.bounds, (wanted.w_out,), saved.sharded_like[-1:]
     )
-    dbias = _as_type(dy_rows[plan.dy_for_bias].dbias, wanted.b_out)
-    return dpreactivation, drouter_weights, (_gradient_of(call.arrays.down[0], dw, dbias),)
+    # In each wgrad the thin operand takes the router weights, unless the other one has them.
+    u = saved.down_adapters.u
+    if weighs_hidden_rows(call):
+        u = adapters.weighted(call, u, groups, saved.router_weights)
+    else:
+        du = adapters.weighted(call, du, groups, saved.router_weights)
+    (da,) = adapters.gradients_of_a(thin, hidden, du, [wanted.lora_a_out])
+    (db,) = adapters.gradients_of_b(thin, u, [for_wgrad], [wanted.lora_b_out])
+    gradient = _gradient_of(
+        call.arrays.down[0],
+        dw,
+        _as_type(dy_rows[plan.dy_for_bias].dbias, wanted.b_out),
+        _as_type(da, wanted.lora_a_out),
+        _as_type(db, wanted.lora_b_out),
+    )
+    return dpreactivation, drouter_weights, (gradient,)
 
 
 def _dgrad_and_dact(
-    call: Call, plan: BackwardPlan, saved: Saved, dy: jax.Array | Operand, dy_rows: Rows
+    call: Call,
+    plan: BackwardPlan,
+    saved: Saved,
+    dy: jax.Array | Operand,
+    dy_rows: Rows,
+    addend: LowRank | None,
 ) -> HiddenResult:
     step, inputs, spec = plan.down_dgrad, _hidden_inputs(saved), _hidden_spec(call, plan)
     if step.gemms:
@@ -81,9 +105,10 @@ def _dgrad_and_dact(
             rows.for_gathering(dy, saved.groups) if step.gathers else (dy_rows.rowwise, None)
         )
         assert a is not None
+        weights = saved.down_weights
         if plan.dact == "epilogue":
-            return ops.dgrad_with_dact(step, a, saved.down_weights, token_of_row, inputs, spec)
-        dh = ops.dgrad_gemm(step, (a,), saved.down_weights, inputs.bounds, token_of_row)
+            return ops.dgrad_with_dact(step, a, weights, addend, token_of_row, inputs, spec)
+        dh = ops.dgrad_gemm(step, (a,), weights, addend, inputs.bounds, token_of_row)
         inputs = inputs._replace(dh=dh)
     return ops.hidden_gradient(inputs, spec, use_kernel=plan.dact == "hidden_gradient")
 
@@ -102,13 +127,28 @@ def _up_backward(
     dbiases = [gradient.dbias for gradient in dpreactivation]
     if len(dbiases) < len(up):  # one array holds gate's columns and then up's
         dbiases = [None, None] if dbiases[0] is None else [*jnp.split(dbiases[0], 2, axis=1)]
-    gradients = tuple(map(_gradient_of, up, dws, map(_as_type, dbiases, wanted.b_in)))
+    thin = adapters.thin_gemms(call, groups, is_down=False)
+    needs_du = [wanted.x or da for da in wanted.lora_a_in]
+    du = adapters.gradients_of_u(thin, saved.up_adapters, dpreactivation, needs_du, call.dtype)
+    das = adapters.gradients_of_a(thin, x, du, wanted.lora_a_in)
+    dbs = adapters.gradients_of_b(thin, saved.up_adapters.u, dpreactivation, wanted.lora_b_in)
+    gradients = tuple(
+        map(
+            _gradient_of,
+            up,
+            dws,
+            map(_as_type, dbiases, wanted.b_in),
+            map(_as_type, das, wanted.lora_a_in),
+            map(_as_type, dbs, wanted.lora_b_in),
+        )
+    )
     if wanted.x is None:
         return None, gradients
 
     rowwise = tuple(gradient.rowwise for gradient in dpreactivation if gradient.rowwise)
     like = wanted.x if groups.routes is None else None
-    dx = ops.dgrad_gemm(plan.up_dgrad, rowwise, saved.up_weights, groups.bounds, like=like)
+    addend = saved.up_adapters.dgrad_addend(du)
+    dx = ops.dgrad_gemm(plan.up_dgrad, rowwise, saved.up_weights, addend, groups.bounds, like=like)
     if groups.routes is not None:
         dx = ops.combine(dx, groups.routes.row_of_choice, None, dx.dtype)
     return layer.exchange.collect(dx, saved.routing.slots) if layer.exchange else dx, gradients
@@ -150,5 +190,13 @@ def _as_type(gradient: jax.Array | None, wanted: ShapedArray | None) -> jax.Arra
     return meshes.shard_like(gradient.astype(wanted.dtype), wanted)
 
 
-def _gradient_of(weights: Weights, dw: jax.Array | None, dbias: jax.Array | None) -> Weights:
-    return dataclasses.replace(weights, master=dw, bias=dbias, forward=None, dgrad=None)
+def _gradient_of(
+    weights: Weights,
+    dw: jax.Array | None,
+    dbias: jax.Array | None,
+    da: jax.Array | None,
+    db: jax.Array | None,
+) -> Weights:
+    return dataclasses.replace(
+        weights, master=dw, bias=dbias, forward=None, dgrad=None, lora_a=da, lora_b=db
+    )

@@ -9,8 +9,9 @@ from jax.core import ShapedArray
 
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core import meshes
-from jax_sgmm._src.core.formats import F16, F32
+from jax_sgmm._src.core.formats import F16, F32, unweighted_dtype
 from jax_sgmm._src.core.recipes import TrainingFormats
+from jax_sgmm._src.core.specs import Shards
 from jax_sgmm._src.layers.layer import Arrays, Layer, Routing, hidden_width
 
 
@@ -23,6 +24,10 @@ class Wanted(NamedTuple):
     b_in: tuple[ShapedArray | None, ...] = ()
     w_out: ShapedArray | None = None
     b_out: ShapedArray | None = None
+    lora_a_in: tuple[ShapedArray | None, ...] = ()
+    lora_b_in: tuple[ShapedArray | None, ...] = ()
+    lora_a_out: ShapedArray | None = None
+    lora_b_out: ShapedArray | None = None
 
     @property
     def names(self) -> list[str]:
@@ -31,7 +36,17 @@ class Wanted(NamedTuple):
     @property
     def needs_dh(self) -> bool:
         """Whether `dy` has to go back through the down projection."""
-        return bool({*self.names} - {"w_out", "b_out"})
+        return bool({*self.names} - {"w_out", "b_out", "lora_a_out", "lora_b_out"})
+
+    @property
+    def needs_x(self) -> bool:
+        """Whether a wgrad reads the up projection's input."""
+        return any(self.w_in + self.lora_a_in)
+
+    @property
+    def needs_hidden(self) -> bool:
+        """Whether a wgrad reads the hidden rows."""
+        return bool(self.w_out or self.lora_a_out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +88,11 @@ class Call:
         return F32 if self.layer.widened and self.arrays.down else self.dtype
 
     @property
+    def dh_dtype(self) -> np.dtype:
+        """That of `dy`'s products with the down projection, which lack the router weights."""
+        return self.dtype if self.arrays.router_weights is None else unweighted_dtype(self.dtype)
+
+    @property
     def width(self) -> int:
         return hidden_width(self.layer, self.arrays)
 
@@ -89,6 +109,11 @@ class Call:
     def repeats_tokens(self) -> bool:
         """Whether each token becomes several quantized rows, so that tokens are the smaller."""
         return self.formats is not None and (self.choices or 0) > 1
+
+    def shards_of(self, is_down: bool) -> Shards:
+        """Those of a projection's GEMMs. The up projection's N is the down projection's K."""
+        shards = self.layer.shards
+        return Shards(shards.m, k=shards.n) if is_down else shards
 
 
 def narrowed(layer: Layer, arrays: Arrays) -> Arrays:

@@ -71,7 +71,9 @@ def _wanted(primals: Arrays) -> Wanted:
     x, router_weights, up, down = jax.tree.map(gradient_type, primals)
     w_out, b_out = (down[0].master, down[0].bias) if down else (None, None)
     w_in, b_in = tuple(w.master for w in up), tuple(w.bias for w in up)
-    return Wanted(x, router_weights, w_in, b_in, w_out, b_out)
+    factors_in = tuple(w.lora_a for w in up), tuple(w.lora_b for w in up)
+    factors_out = (down[0].lora_a, down[0].lora_b) if down else (None, None)
+    return Wanted(x, router_weights, w_in, b_in, w_out, b_out, *factors_in, *factors_out)
 
 
 Residuals = tuple[LayerPlan, Saved] | None

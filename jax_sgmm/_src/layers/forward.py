@@ -14,7 +14,8 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.specs import DecodeInputs, DecodeSpec
-from jax_sgmm._src.layers import rows
+from jax_sgmm._src.layers import adapters, rows
+from jax_sgmm._src.layers.adapters import Adapters
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.layer import Arrays, Routing
 from jax_sgmm._src.layers.plan import ForwardPlan
@@ -37,6 +38,8 @@ class Saved(NamedTuple):
     b_out: jax.Array | None  # for the gradient of the router weights
     up_weights: Operands  # for dgrad
     down_weights: Operands
+    up_adapters: Adapters
+    down_adapters: Adapters
     sharded_like: tuple[jax.Array | None, ...]  # for each weight's gradient, on Auto mesh axes
 
 
@@ -60,6 +63,7 @@ def forward(
     down_weights, down_for_dgrad = operands_of(call, down, for_dgrad=wanted.needs_dh)
 
     tokens, x_rows, activated = None, Rows(), None
+    up_adapters = down_adapters = Adapters()
     if up:
         tokens = layer.exchange.send(x, routing.slots) if layer.exchange else x
         x_rows = rows.dispatched(tokens, plan.x, groups)
@@ -68,8 +72,9 @@ def forward(
         )
         assert a is not None
         biases = tuple(weights.bias for weights in up)
+        up_adapters = adapters.forward(call, up, x_rows, groups, is_down=False)
         preactivation, activated = ops.forward_gemm(
-            plan.up, a, up_weights, biases, groups.bounds, token_of_row
+            plan.up, a, up_weights, biases, up_adapters.addends, groups.bounds, token_of_row
         )
     else:
         preactivation = (rows.from_choices(x, groups),)
@@ -80,8 +85,10 @@ def forward(
 
     if down:
         assert hidden.rowwise is not None
+        down_adapters = adapters.forward(call, down, hidden, groups, is_down=True)
+        biases, addends = (down[0].bias,), down_adapters.addends
         (y,), _ = ops.forward_gemm(
-            plan.down, hidden.rowwise, down_weights, (down[0].bias,), groups.bounds
+            plan.down, hidden.rowwise, down_weights, biases, addends, groups.bounds
         )
         if groups.routes is not None:
             y = ops.combine(y, groups.routes.row_of_choice, router_weights, call.result_dtype)
@@ -106,5 +113,7 @@ def forward(
         down[0].bias if wanted.router_weights else None,
         up_for_dgrad,
         down_for_dgrad,
+        up_adapters,
+        down_adapters,
         tuple(meshes.sharding_hint(weights.master) for weights in up + down),
     )

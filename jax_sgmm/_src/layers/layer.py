@@ -48,6 +48,8 @@ class Weights:
     bias: jax.Array | None
     forward: Operand | None = None  # the right operand of the forward GEMM, if it was given
     dgrad: Operand | None = None
+    lora_a: jax.Array | None = None  # [G, K, r] and [G, r, N], if the weight is a `LoRA`
+    lora_b: jax.Array | None = None
     # The user passed a `Quantized`, which is multiplied as it is and never quantized again.
     frozen: bool = dataclasses.field(default=False, metadata={"static": True})
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -91,6 +93,11 @@ class Routing(NamedTuple):
     ids: jax.Array | None = None  # [T, k]; with `Layer.batch`, `expert * batch + member`
     first_row: jax.Array | None = None  # where `Layer.window` starts
     slots: Routes | None = None  # which tokens `Layer.exchange` sends where
+
+
+def has_adapters(projection: Projection) -> bool:
+    """Whether one of its weights is a `LoRA`."""
+    return any(weights.lora_a is not None for weights in projection)
 
 
 def joins_halves(layer: Layer, up: Projection) -> bool:

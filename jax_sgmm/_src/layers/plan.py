@@ -12,10 +12,10 @@ from jax.core import ShapedArray
 
 from jax_sgmm._src.core.formats import unweighted_dtype
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8
-from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec, Shards
+from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.fusions import FusionRules
-from jax_sgmm._src.layers.layer import joins_halves
+from jax_sgmm._src.layers.layer import has_adapters, joins_halves
 from jax_sgmm._src.layers.rows import Forms
 from jax_sgmm._src.ops import Gemm, GemmStep, Mode
 
@@ -94,7 +94,9 @@ def _words(step: object) -> str:
 def plan_layer(call: Call) -> LayerPlan:
     """The plan for `call`."""
     rules = FusionRules(call)
-    if not call.wanted.names and rules.decodes():
+    if has_adapters(call.arrays.up + call.arrays.down):
+        rules.declined.append("fusions in a GEMM that has an adapter: no kernel takes its addend")
+    elif not call.wanted.names and rules.decodes():
         return LayerPlan(call, None, None, ())
     forward = _plan_forward(call, rules)
     backward = _plan_backward(call, forward, rules) if call.wanted.names else None
@@ -133,7 +135,7 @@ def _forms(
 def _gemms(call: Call, mode: Mode, spec: GemmSpec, is_down: bool) -> GemmStep:
     """The forward GEMMs or the dgrads of a projection, with nothing fused."""
     projection = call.arrays.down if is_down else call.arrays.up
-    formats, shards = call.layer.formats, _shards(call, is_down)
+    formats, shards = call.layer.formats, call.shards_of(is_down)
     return GemmStep(tuple(Gemm(mode, spec, formats, w.frozen, shards=shards) for w in projection))
 
 
@@ -143,34 +145,31 @@ def _wgrads(call: Call, types: tuple[ShapedArray | None, ...], is_down: bool) ->
 
     def wgrad(dw: ShapedArray) -> Gemm:
         spec, unreduced = GemmSpec(dw.dtype), dw.sharding.spec.unreduced
-        shards = _shards(call, is_down)
+        shards = call.shards_of(is_down)
         return Gemm(Mode.WGRAD, spec, call.layer.formats, False, unreduced, shards, transposed)
 
     return GemmStep(tuple(wgrad(dw) for dw in types if dw is not None))
-
-
-def _shards(call: Call, is_down: bool) -> Shards:
-    """The up projection's N is the down projection's K."""
-    shards = call.layer.shards
-    return Shards(shards.m, k=shards.n) if is_down else shards
 
 
 def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
     (_, router_weights, up, down), wanted = call.arrays, call.wanted
     activation, is_sorted = call.layer.activation, call.choices is None
     saves = set()
-    if any(wanted.w_in):
+    if wanted.needs_x:
         saves.add("tokens" if call.repeats_tokens else "sorted rows")
     # With router weights the backward pass computes the hidden rows anyway, for their gradient.
     # Without, saved ones let wgrad free its copy of `dy` before dgrad runs, which lowers the peak.
-    if wanted.w_out and router_weights is None:
+    if wanted.needs_hidden and router_weights is None:
         saves.add("hidden rows")
-    if (wanted.needs_dh and (down or activation)) or (wanted.w_out and "hidden rows" not in saves):
+    recomputes_hidden = wanted.needs_hidden and "hidden rows" not in saves
+    if (wanted.needs_dh and (down or activation)) or recomputes_hidden:
         saves.add("preactivation")
 
     # Only what is returned as it is needs zeros in its dead rows.
     up_spec = GemmSpec(call.dtype, zero_padding=is_sorted and not (down or activation))
-    up_step = rules.up_forward(_gemms(call, Mode.FORWARD, up_spec, is_down=False), saves)
+    up_step = _gemms(call, Mode.FORWARD, up_spec, is_down=False)
+    if not has_adapters(up):
+        up_step = rules.up_forward(up_step, saves)
     x = _forms(call, rowwise=up and not up_step.gathers, columnwise="sorted rows" in saves)
     if not down:
         hidden = Forms(QuantizeSpec(plain=True, zero_padding=is_sorted))
@@ -184,14 +183,15 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
 
 
 def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> BackwardPlan:
-    (_, router_weights, up, down), wanted = call.arrays, call.wanted
+    (_, _, up, down), wanted = call.arrays, call.wanted
     dpreactivation = _dpreactivation_forms(call, forward.up.joins)
-    hidden = _forms(call, columnwise=wanted.w_out and "hidden rows" not in forward.saves)
+    hidden = _forms(call, columnwise=wanted.needs_hidden and "hidden rows" not in forward.saves)
     down_dgrad, dact = GemmStep(), "quantizer"
     if down and wanted.needs_dh:
-        dtype = call.dtype if router_weights is None else unweighted_dtype(call.dtype)
-        dgrad = _gemms(call, Mode.DGRAD, GemmSpec(dtype, zero_padding=False), is_down=True)
-        down_dgrad = rules.down_dgrad(dgrad, [*dpreactivation, hidden])
+        spec = GemmSpec(call.dh_dtype, zero_padding=False)
+        down_dgrad = _gemms(call, Mode.DGRAD, spec, is_down=True)
+        if not has_adapters(down):
+            down_dgrad = rules.down_dgrad(down_dgrad, [*dpreactivation, hidden])
         # The kernel `hidden_gradient` leaves some formats to a second pass.
         is_joined = len(dpreactivation) == 1 and (len(up) == 2 or joins_halves(call.layer, up))
         by_kernel = [_for_hidden_kernel(forms, call.width * is_joined) for forms in dpreactivation]
@@ -207,8 +207,9 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
         up_dgrad = _gemms(call, Mode.DGRAD, spec, is_down=False)
     if forward.up.joins:
         up_wgrad, up_dgrad = rules.up_wgrad(up_wgrad), rules.up_dgrad(up_dgrad)
+    reads_dy = bool(down_dgrad.gemms) and not down_dgrad.gathers
     return BackwardPlan(
-        *_dy_forms(call, rowwise=bool(down_dgrad.gemms) and not down_dgrad.gathers),
+        *_dy_forms(call, rowwise=reads_dy or wanted.lora_a_out is not None),
         down_dgrad,
         dact,
         dpreactivation,
@@ -222,7 +223,7 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
 
 def _dy_forms(call: Call, rowwise: bool) -> tuple[Forms, Forms, Forms]:
     """The passes over `dy` for the gradient of `b_out`, for dgrad and for wgrad."""
-    columnwise, dbias = call.wanted.w_out, call.wanted.b_out
+    columnwise, dbias = call.wanted.w_out or call.wanted.lora_b_out, call.wanted.b_out
 
     def forms(weighted: bool = False, **needed: object) -> Forms:
         return _forms(call, of_gradient=True, **needed)._replace(weighted=weighted)
@@ -243,14 +244,11 @@ def _dpreactivation_forms(call: Call, is_joined: bool) -> tuple[Forms, ...]:
     wanted = call.wanted
     if not call.arrays.up:
         return (Forms(QuantizeSpec(plain=wanted.x is not None, zero_padding=False)),)
-    pairs = (
-        [(any(wanted.w_in), any(wanted.b_in))]
-        if is_joined
-        else zip(wanted.w_in, wanted.b_in, strict=True)
-    )
+    gradients = wanted.w_in, wanted.b_in, wanted.lora_a_in, wanted.lora_b_in
+    per_array = [map(any, gradients)] if is_joined else zip(*gradients, strict=True)
     return tuple(
-        _forms(call, of_gradient=True, rowwise=wanted.x, columnwise=dw, dbias=dbias)
-        for dw, dbias in pairs
+        _forms(call, of_gradient=True, rowwise=wanted.x or da, columnwise=dw or db, dbias=dbias)
+        for dw, dbias, da, db in per_array
     )
 
 

@@ -15,12 +15,13 @@ from jax_sgmm._src.core.specs import (
     HiddenInputs,
     HiddenResult,
     HiddenSpec,
+    LowRank,
     ProjectionInputs,
     QuantizeInputs,
     QuantizeResult,
     QuantizeSpec,
 )
-from jax_sgmm._src.ops.projection import GemmStep, unfused_dgrad
+from jax_sgmm._src.ops.projection import NO_KERNEL_ADDS, GemmStep, unfused_dgrad
 from jax_sgmm._src.ops.quantizer import quantize_forms
 from jax_sgmm._src.transforms.fused import fused
 
@@ -44,6 +45,7 @@ def dgrad_with_dact(
     step: GemmStep,
     dy: Operand,
     weights: tuple[Operand, ...],
+    addend: LowRank | None,
     token_of_row: jax.Array | None,
     inputs: HiddenInputs,
     spec: HiddenSpec,
@@ -54,8 +56,9 @@ def dgrad_with_dact(
         return _in_steps(inputs._replace(dh=unfused_dgrad(step, dgrad)), spec)
 
     assert step.kernel is not None
+    assert addend is None, NO_KERNEL_ADDS
     launch = functools.partial(cuda.dgrad_with_dact, step.kernel, step.gemms[0].spec, spec)
-    dgrad = ProjectionInputs(dy, weights, inputs.bounds, (), token_of_row)
+    dgrad = ProjectionInputs(dy, weights, inputs.bounds, (), token_of_row, (addend,))
     with jax.named_scope("dgrad"):
         return fused("dgrad_with_dact", definition, launch, dgrad, inputs)
 

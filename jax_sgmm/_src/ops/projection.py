@@ -12,13 +12,21 @@ from jax.core import ShapedArray
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core import meshes, operands
 from jax_sgmm._src.core.formats import unweighted_dtype
-from jax_sgmm._src.core.operands import Operand
-from jax_sgmm._src.core.specs import ProjectionInputs, QuantizeInputs, QuantizeSpec
+from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.specs import (
+    GemmSpec,
+    LowRank,
+    ProjectionInputs,
+    QuantizeInputs,
+    QuantizeSpec,
+)
 from jax_sgmm._src.ops.gemm import Gemm
 from jax_sgmm._src.ops.quantizer import quantize
 from jax_sgmm._src.transforms.fused import fused
 
 Products = tuple[jax.Array, ...]
+
+NO_KERNEL_ADDS = "no fused kernel takes a low-rank addend"
 
 
 class GemmStep(NamedTuple):
@@ -56,14 +64,16 @@ def forward_gemm(
     a: Operand,
     weights: tuple[Operand, ...],
     biases: tuple[jax.Array | None, ...],
+    addends: tuple[LowRank | None, ...],
     bounds: jax.Array,
     token_of_row: jax.Array | None = None,
 ) -> tuple[Products, Operand | None]:
-    """`a @ w + bias` for each weight, and the quantized activation if the step fuses that."""
-    inputs = ProjectionInputs(a, weights, bounds, biases, token_of_row)
+    """`a @ w + bias + addend` for each weight, and the quantized activation if the step has it."""
+    inputs = ProjectionInputs(a, weights, bounds, biases, token_of_row, addends)
     with jax.named_scope("forward"):
         if step.kernel is None:
             return _forward(step, inputs)
+        assert not any(addends), NO_KERNEL_ADDS
         launch = functools.partial(
             cuda.forward_gemm, step.kernel, step.gemms[0].spec, step.keeps_product
         )
@@ -74,15 +84,17 @@ def dgrad_gemm(
     step: GemmStep,
     gradients: tuple[Operand, ...],
     weights: tuple[Operand, ...],
+    addend: LowRank | None,
     bounds: jax.Array,
     token_of_row: jax.Array | None = None,
     like: ShapedArray | None = None,
 ) -> jax.Array:
-    """The sum of `gradient @ w.T` over the weights. One gradient for two is `[gate | up]`."""
+    """`addend` plus each weight's `gradient @ w.T`. One gradient for two is `[gate | up]`."""
     with jax.named_scope("dgrad"):
         if step.kernel is None:
-            return _sum_of_dgrads(step, gradients, weights, bounds, like)
-        inputs = ProjectionInputs(gradients[0], weights, bounds, (), token_of_row)
+            return _sum_of_dgrads(step, gradients, weights, addend, bounds, like)
+        assert addend is None, NO_KERNEL_ADDS
+        inputs = ProjectionInputs(gradients[0], weights, bounds, (), token_of_row, (addend,))
         launch = functools.partial(cuda.dgrad_gemm, step.kernel, step.gemms[0].spec)
         return fused("fused_dgrad", functools.partial(unfused_dgrad, step), launch, inputs)
 
@@ -122,9 +134,10 @@ def _sorted_rows(inputs: ProjectionInputs) -> Operand:
 
 def _forward(step: GemmStep, inputs: ProjectionInputs) -> tuple[Products, Operand | None]:
     a, bounds, hidden = _sorted_rows(inputs), inputs.bounds, None
+    per_weight = zip(step.gemms, inputs.weights, inputs.biases, inputs.addends, strict=True)
     products = tuple(
-        gemm(a, weight, bounds, bias=bias)
-        for gemm, weight, bias in zip(step.gemms, inputs.weights, inputs.biases, strict=True)
+        _sum_of_products([(gemm, a, weight)], addend, bounds, bias=bias)
+        for gemm, weight, bias, addend in per_weight
     )
     if step.activates:
         spec = QuantizeSpec(a.format, activation=step.fusions.activation, zero_padding=False)
@@ -138,24 +151,49 @@ def _forward(step: GemmStep, inputs: ProjectionInputs) -> tuple[Products, Operan
 
 def unfused_dgrad(step: GemmStep, inputs: ProjectionInputs) -> jax.Array:
     """What a fused dgrad computes before any epilogue."""
-    return _sum_of_dgrads(step, (_sorted_rows(inputs),), inputs.weights, inputs.bounds, None)
+    gradients, (addend,) = (_sorted_rows(inputs),), inputs.addends
+    return _sum_of_dgrads(step, gradients, inputs.weights, addend, inputs.bounds, None)
 
 
 def _sum_of_dgrads(
     step: GemmStep,
     gradients: tuple[Operand, ...],
     weights: tuple[Operand, ...],
+    addend: LowRank | None,
     bounds: jax.Array,
     like: ShapedArray | None,
 ) -> jax.Array:
     gradients = _halves(gradients[0]) if len(gradients) < len(weights) else gradients
-    spec, total = step.gemms[0].spec, None
+    terms = list(zip(step.gemms, gradients, weights, strict=True))
+    return _sum_of_products(terms, addend, bounds, like=like)
+
+
+def _sum_of_products(
+    terms: list[tuple[Gemm, Operand, Operand]],
+    addend: LowRank | None,
+    bounds: jax.Array,
+    *,
+    bias: jax.Array | None = None,
+    like: ShapedArray | None = None,
+) -> jax.Array:
+    """The sum of each GEMM of its two operands, of `addend` and of `bias`.
+
+    Each GEMM adds the result of the one before to its accumulator. The addend comes first, since a
+    small one would be lost if it were added to a result that is already rounded.
+    """
+    mode, dtype = terms[0][0].mode, terms[0][0].spec.out_dtype
+    if addend is not None:
+        spec = GemmSpec(dtype, zero_padding=terms[0][0].spec.zero_padding, internal=True)
+        low_rank = Gemm(mode, spec), Operand(addend.u), Operand(addend.v, layout=Layout.MN_MAJOR)
+        terms = [low_rank, *terms]
     # The first of two terms could overflow float16.
-    wide = spec._replace(out_dtype=unweighted_dtype(spec.out_dtype)) if gradients[1:] else spec
-    for gemm, dy, weight in zip(step.gemms, gradients, weights, strict=True):
-        total = dataclasses.replace(gemm, spec=wide)(dy, weight, bounds, add_to=total, like=like)
+    wide, total = unweighted_dtype(dtype) if terms[1:] else dtype, None
+    biases = [*[None] * (len(terms) - 1), bias]
+    for (gemm, rows, weight), term_bias in zip(terms, biases, strict=True):
+        gemm = dataclasses.replace(gemm, spec=gemm.spec._replace(out_dtype=wide))
+        total = gemm(rows, weight, bounds, bias=term_bias, add_to=total, like=like)
     assert total is not None
-    return total.astype(spec.out_dtype)
+    return total.astype(dtype)
 
 
 def _halves(joined: Operand) -> tuple[Operand, ...]:

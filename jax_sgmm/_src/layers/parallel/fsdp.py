@@ -44,9 +44,19 @@ def gather_weights(layer: Layer, weights: Weights, axes: WeightAxes, x: jax.Arra
     elif dgrad:
         dgrad = _gather_operand(dgrad, axes.gathered, gather)
     dgrad = checkpoint_name(dgrad, f"{layer.name}_weights")
-    master, split = weights.master, swap_if(weights.transposed, *axes.gathered)
-    master = None if master is None else gather(meshes.vary_together(master), split)
-    return dataclasses.replace(weights, master=master, forward=forward, dgrad=dgrad)
+
+    def trainable(stack: jax.Array | None, split: tuple[Axes, Axes]) -> jax.Array | None:
+        return None if stack is None else gather(meshes.vary_together(stack), split)
+
+    along_k, along_n = axes.gathered
+    return dataclasses.replace(
+        weights,
+        master=trainable(weights.master, swap_if(weights.transposed, along_k, along_n)),
+        forward=forward,
+        dgrad=dgrad,
+        lora_a=trainable(weights.lora_a, (along_k, ())),
+        lora_b=trainable(weights.lora_b, ((), along_n)),
+    )
 
 
 def with_common_scales(weights: Weights, axes: WeightAxes) -> Weights:

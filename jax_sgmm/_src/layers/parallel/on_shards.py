@@ -88,6 +88,8 @@ def _specs_of_weights(layout: MeshLayout, weights: Weights, axes: WeightAxes) ->
         bias=trainable(weights.bias, axes.width[1]),
         forward=quantized(weights.forward),
         dgrad=quantized(weights.dgrad),
+        lora_a=trainable(weights.lora_a, axes.split[0], ()),
+        lora_b=trainable(weights.lora_b, (), axes.split[1]),
     )
 
 
@@ -121,6 +123,7 @@ def _pair_halves(layout: MeshLayout, weights: Weights) -> Weights:
         bias=reorder(weights.bias, 1),
         forward=reorder_operand(weights.forward),
         dgrad=reorder_operand(weights.dgrad),
+        lora_b=reorder(weights.lora_b, 2),
     )
 
 
@@ -142,17 +145,24 @@ def for_shard(
 
 
 def with_wide_gradients(layout: MeshLayout, projections: Projections) -> Projections:
-    """float16 weights and biases as float32, if several devices add up their gradients.
+    """float16 weights, biases and factors as float32, if several devices add up their gradients.
 
     One device's part of a gradient could overflow where the sum does not. The layer casts the
     weights back, so XLA drops both casts from the forward pass.
     """
-    if not set(layout.token_axes) - set(layout.experts + layout.width):
-        return projections
+    shares_weights = bool(set(layout.token_axes) - set(layout.experts + layout.width))
+
+    def wide(array: jax.Array | None) -> jax.Array | None:
+        return array.astype(F32) if array is not None and array.dtype == F16 else array
 
     def widened(weights: Weights) -> Weights:
-        if weights.bias is not None and weights.bias.dtype == F16:
-            weights = dataclasses.replace(weights, bias=weights.bias.astype(F32))
+        # The shards of the width share one factor of each adapter.
+        if shares_weights or layout.width:
+            a, b = wide(weights.lora_a), wide(weights.lora_b)
+            weights = dataclasses.replace(weights, lora_a=a, lora_b=b)
+        if not shares_weights:
+            return weights
+        weights = dataclasses.replace(weights, bias=wide(weights.bias))
         if weights.master is None or weights.master.dtype != F16:
             return weights
         return dataclasses.replace(weights, master=weights.master.astype(F32), widened=True)
