@@ -2,22 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jax_sgmm._src.api.lora import LoRA, check_factors
 from jax_sgmm._src.api.moe import moe_layer
 from jax_sgmm._src.api.types import LayerActivation
-from jax_sgmm._src.container import Quantized
+from jax_sgmm._src.container import Quantized, check_leaves
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.activation_math import upcast
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.recipes import RecipeLike
 
 Stack = jax.Array | Quantized
+Weight = Stack | LoRA
 
 _LAYER_ARGUMENTS = ("w_in", "w_out", "b_in", "b_out", "activation", "recipe")
 
@@ -41,8 +43,8 @@ class Experts:
         (2, [[16.0, 16.0, 16.0, 16.0]])
     """
 
-    w_in: Stack | tuple[Stack, Stack]
-    w_out: Stack
+    w_in: Weight | tuple[Weight, Weight]
+    w_out: Weight
     b_in: jax.Array | tuple[jax.Array, jax.Array] | None = None
     b_out: jax.Array | None = None
     activation: LayerActivation | None = dataclasses.field(
@@ -83,6 +85,70 @@ class Experts:
 
 
 Experts.__module__ = "jax_sgmm.interop"  # the name that pickles hold
+
+
+def weights_of(experts: Experts) -> dict[str, Weight]:
+    """The weights by name: `w_in`, or else `gate` and `up`, and then `w_out`."""
+    if isinstance(experts.w_in, tuple):
+        return {"gate": experts.w_in[0], "up": experts.w_in[1], "w_out": experts.w_out}
+    return {"w_in": experts.w_in, "w_out": experts.w_out}
+
+
+def with_weights(experts: Experts, changes: Mapping[str, Weight]) -> Experts:
+    """`experts`, with other weights under some of the names of `weights_of`."""
+    weights = {**weights_of(experts), **changes}
+    w_in = weights["w_in"] if "w_in" in weights else (weights["gate"], weights["up"])
+    return dataclasses.replace(experts, w_in=w_in, w_out=weights["w_out"])
+
+
+def adapters_of(experts: Experts) -> dict[str, LoRA]:
+    """Those of `weights_of` that have an adapter."""
+    return {name: w for name, w in weights_of(experts).items() if isinstance(w, LoRA)}
+
+
+def base_of(weight: Weight) -> Stack:
+    """The weight without any adapter."""
+    return checks.unwrap(weight.base) if isinstance(weight, LoRA) else weight
+
+
+def check_experts(argument: str, experts: Experts) -> Experts:
+    """`experts`, with each field unboxed and checked, and with a pair `(gate, up)` as a tuple."""
+    if not isinstance(experts, Experts):
+        kind = type(experts).__name__
+        remedy = "; pass moe.to_experts()" if hasattr(experts, "to_experts") else ""
+        raise TypeError(f"{argument} must be an interop.Experts, but was {kind}{remedy}")
+    has_halves, fields = checks.is_halves(checks.unwrap(experts.w_in)), dict(vars(experts))
+    for field in ("w_in", "w_out", "b_in", "b_out"):
+        name, value = f"{argument}.{field}", checks.unwrap(fields[field])
+        check = _check_weight if field.startswith("w_") else _check_bias
+        if has_halves and field.endswith("_in") and isinstance(value, tuple | list):
+            fields[field] = tuple(check(name, checks.unwrap(half)) for half in value)
+        elif value is not None:
+            fields[field] = check(name, value)
+    return dataclasses.replace(experts, **fields)
+
+
+def _check_weight(name: str, weight: object) -> Weight:
+    if not isinstance(weight, LoRA):
+        return _check_stack(name, weight)
+    base = _check_stack(f"{name}.base", base_of(weight))
+    return LoRA(base, *check_factors(name, weight, base.shape, checks.FLOATS_AND_DOUBLE))
+
+
+def _check_stack(name: str, value: object) -> Stack:
+    if isinstance(value, Quantized):
+        checks.check_rank(name, value.shape, "[G, K, N]")
+        check_leaves(name, value)
+        return value
+    array = checks.typed_array(name, value, checks.FLOATS_AND_DOUBLE)
+    checks.check_rank(name, array.shape, "[G, K, N]")
+    return array
+
+
+def _check_bias(name: str, value: object) -> jax.Array:
+    bias = checks.typed_array(name, value, checks.FLOATS_AND_DOUBLE)
+    checks.check_rank(name, bias.shape, "[G, N]")
+    return bias
 
 
 def _check_routing(

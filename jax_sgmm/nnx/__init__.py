@@ -18,9 +18,10 @@ from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.parallel import Parallel, named_axes
 from jax_sgmm._src.core.recipes import Recipe, RecipeLike, optional_formats
 from jax_sgmm._src.core.router import Scoring, with_shared_choices
-from jax_sgmm.interop.experts import Experts
+from jax_sgmm.interop.experts import Experts, weights_of
 from jax_sgmm.interop.loading.block import BlockWeights, load_block
 from jax_sgmm.interop.loading.files import Source
+from jax_sgmm.nnx._adapter import draw_adapters
 from jax_sgmm.nnx._joined import join_shared
 from jax_sgmm.nnx._loaded import Loaded, check_loaded
 from jax_sgmm.nnx._parameters import Placement, placement_of
@@ -159,6 +160,7 @@ class MoE(nnx.Module):
         """The module around loaded experts, whose activation and recipe are the defaults.
 
         `Quantized` weights become variables that no optimizer sees, and arrays become parameters.
+        The factors of a `LoRA` become `nnx.LoRAParam`s.
 
         Args:
             router: The router's weight `[H, E]`.
@@ -205,6 +207,32 @@ class MoE(nnx.Module):
         count, width, features = loaded.weights.experts.w_out.shape
         options = {**defaults, **options}
         return cls(features, width, count, _loaded=loaded, **options)
+
+    def add_adapters(
+        self,
+        rank: int,
+        *,
+        rngs: nnx.Rngs,
+        alpha: float | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        """Give each weight of the routed experts an adapter, whose factors are `nnx.LoRAParam`s.
+
+        The weight becomes `base + alpha / rank * a @ b`. `b` starts at zero, and `alpha` is by
+        default `rank`.
+        """
+        if self.experts.adapters:
+            raise ValueError("the experts have adapters already; train those, or load them without")
+        shapes = {name: w.shape for name, w in weights_of(jax.eval_shape(self.to_experts)).items()}
+        placement = placement_of(self.experts.parallel)
+        self.experts.set_adapters(draw_adapters(shapes, rank, alpha, param_dtype, placement, rngs))
+
+    def to_experts(self) -> Experts:
+        """The routed experts in their stored dtypes, with any adapters as `LoRA` weights."""
+        arrays = self.experts.arrays(cast=False)
+        if self.shared_slices:
+            arrays = jax.tree.map(lambda leaf: leaf[: self.shared_slices.start], arrays)
+        return self.experts.as_experts(arrays)
 
     def quantize_weights(self) -> MlpQuantizedWeights:
         """The routed experts' `w_quantized`, for the microbatches of one step."""

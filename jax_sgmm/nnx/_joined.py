@@ -11,10 +11,11 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from jax_sgmm._src.api.lora import LoRA
 from jax_sgmm._src.container import Quantized, Structure, parts_of, structure_of
 from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.operands import Parts
-from jax_sgmm.interop.experts import Experts, Stack
+from jax_sgmm.interop.experts import Experts, Stack, Weight, adapters_of, base_of
 
 _G, _K, _N = range(3)  # the axes of a weight
 
@@ -26,11 +27,16 @@ class _Unfit(Exception):
 
 
 def join_shared(routed: Experts, shared: Experts) -> Experts | None:
-    """`routed`, followed by the slices of `shared`. None if that would not be the same function."""
+    """`routed`, followed by the slices of `shared`. None if that would not be the same function.
+
+    Only the bases grow. An adapter keeps one member for each routed expert.
+    """
     width, shared_width = routed.w_out.shape[_K], shared.w_out.shape[_K]
     if not width or not shared_width or shared_width % width:
         return None
     if (routed.activation, routed.recipe) != (shared.activation, shared.recipe):
+        return None
+    if adapters_of(shared):
         return None
     if routed.gates_on_input or shared.gates_on_input or meshes.may_be_split((routed, shared)):
         return None
@@ -43,12 +49,17 @@ def join_shared(routed: Experts, shared: Experts) -> Experts | None:
         return dataclasses.replace(
             routed,
             w_in=_join_w_in(routed, shared, count),
-            w_out=_concatenate([routed.w_out, *_split(shared.w_out, count, _K)], _G),
+            w_out=_append(routed.w_out, _split(base_of(shared.w_out), count, _K)),
             b_in=_join_biases(routed.b_in, shared.b_in),
             b_out=_join_biases(routed.b_out, shared.b_out),
         )
     except _Unfit:
         return None
+
+
+def _append(routed: Weight, slices: Sequence[Stack]) -> Weight:
+    joined = _concatenate([base_of(routed), *slices], _G)
+    return dataclasses.replace(routed, base=joined) if isinstance(routed, LoRA) else joined
 
 
 def _join_biases(routed: _Bias, shared: _Bias) -> _Bias:
@@ -57,11 +68,11 @@ def _join_biases(routed: _Bias, shared: _Bias) -> _Bias:
     return jax.tree.map(lambda *pair: _concatenate_arrays(pair, _G), routed, shared)
 
 
-def _join_w_in(routed: Experts, shared: Experts, count: int) -> Stack | tuple[Stack, Stack]:
+def _join_w_in(routed: Experts, shared: Experts, count: int) -> Weight | tuple[Weight, Weight]:
     """Either of the two may hold gate and up as a pair, or side by side in one weight."""
-    given = shared.w_in if isinstance(shared.w_in, tuple) else (shared.w_in,)
+    given = [base_of(w) for w in (shared.w_in if isinstance(shared.w_in, tuple) else [shared.w_in])]
     if count == 1 and not isinstance(routed.w_in, tuple):
-        return _concatenate([routed.w_in, _concatenate(given, _N)], _G)
+        return _append(routed.w_in, [_concatenate(given, _N)])
 
     width = routed.w_out.shape[_K]
     if any(weight.shape[_N] % (count * width) for weight in given):
@@ -70,11 +81,11 @@ def _join_w_in(routed: Experts, shared: Experts, count: int) -> Stack | tuple[St
     pieces = [piece for weight in given for piece in _split(weight, weight.shape[_N] // width, _N)]
     if not isinstance(routed.w_in, tuple):
         slices = [_concatenate(pieces[index::count], _N) for index in range(count)]
-        return _concatenate([routed.w_in, *slices], _G)
+        return _append(routed.w_in, slices)
     if len(pieces) != 2 * count:
         raise _Unfit
     gate, up = routed.w_in
-    return _concatenate([gate, *pieces[:count]], _G), _concatenate([up, *pieces[count:]], _G)
+    return _append(gate, pieces[:count]), _append(up, pieces[count:])
 
 
 def _split(weight: Stack, count: int, axis: int) -> Sequence[Stack]:

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jax_sgmm._src.container import Quantized, check_leaves
 from jax_sgmm._src.core import checks
-from jax_sgmm.interop.experts import Experts, Stack
+from jax_sgmm.interop.experts import Experts, check_experts
 from jax_sgmm.interop.loading.block import BlockWeights
 
 # The flags of `MoE` that say whether it has the weight of the same name.
@@ -49,32 +48,13 @@ def check_loaded(
 
 
 def _check_experts(argument: str, experts: Experts) -> Experts:
-    """`experts`, with each field an array, a `Quantized` or a tuple `(gate, up)` of them."""
-    if not isinstance(experts, Experts):
-        raise TypeError(f"{argument} must be an interop.Experts, but was {type(experts).__name__}")
+    experts = check_experts(argument, experts)
     if experts.identity_ids:
         raise ValueError(
             f"{argument} has identity_ids, for which MoE's router has no logits; route the tokens "
             "yourself, and call experts(x, expert_ids, gates)"
         )
-    has_halves, fields = checks.is_halves(checks.unwrap(experts.w_in)), dict(vars(experts))
-    for name in ("w_in", "w_out", "b_in", "b_out"):
-        value = checks.unwrap(fields[name])
-        if has_halves and name.endswith("_in") and isinstance(value, tuple | list):
-            fields[name] = tuple(_check_stack(argument, name, half) for half in value)
-        elif value is not None:
-            fields[name] = _check_stack(argument, name, value)
-    return dataclasses.replace(experts, **fields)
-
-
-def _check_stack(argument: str, field: str, value: object) -> Stack:
-    name, stack = f"{argument}.{field}", checks.unwrap(value)
-    if not isinstance(stack, Quantized):
-        stack = checks.typed_array(name, stack, checks.FLOATS_AND_DOUBLE)
-    checks.check_rank(name, stack.shape, "[G, K, N]" if field.startswith("w_") else "[G, N]")
-    if isinstance(stack, Quantized):
-        check_leaves(name, stack)
-    return stack
+    return experts
 
 
 def _check_draws(options: Mapping[str, object], weights: BlockWeights) -> None:

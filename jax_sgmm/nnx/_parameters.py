@@ -25,6 +25,11 @@ SPLIT_BY: dict[str, tuple[str | None, ...]] = {
     "w_out": ("experts", "width", "fsdp"),
     "b_in": ("experts", "width"),
     "b_out": ("experts", None),
+    # The factors of an adapter are split as its weight is, and never along their rank.
+    "w_in.a": ("experts", "fsdp", None),
+    "w_in.b": ("experts", None, "width"),
+    "w_out.a": ("experts", "width", None),
+    "w_out.b": ("experts", None, "fsdp"),
 }
 
 
@@ -90,7 +95,11 @@ class Placement:
         return _draw(key, init, shape, dtype, split, self.mesh if any(split) else None)
 
     def variable(
-        self, name: str, value: jax.Array | Quantized, dtype: np.dtype | None
+        self,
+        name: str,
+        value: jax.Array | Quantized,
+        dtype: np.dtype | None,
+        kind: type[nnx.Param] = nnx.Param,
     ) -> nnx.Variable:
         """An array as a parameter in `dtype`, or a `Quantized` as an untrained variable."""
         split = self.split(name, value.shape)
@@ -98,7 +107,7 @@ class Placement:
             return self._frozen(value, split)
         # The cast comes second, so that no device holds the whole array in a wider dtype.
         placed = self._placed(value, split)
-        return nnx.Param(placed if dtype is None else placed.astype(dtype), **self._metadata(split))
+        return kind(placed if dtype is None else placed.astype(dtype), **self._metadata(split))
 
     def _frozen(self, weight: Quantized, split: Split) -> nnx.Variable:
         stored = swap_axes_if(structure_of(weight).transposed, split)

@@ -14,12 +14,24 @@ from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.activations import find_activation
 from jax_sgmm._src.core.parallel import Parallel
-from jax_sgmm.interop.experts import Experts, Stack
-from jax_sgmm.nnx._parameters import SPLIT_BY, placement_of
+from jax_sgmm.interop.experts import (
+    Experts,
+    Weight,
+    adapters_of,
+    base_of,
+    weights_of,
+    with_weights,
+)
+from jax_sgmm.nnx._adapter import Adapter
+from jax_sgmm.nnx._parameters import placement_of
+
+_ARRAYS = ("w_in", "w_out", "b_in", "b_out")
 
 
 class ExpertStack(nnx.Module):
     """Experts as variables. The attributes' names are keys in stored checkpoints."""
+
+    adapters: nnx.Dict | None = None  # an `Adapter` under some of the names of `weights_of`
 
     def __init__(
         self,
@@ -30,30 +42,49 @@ class ExpertStack(nnx.Module):
     ):
         placement = placement_of(parallel)
 
-        def variable(name: str, value: Stack | tuple[Stack, ...]) -> nnx.Variable | nnx.List:
+        def variable(name: str, value: Weight | tuple[Weight, ...]) -> nnx.Variable | nnx.List:
             if isinstance(value, tuple):
                 return nnx.List([variable(name, half) for half in value])
-            return placement.variable(name, value, param_dtype)
+            return placement.variable(name, base_of(value), param_dtype)
 
-        for name in SPLIT_BY:
+        for name in _ARRAYS:
             value = getattr(experts, name)
             setattr(self, name, nnx.data(None if value is None else variable(name, value)))
         self.activation, self.recipe = experts.activation, experts.recipe
         self.gates_on_input = experts.gates_on_input
         self.parallel, self.dtype = parallel, dtype
+        if given := adapters_of(experts):
+            self.set_adapters(
+                {name: Adapter(name, w.a, w.b, placement, param_dtype) for name, w in given.items()}
+            )
 
-    def arrays(self) -> dict[str, Any]:
-        """The weights and biases by name, in the dtype of the computation."""
+    def set_adapters(self, adapters: dict[str, Adapter]) -> None:
+        self.adapters = nnx.data(nnx.Dict(adapters))
 
-        def cast(variable: nnx.Variable | nnx.List | None) -> Stack | tuple | None:
+    def arrays(self, cast: bool = True) -> dict[str, Any]:
+        """The bases and biases by name. With `cast` they have the dtype of the computation."""
+
+        def value_of(variable: nnx.Variable | nnx.List | None) -> Weight | tuple | None:
             if isinstance(variable, nnx.List):
-                return tuple(map(cast, variable))
+                return tuple(map(value_of, variable))
             value = checks.unwrap(variable)
-            if self.dtype is None or value is None or isinstance(value, Quantized):
+            if not cast or self.dtype is None or value is None or isinstance(value, Quantized):
                 return value
             return value.astype(self.dtype)
 
-        return {name: cast(getattr(self, name)) for name in SPLIT_BY}
+        return {name: value_of(getattr(self, name)) for name in _ARRAYS}
+
+    def as_experts(self, arrays: dict[str, Any]) -> Experts:
+        """The layer of these `arrays` and this stack's adapters."""
+        experts = Experts(
+            **arrays,
+            activation=self.activation,
+            recipe=self.recipe,
+            gates_on_input=self.gates_on_input,
+        )
+        bases = {name: base_of(weight) for name, weight in weights_of(experts).items()}
+        adapted = {name: adapter.on(bases[name]) for name, adapter in (self.adapters or {}).items()}
+        return with_weights(experts, adapted)
 
     def __call__(
         self,
@@ -62,19 +93,14 @@ class ExpertStack(nnx.Module):
         gates: jax.Array,
         w_quantized: MlpQuantizedWeights | None = None,
     ) -> jax.Array:
-        experts = Experts(
-            **self.arrays(),
-            activation=self.activation,
-            recipe=self.recipe,
-            gates_on_input=self.gates_on_input,
-        )
+        experts = self.as_experts(self.arrays())
         return experts(x, ids, gates, parallel=self.parallel, w_quantized=w_quantized)
 
 
 def with_biases(experts: Experts, dtype: np.dtype) -> Experts:
     """`experts`, with zeros for the biases that they lack."""
 
-    def zeros(weight: Stack) -> jax.Array:
+    def zeros(weight: Weight) -> jax.Array:
         return jnp.zeros((weight.shape[0], weight.shape[2]), dtype)
 
     w_in, b_in, b_out = experts.w_in, experts.b_in, experts.b_out

@@ -29,6 +29,7 @@ _DTYPES = {
     "I8": np.int8,
     "U8": np.uint8,
     "I32": np.int32,
+    "I64": np.int64,
 }
 
 
@@ -41,14 +42,18 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     offset: int
 
-    def read(self, first: int = 0, count: int | None = None) -> np.ndarray:
-        """All of it, or `count` entries of its first axis. `safetensors` cannot give NumPy FP8."""
+    @property
+    def numpy_dtype(self) -> np.dtype:
         if self.dtype not in _DTYPES:
             raise ValueError(
                 f"{self.name} has the dtype {self.dtype}, which load_experts does not know; "
                 "convert the checkpoint to BF16"
             )
-        dtype = np.dtype(_DTYPES[self.dtype])
+        return np.dtype(_DTYPES[self.dtype])
+
+    def read(self, first: int = 0, count: int | None = None) -> np.ndarray:
+        """All of it, or `count` entries of its first axis. `safetensors` cannot give NumPy FP8."""
+        dtype = self.numpy_dtype
         shape = self.shape if count is None else (count, *self.shape[1:])
         start = self.offset + first * math.prod(self.shape[1:]) * dtype.itemsize
         data = np.fromfile(self.path, np.uint8, math.prod(shape) * dtype.itemsize, offset=start)
@@ -69,7 +74,7 @@ class Checkpoint(NamedTuple):
         indexed = {name: path for name, path in (self.file_of or {}).items() if wanted(name)}
         found: dict[str, Path] = {}
         for path in self.paths:
-            names = _names(path) if self.file_of is None else _names_if_readable(path)
+            names = tensor_names(path) if self.file_of is None else _names_if_readable(path)
             for name in filter(wanted, names):
                 if name not in indexed and found.setdefault(name, path) != path:
                     raise ValueError(f"{found[name]} and {path} both hold {name}; remove one")
@@ -109,7 +114,7 @@ class Checkpoint(NamedTuple):
 
 def open_checkpoint(source: Source) -> Checkpoint:
     """A folder, or safetensors files with any `config.json` beside the first."""
-    paths = _as_paths(source)
+    paths = as_paths(source)
     is_folder = len(paths) == 1 and not paths[0].is_file()
     folder = paths[0] if is_folder else paths[0].parent
     if is_folder and not folder.is_dir():
@@ -117,7 +122,7 @@ def open_checkpoint(source: Source) -> Checkpoint:
             f"{folder} does not exist; for a model's name, pass "
             "huggingface_hub.snapshot_download(name), and for a pattern, glob.glob(pattern)"
         )
-    config = _read_json(folder / "config.json") if (folder / "config.json").exists() else None
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else None
     if not is_folder:
         return Checkpoint(folder, config, paths, None, False)
 
@@ -135,7 +140,7 @@ def read_headers(places: dict[str, Path]) -> dict[str, Tensor]:
     """The tensors with these names in these files."""
     tensors = {}
     for path in sorted(set(places.values())):
-        _names(path)  # `safetensors` checks the file, but does not tell where a tensor starts
+        tensor_names(path)  # `safetensors` checks the file, but does not tell where a tensor starts
         with path.open("rb") as file:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             start = file.tell()
@@ -150,7 +155,7 @@ def read_headers(places: dict[str, Path]) -> dict[str, Tensor]:
     return tensors
 
 
-def _as_paths(source: Source) -> list[Path]:
+def as_paths(source: Source) -> list[Path]:
     try:
         given = [source] if isinstance(source, str | bytes | os.PathLike) else source
         paths = [Path(os.fsdecode(path)).expanduser() for path in given]
@@ -184,7 +189,7 @@ def _series(path: Path) -> tuple[str, str] | None:
     return (numbered[1], numbered[3]) if numbered else None
 
 
-def _read_json(path: Path) -> JsonObject:
+def read_json(path: Path) -> JsonObject:
     try:
         value = json.loads(path.read_bytes())
     except ValueError as error:
@@ -197,14 +202,14 @@ def _read_json(path: Path) -> JsonObject:
 
 
 def _read_index(path: Path) -> dict[str, Path]:
-    files = _read_json(path).get("weight_map")
+    files = read_json(path).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise ValueError(f"{path} has no weight_map from tensors to files; download it again")
     paths = {file: path.parent / file for file in set(files.values())}
     return {name: paths[file] for name, file in files.items()}
 
 
-def _names(path: Path) -> list[str]:
+def tensor_names(path: Path) -> list[str]:
     if not path.is_file():
         raise FileNotFoundError(f"the shard {path} is missing; download it")
     try:
@@ -219,6 +224,6 @@ def _names(path: Path) -> list[str]:
 def _names_if_readable(path: Path) -> list[str]:
     """A file that the layer is not known to need may be absent, or still downloading."""
     try:
-        return _names(path)
+        return tensor_names(path)
     except (FileNotFoundError, ValueError):
         return []

@@ -85,10 +85,7 @@ def find_layer(
     check_model: Callable[[Config], object] | None = None,
 ) -> FoundLayer:
     """The block with the routed experts of `layer`. `check_model` may refuse the model first."""
-    if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
-        raise TypeError(f"layer must be an integer, but was {layer!r}")
-    if not isinstance(prefix, str | None):
-        raise TypeError(f"prefix must be a string such as 'model.', but was {prefix!r}")
+    check_choice(layer, prefix)
     layer, checkpoint = int(layer), open_checkpoint(folder)
     # A family that cannot be served says why, even if its tensors have names of their own.
     config = config_of(checkpoint.config or {}, prefix or "", layer)
@@ -101,6 +98,32 @@ def find_layer(
     return FoundLayer(checkpoint, block, config, _family(checkpoint, block, config, needs_family))
 
 
+def check_choice(layer: object, prefix: object) -> None:
+    """Check the arguments that choose among the layers and models of a folder."""
+    if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
+        raise TypeError(f"layer must be an integer, but was {layer!r}")
+    if not isinstance(prefix, str | None):
+        raise TypeError(f"prefix must be a string such as 'model.', but was {prefix!r}")
+
+
+def projections_of(found: FoundLayer) -> names.Projections:
+    """The tensors of each projection, as stacks over the experts."""
+    family, counts = found.family, found.config.counts().values()
+    projections = names.by_projection(found.block, family.names, family.gated)
+    return names.unflatten(projections, max(counts, default=0)) if family.flattened else projections
+
+
+def checked_forms(
+    found: FoundLayer, projections: names.Projections, recipe: RecipeLike
+) -> StoredForms:
+    """The `stored_forms` of routed experts whose tensors are complete and leave no doubt."""
+    checkpoint, block, config, family = found
+    stored = stored_forms(projections, family, config, recipe)
+    validation.check_layout_is_known(family, config, projections, stored["down"][0].k_first)
+    validation.check_complete(checkpoint, block, projections, family, config)
+    return stored
+
+
 def read_experts(
     found: FoundLayer,
     recipe: RecipeLike,
@@ -108,17 +131,12 @@ def read_experts(
     activation: LayerActivation | None,
 ) -> Experts:
     """The routed experts. The other arguments are those of `load_experts`."""
-    checkpoint, block, config, family = found
-    projections = names.by_projection(block, family.names, family.gated)
-    if family.flattened:
-        projections = names.unflatten(projections, max(config.counts().values(), default=0))
-
+    _, block, config, family = found
+    projections = projections_of(found)
     if activation is None:
         activation = activation_of(family, config, _is_gated(projections))
     check_activation(activation, projections, block)
-    stored = stored_forms(projections, family, config, recipe)
-    validation.check_layout_is_known(family, config, projections, stored["down"][0].k_first)
-    validation.check_complete(checkpoint, block, projections, family, config)
+    stored = checked_forms(found, projections, recipe)
     count = projections["down"]["weight"].shape[0]
     identity_ids = range(count, count + _identity_count(family, config))
 

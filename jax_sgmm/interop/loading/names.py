@@ -19,7 +19,7 @@ from jax_sgmm.interop.loading.files import Checkpoint, Tensor, read_headers
 # "gate_up" has the gate's outputs first and up's second. In "interleaved" they alternate.
 Projection = Literal["gate", "up", "gate_up", "interleaved", "down"]
 
-_PROJECTIONS: dict[str, Projection] = {
+PROJECTIONS: dict[str, Projection] = {
     "gate_proj": "gate",
     "w1": "gate",
     "up_proj": "up",
@@ -94,10 +94,22 @@ class Block(NamedTuple):
         return None
 
 
+def _layer_pattern(number: str) -> re.Pattern[str]:
+    return re.compile(rf"(?:.*\.)?(?:layers|blocks?)\.{number}\.")
+
+
+def expert_pattern(number: str) -> re.Pattern[str]:
+    """Matches the tensors of routed experts in the layer of that number. Group 1 is the block."""
+    return re.compile(rf"({_layer_pattern(number).pattern}(?:(?!share)[^.]+\.)*?)({_OF_EXPERTS})")
+
+
+def in_language_model(name: str) -> bool:
+    return not (TOWER.search(name) or _PREDICTION.search(name))
+
+
 def find_block(checkpoint: Checkpoint, layer: int, prefix: str | None) -> Block:
     """The block with the routed experts of `layer`, whose names start with any `prefix`."""
-    of_layer = re.compile(rf"(?:.*\.)?(?:layers|blocks?)\.{layer}\.")
-    of_experts = re.compile(rf"({of_layer.pattern}(?:(?!share)[^.]+\.)*?)({_OF_EXPERTS})")
+    of_layer, of_experts = _layer_pattern(str(layer)), expert_pattern(str(layer))
     places = checkpoint.locate(of_layer.match)
     matches = [of_experts.fullmatch(name) for name in places if name.startswith(prefix or "")]
     block = _only_block({match[1] for match in matches if match}, checkpoint, layer, prefix)
@@ -126,11 +138,7 @@ def find_block(checkpoint: Checkpoint, layer: int, prefix: str | None) -> Block:
 
 
 def _only_block(blocks: set[str], checkpoint: Checkpoint, layer: int, prefix: str | None) -> str:
-    found = sorted(
-        block
-        for block in blocks
-        if prefix or not (TOWER.search(block) or _PREDICTION.search(block))
-    )
+    found = sorted(block for block in blocks if prefix or in_language_model(block))
     if not found:
         absent = checkpoint.file_of is None and checkpoint.absent_shard()
         remedy = f"add the shard {absent}" if absent else "it is dense or has other names"
@@ -160,7 +168,7 @@ def by_projection(
     block: Block, family_names: Mapping[str, Projection], gated: bool | None
 ) -> Projections:
     """The fields of each projection. With `gated=None` the experts may have a gate or not."""
-    names = _PROJECTIONS | dict(family_names)
+    names = PROJECTIONS | dict(family_names)
     choices = "|".join(map(re.escape, names))
     pattern = re.compile(rf"(?:experts\.)?(?:(?:expert_)?(\d{{1,9}})\.)?({choices})(?:[._](.+))?")
     parts: dict[tuple[Projection, str], dict[int | None, Tensor]] = collections.defaultdict(dict)
