@@ -3,6 +3,7 @@
 python examples/generate.py "Why is the sky blue?"             # downloads 2.7 GB once
 python examples/generate.py "Once upon a time" --raw --model path/to/folder
 python examples/generate.py --recipe mxfp4 --fp8-tokens        # 4-bit weights, and FP8 tokens
+python examples/generate.py --adapters adapters                # those that finetune.py saved
 """
 
 import argparse
@@ -18,6 +19,8 @@ import jax
 import jax.numpy as jnp
 import safetensors
 from tokenizers import CompiledTokenizer, Tokenizer
+
+from jax_sgmm import interop
 
 FOUR_BITS = ("mxfp4", "nvfp4")
 RECIPES = ("blockwise", "rowwise", "tensorwise", "mxfp8", *FOUR_BITS)
@@ -47,6 +50,20 @@ def load(folder: Path, recipe: str | None) -> tuple[granite.Model, CompiledToken
         return granite.load(folder, recipe), tokenizer.compile()
     except (OSError, ValueError, safetensors.SafetensorError) as error:
         raise SystemExit(f"Cannot load {folder}: {error}") from error
+
+
+def with_adapters(model: granite.Model, folder: Path) -> granite.Model:
+    """The model, with the adapters of a PEFT folder on its experts."""
+    try:
+        layers = [interop.load_adapters(b.experts, folder, i) for i, b in enumerate(model.blocks)]
+        with safetensors.safe_open(folder / "adapter_model.safetensors", "numpy") as file:
+            names = file.keys()
+    except (OSError, ValueError) as error:
+        raise SystemExit(f"Cannot load --adapters {folder}: {error}") from error
+    applied = tuple(f"base_model.model.model.layers.{i}." for i in range(len(layers)))
+    if others := [name for name in names if not name.startswith(applied) or "experts." not in name]:
+        raise SystemExit(f"--adapters has {others[0]}, which adapts no expert of this model")
+    return granite.with_experts(model, layers)
 
 
 def encode(tokenizer: CompiledTokenizer, prompt: str, chat: bool) -> list[int]:
@@ -115,6 +132,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--model", default=GRANITE, help="a folder or a Hugging Face name; default: %(default)s")
     add("--recipe", choices=[*RECIPES, "none"], default="blockwise", help="of the experts")
     add("--fp8-tokens", action="store_true", help="for 4-bit weights, in place of BF16 tokens")
+    add("--adapters", type=Path, metavar="FOLDER", help="PEFT adapters of the experts")
     add("--tokens", type=int, default=128, help="the most to generate; default: %(default)s")
     add("--temperature", type=float, default=0, help="default: 0, the likeliest token")
     add("--seed", type=int, default=0)
@@ -136,6 +154,8 @@ def main(argv: list[str] | None = None) -> None:
     recipe = None if arguments.recipe == "none" else arguments.recipe
     model, tokenizer = load(find_model(arguments.model), recipe)
     model = with_tokens(model, recipe, arguments.fp8_tokens)
+    if arguments.adapters:
+        model = with_adapters(model, arguments.adapters.expanduser())
     prompt = encode(tokenizer, arguments.prompt, chat=not arguments.raw)
     text, times = tokenizer.decode_stream(), []
     for token in generate(model, prompt, arguments.tokens, arguments.temperature, arguments.seed):

@@ -103,12 +103,16 @@ def load(folder: Path, recipe: str | None) -> Model:
     return Model(config, embedding, blocks, read("model.norm"), head)
 
 
+def with_experts(model: Model, layers: list[interop.Experts]) -> Model:
+    """The model, with other experts in each layer."""
+    pairs = zip(model.blocks, layers, strict=True)
+    return model._replace(blocks=[block._replace(experts=experts) for block, experts in pairs])
+
+
 def with_token_recipe(model: Model, recipe: str | None) -> Model:
     """The same weights, whose experts take their tokens in `recipe`, or with None unquantized."""
-    blocks = [
-        b._replace(experts=dataclasses.replace(b.experts, recipe=recipe)) for b in model.blocks
-    ]
-    return model._replace(blocks=blocks)
+    layers = [dataclasses.replace(block.experts, recipe=recipe) for block in model.blocks]
+    return with_experts(model, layers)
 
 
 def empty_cache(model: Model, positions: int, dtype: np.dtype = jnp.bfloat16) -> Cache:

@@ -1,4 +1,4 @@
-"""`examples/generate.py`, on models of Granite's architecture with random weights."""
+"""`examples/generate.py` and `finetune.py`, on models like Granite with random weights."""
 
 import dataclasses
 import json
@@ -187,3 +187,48 @@ def test_a_folder_of_another_model_is_explained(cpu, example, rng, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mixtral"}')
     with pytest.raises(SystemExit, match="'mixtral', not 'granitemoe'"):
         example("generate").main(["--model", str(tmp_path)])
+
+
+def test_tuned_adapters_lower_the_loss_and_are_served(
+    platform, example, rng, tmp_path, capsys, monkeypatch
+):
+    tensors, output = write_model(rng, tmp_path, TINY), tmp_path / "adapters"
+    (tmp_path / "text").write_text("café au lait\r\n" * 12, "utf-8-sig", newline="")
+    model = ["--model", str(tmp_path), "--recipe", "none"]
+    sizes = ["--steps=30", "--batch=2", "--length=12", "--rank=2", "--learning-rate=0.03"]
+    example("finetune").main([*model, *sizes, f"--text={tmp_path}/text", f"--output={output}"])
+    report = capsys.readouterr()
+    before, after = map(float, re.findall(r"Held-out loss \w+: ([\d.]+)", report.out))
+    assert "Tuning: 100%" in report.err and after < before - 0.05
+
+    def held_out_loss(tensors):
+        window = list(map(ord, "café au lait\n"))
+        logits = reference_logits(tensors, window[:-1])
+        return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[range(12), window[1:]])
+
+    program, served = example("generate"), []
+    monkeypatch.setattr(program, "generate", lambda model, *_: served.extend(model.blocks) or [])
+    program.main([*model, "--adapters", str(output)])
+    assert before == pytest.approx(held_out_loss(tensors), abs=0.01)
+    for layer, block in enumerate(served):
+        for name, weight in (("input", block.experts.w_in), ("output", block.experts.w_out)):
+            key = f"layers.{layer}.block_sparse_moe.{name}_linear"
+            tensors[key] = tensors[key] + (np.asarray(weight.a) @ np.asarray(weight.b)).mT
+    assert after == pytest.approx(held_out_loss(tensors), abs=0.01)
+
+    saved = safetensors.numpy.load_file(output / "adapter_model.safetensors")
+    saved["base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"] = np.ones((2, 32), F32)
+    safetensors.numpy.save_file(saved, output / "adapter_model.safetensors")
+    with pytest.raises(SystemExit, match=r"q_proj.* adapts no expert"):
+        program.main([*model, "--adapters", str(output)])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"), [(b"short", "has 5 tokens, but needs"), (b"caf\xe9", "Give its --encoding")]
+)
+def test_a_text_that_cannot_be_tuned_on_is_explained(cpu, example, rng, tmp_path, text, words):
+    write_model(rng, tmp_path, TINY)
+    (tmp_path / "text").write_bytes(text)
+    paths = [f"--model={tmp_path}", f"--text={tmp_path}/text", f"--output={tmp_path}/adapters"]
+    with pytest.raises(SystemExit, match=words):
+        example("finetune").main([*paths, "--recipe=none"])
