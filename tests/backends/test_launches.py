@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from adapters import adapted
 from jax import ShapeDtypeStruct
 from launches import launches
 from oracle import BF16, F16, F32
@@ -51,6 +52,14 @@ def layer(function=moe_layer, tokens=1024, width=768, dtype=BF16, wanted=None, *
     if biases:
         arrays["b_in"] = ShapeDtypeStruct((EXPERTS, 2 * width), dtype)
         arrays["b_out"] = ShapeDtypeStruct((EXPERTS, HIDDEN), dtype)
+    if rank := options.pop("rank", None):
+        for side, count, k, n in (
+            ("in", 1 + bool(halves), HIDDEN, 2 * width),
+            ("out", 1, width, HIDDEN),
+        ):
+            for factor, shape in (("a", (EXPERTS, k, rank)), ("b", (EXPERTS, rank, n // count))):
+                array = ShapeDtypeStruct(shape, F32)
+                arrays[f"lora_{factor}_{side}"] = (array,) * 2 if count == 2 else array
     fixed = {"group_sizes": ShapeDtypeStruct((EXPERTS,), jnp.int32)}
     if function is moe_layer:
         arrays["gates"] = ShapeDtypeStruct((tokens, CHOICES), F32)
@@ -63,7 +72,8 @@ def layer(function=moe_layer, tokens=1024, width=768, dtype=BF16, wanted=None, *
     def call(trained, others):
         given = trained | others | options
         x = given.pop("x")
-        return jax.vmap(lambda x: function(x, **given))(x) if batch else function(x, **given)
+        run = adapted(function)
+        return jax.vmap(lambda x: run(x=x, **given))(x) if batch else run(x=x, **given)
 
     def step(trained, others):
         y, backward = jax.vjp(lambda trained: call(trained, others), trained)
@@ -86,6 +96,7 @@ def swiglu(rows):
 
 
 SERVE, TUNE = {"wanted": ()}, {"wanted": ("x", "gates")}
+LORA = {"rank": 16, "wanted": ("x", "gates", "lora_a_in", "lora_b_in", "lora_a_out", "lora_b_out")}
 CALLS = {
     "train": {},
     "train, narrow experts": {"width": 256},
@@ -108,11 +119,15 @@ CALLS = {
     "train ragged_dot": {"function": product},
     "tune, frozen blockwise": TUNE | {"stored": "blockwise"},
     "tune, frozen mxfp4": TUNE | {"stored": "mxfp4"},
+    "tune, LoRA on blockwise": LORA | {"stored": "blockwise"},
+    "tune, LoRA on mxfp4, (gate, up)": LORA | {"stored": "mxfp4", "halves": True},
+    "tune, LoRA of rank 3, recipe None": LORA | {"rank": 3, "recipe": None},
     "prefill, blockwise": SERVE | {"stored": "blockwise", "halves": True},
     "prefill, mxfp4": SERVE | {"stored": "mxfp4", "recipe": None},
     "prefill, mxfp4, FP8 tokens": SERVE | {"stored": "mxfp4", "halves": True, "width": 736},
     "decode, blockwise": SERVE | {"stored": "blockwise", "tokens": 4},
     "decode, blockwise, 16 rows an expert": SERVE | {"stored": "blockwise", "tokens": 32},
+    "decode, LoRA on blockwise": SERVE | {"stored": "blockwise", "tokens": 4, "rank": 16},
     "decode moe_mlp, recipe None": SERVE | {"function": moe_mlp, "tokens": 4, "recipe": None},
 }
 

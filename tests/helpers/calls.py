@@ -36,6 +36,12 @@ def _layer(x, w, bias, sizes, recipe="blockwise"):
     return sgmm.moe_layer(x, ids, x[:, 4:6], w, w, b_out=bias, activation="relu", recipe=recipe)
 
 
+def _adapted(x, w, bias, sizes):
+    weight = sgmm.LoRA(w, w[:, :, :2], w[:, :2])
+    ids = (x[:, :2] + 2 * x[:, 2:4]).astype(jnp.int32)
+    return sgmm.moe_layer(x, ids, x[:, 4:6], weight, weight, b_out=bias, activation="relu")
+
+
 def _quantized(x, w, bias, sizes):
     a = sgmm.quantize(x, "tensorwise", sizes, differentiable=True)
     b = sgmm.quantize(w, "mxfp8", axis=1, differentiable=True)
@@ -77,6 +83,7 @@ CALLS = {
         lambda x, w, b, s: sgmm.moe_mlp(x, (w, w), w, s, b_out=b, activation="reglu", recipe=None)
     ),
     "moe_layer": Call(_layer),
+    "LoRA": Call(_adapted),
     "split M": Call(_quantized),
     "split K": Call(_tiled),
     "split N": Call(lambda x, w, b, s: sgmm.scaled_grouped_mm(w, x.T, s, bias=x[:, 0])),

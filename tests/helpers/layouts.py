@@ -7,8 +7,22 @@ from harness import to_host
 from jax.sharding import PartitionSpec as P
 from sharded import make_mesh, shardings
 
-from jax_sgmm import moe_layer
+from jax_sgmm import Parallel, moe_layer
 
+MESH = {"a": 2, "b": 2, "c": 2}
+LAYOUTS = {
+    "experts": Parallel(tokens=("a", "b"), experts=("a", "b")),
+    "data and experts": Parallel(tokens=("a", "b", "c"), experts=("c", "a")),
+    "experts beside the tokens": Parallel(tokens="a", experts=("b", "c")),
+    "experts partly beside the tokens": Parallel(tokens=("b", "a"), experts=("a", "c")),
+    "data": Parallel(tokens=("a", "b")),
+    "width": Parallel(width=("a", "b")),
+    "sequence and width": Parallel(tokens=("a", "b"), width="b"),
+    "fsdp": Parallel(tokens=("a", "b"), fsdp=("a", "b")),
+    "fsdp beside the tokens": Parallel(tokens="a", fsdp=("b", "a")),
+    "experts and width": Parallel(tokens=("a", "b"), experts="a", width=("b", "c")),
+    "all four": Parallel(tokens=("a", "b"), experts="b", width="c", fsdp="a"),
+}
 # "typed" leaves `parallel`'s axes to the types, and "anywhere" passes arrays in another layout.
 WAYS = {
     "auto": "auto",

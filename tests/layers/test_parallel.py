@@ -17,7 +17,7 @@ import training
 from checks import assert_equal, assert_within
 from harness import to_host
 from jax.sharding import PartitionSpec as P
-from layouts import WAYS, compile_step, layer_in, routings, specs_of
+from layouts import LAYOUTS, MESH, WAYS, compile_step, layer_in, routings, specs_of
 from oracle import BF16, F16, F32
 from programs import ROOT, run_python
 from sharded import assert_trees_close, make_mesh, shardings
@@ -27,22 +27,8 @@ from jax_sgmm import Parallel, SlowPathWarning, moe_layer, quantize_weights
 
 pytestmark = pytest.mark.filterwarnings("error::jax_sgmm.SlowPathWarning")
 
-MESH = {"a": 2, "b": 2, "c": 2}
 TOKENS, CHOICES, EXPERTS = 48, 3, 8
 EXCHANGES = ("all_gather", "all_to_all")
-LAYOUTS = {
-    "experts": Parallel(tokens=("a", "b"), experts=("a", "b")),
-    "data and experts": Parallel(tokens=("a", "b", "c"), experts=("c", "a")),
-    "experts beside the tokens": Parallel(tokens="a", experts=("b", "c")),
-    "experts partly beside the tokens": Parallel(tokens=("b", "a"), experts=("a", "c")),
-    "data": Parallel(tokens=("a", "b")),
-    "width": Parallel(width=("a", "b")),
-    "sequence and width": Parallel(tokens=("a", "b"), width="b"),
-    "fsdp": Parallel(tokens=("a", "b"), fsdp=("a", "b")),
-    "fsdp beside the tokens": Parallel(tokens="a", fsdp=("b", "a")),
-    "experts and width": Parallel(tokens=("a", "b"), experts="a", width=("b", "c")),
-    "all four": Parallel(tokens=("a", "b"), experts="b", width="c", fsdp="a"),
-}
 
 
 def check_routings(rng, run, arrays, dy, ids, bound, **options):
