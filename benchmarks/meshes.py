@@ -26,7 +26,7 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_sgmm import Parallel, moe_layer
+from jax_sgmm import LoRA, Parallel, Quantized, moe_layer, quantize
 
 _H100 = """
 platform_name: "CUDA"
@@ -81,12 +81,14 @@ class Layout(NamedTuple):
     recipe: Any = "blockwise"
     weights: Any = jnp.bfloat16
     model: Model = QWEN
+    rank: int = 0  # if not 0, the weights are frozen in FP8, and adapters of this rank are trained
 
 
 LAYOUTS = {
     "experts, in `shard_map`": Layout("experts", "shard_map", EXPERT_PARALLEL),
     "experts, Explicit": Layout("experts", "Explicit"),
     "experts, Auto with `parallel`": Layout("experts", "Auto", EXPERT_PARALLEL),
+    "experts, Explicit, adapters on frozen FP8": Layout("experts", "Explicit", rank=16),
     "data parallel, Auto": Layout("data", "Auto"),
     "FSDP, Explicit": Layout("fsdp", "Explicit"),
     "FSDP, Explicit, float32 weights": Layout("fsdp", "Explicit", weights=jnp.float32),
@@ -106,6 +108,12 @@ def simulated_mesh(count: int, kind: AxisType) -> Mesh:
     return Mesh(np.array(topology.devices[:count]), ("a",), (kind,))
 
 
+def frozen(weight: jax.ShapeDtypeStruct) -> Quantized:
+    """The type of a stack that is split by expert, once it is stored in blocks of FP8."""
+    stored = jax.eval_shape(lambda w: quantize(w, axis=-2), weight)
+    return jax.tree.map(lambda leaf: leaf.update(sharding=weight.sharding), stored)
+
+
 def compile_step(layout: Layout) -> jax.stages.Compiled:
     """The result and all gradients of a layer with `(gate, up)`, each split like its input."""
     devices, tokens, k, experts, hidden, width = layout.model
@@ -118,7 +126,12 @@ def compile_step(layout: Layout) -> jax.stages.Compiled:
     x = array(rows, jnp.bfloat16, devices * tokens, hidden)
     ids, gates = (array(rows, dtype, devices * tokens, k) for dtype in (jnp.int32, jnp.float32))
     half = array(w_in, layout.weights, experts, hidden, width)
-    trained = x, gates, (half, half), array(w_out, layout.weights, experts, width, hidden)
+    weights = (half, half), array(w_out, layout.weights, experts, width, hidden)
+
+    def factors(weight: jax.ShapeDtypeStruct) -> tuple[jax.ShapeDtypeStruct, ...]:
+        (_, k, n), rank = weight.shape, layout.rank
+        shapes = (experts, k, rank), (experts, rank, n)
+        return tuple(array(weight.sharding.spec, weight.dtype, *shape) for shape in shapes)
 
     def layer(ids: jax.Array, x: jax.Array, gates: jax.Array, *weights: Any) -> jax.Array:
         return moe_layer(x, ids, gates, *weights, recipe=layout.recipe, parallel=layout.parallel)
@@ -127,13 +140,25 @@ def compile_step(layout: Layout) -> jax.stages.Compiled:
     on_shards = jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=rows)
     run = on_shards if layout.axes == "shard_map" else layer
 
-    def step(ids: jax.Array, dy: jax.Array, trained: Any) -> Any:
-        y, backward = jax.vjp(lambda *arrays: run(ids, *arrays), *trained)
+    def step(ids: jax.Array, dy: jax.Array, trained: Any, bases: Any) -> Any:
+        def forward(x: jax.Array, gates: jax.Array, weights: Any) -> jax.Array:
+            if bases:
+                weights = jax.tree.map(
+                    lambda base, pair: LoRA(base, *pair),
+                    bases,
+                    weights,
+                    is_leaf=lambda node: isinstance(node, Quantized),
+                )
+            return run(ids, x, gates, *weights)
+
+        y, backward = jax.vjp(forward, *trained)
         return y, backward(dy)
 
+    trained = x, gates, jax.tree.map(factors, weights) if layout.rank else weights
     results = jax.tree.map(lambda leaf: leaf.sharding, (x, trained))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = jax.jit(step, out_shardings=results).trace(ids, x, trained)
+        bases = jax.tree.map(frozen, weights) if layout.rank else None
+        traced = jax.jit(step, out_shardings=results).trace(ids, x, trained, bases)
         return traced.lower(lowering_platforms=("cuda",)).compile()
 
 
