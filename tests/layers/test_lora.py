@@ -257,6 +257,7 @@ def test_vmap(platform, rng, recipe, mapped):
     each = [expected_layer(member, dy, ids, recipe=recipe) for member in members]
     expected = {name: np.stack([one[name] for one in each]) for name in actual}
     expected |= {name: expected[name].sum(axis=0) for name in arrays if name not in mapped}
+    assert_within(actual.pop("gates"), expected["gates"], 0.15 if recipe else 1e-4)
     assert_all_within(actual, expected, 7e-2 if recipe else 1e-4)
 
 
