@@ -195,7 +195,10 @@ def test_the_linears_that_peft_writes(cpu, rng, tmp_path, model_type):
 
 def test_a_layer_without_adapters_stays_as_it_is(cpu, rng, tmp_path):
     write_peft(rng, tmp_path, STACKS)
-    assert not isinstance(load_adapters(base(tmp_path, "granitemoe"), tmp_path, 1).w_out, LoRA)
+    plain = base(tmp_path, "granitemoe")
+    assert load_adapters(plain, tmp_path, 1).w_out is plain.w_out
+    with pytest.raises(ValueError, match="layer must count from 0"):
+        load_adapters(plain, tmp_path, -1)
 
 
 def test_adapters_are_split_as_their_experts_are(cpu, rng, tmp_path):

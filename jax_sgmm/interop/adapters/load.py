@@ -95,6 +95,8 @@ def load_adapters(
     """
     experts = check_experts("experts", experts)
     check_choice(layer, prefix)
+    if layer < 0:
+        raise ValueError(f"layer must count from 0, but was {layer}")
     if adapters_of(experts):
         raise ValueError("experts has adapters already; pass them as load_experts gives them")
     config = read_config(Path(folder).expanduser())

@@ -3,6 +3,8 @@
 A config does not say what its model computes: `openai/privacy-filter` states `hidden_act: silu`
 and clamps as gpt-oss does. So each row here comes from the model's code. Add a row only after
 reading that code; `tests/interop/test_transformers.py` compares the rows with transformers.
+A family whose experts have other names in memory than in its files also needs a row in
+`adapters/modules.py`.
 """
 
 import dataclasses
