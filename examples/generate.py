@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import safetensors
 from tokenizers import CompiledTokenizer, Tokenizer
 
-from jax_sgmm import interop
+from jax_sgmm import LoRA, interop
 
 FOUR_BITS = ("mxfp4", "nvfp4")
 RECIPES = ("blockwise", "rowwise", "tensorwise", "mxfp8", *FOUR_BITS)
@@ -63,6 +63,14 @@ def with_adapters(model: granite.Model, folder: Path) -> granite.Model:
     applied = tuple(f"base_model.model.model.layers.{i}." for i in range(len(layers)))
     if others := [name for name in names if not name.startswith(applied) or "experts." not in name]:
         raise SystemExit(f"--adapters has {others[0]}, which adapts no expert of this model")
+
+    def narrowed(weight: object) -> object:
+        """The layer would cast the factors to the tokens' dtype in every step."""
+        if not isinstance(weight, LoRA):
+            return weight
+        return LoRA(weight.base, weight.a.astype(jnp.bfloat16), weight.b.astype(jnp.bfloat16))
+
+    layers = jax.tree.map(narrowed, layers, is_leaf=lambda node: isinstance(node, LoRA))
     return granite.with_experts(model, layers)
 
 

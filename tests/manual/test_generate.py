@@ -213,7 +213,7 @@ def test_tuned_adapters_lower_the_loss_and_are_served(
     for layer, block in enumerate(served):
         for name, weight in (("input", block.experts.w_in), ("output", block.experts.w_out)):
             key = f"layers.{layer}.block_sparse_moe.{name}_linear"
-            tensors[key] = tensors[key] + (np.asarray(weight.a) @ np.asarray(weight.b)).mT
+            tensors[key] = tensors[key] + (np.asarray(weight.a, F64) @ np.asarray(weight.b, F64)).mT
     assert after == pytest.approx(held_out_loss(tensors), abs=0.01)
 
     saved = safetensors.numpy.load_file(output / "adapter_model.safetensors")
