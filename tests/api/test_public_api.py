@@ -47,6 +47,9 @@ INTEROP_SIGNATURES = {
     "from_fp8_blocks": "weight, weight_scale_inv, *, block=(128, 128)",
     "from_mxfp4": "blocks, scales, *, interleaved=False",
     "from_nvfp4": "weight, weight_scale, weight_scale_2",
+    "export_experts": "experts, folder, layer, *, prefix=None",
+    "save_adapters": "destination, layers, *, base, prefix=None",
+    "load_adapters": "experts, folder, layer, *, prefix=None, model_type=None",
 }
 ENUMS = {
     "ScalingType": {
