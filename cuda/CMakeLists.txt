@@ -23,6 +23,7 @@ nanobind_add_module(_kernels STABLE_ABI
   ffi/quantize_handler.cc
   ffi/routing_handlers.cc
   gemm/registry.cc
+  gemm/sm90/swapped/layer.cc
   pipeline/tensor_map.cc)
 install(TARGETS _kernels LIBRARY DESTINATION jax_sgmm)
 
@@ -47,7 +48,8 @@ if("90" IN_LIST ARCHITECTURES OR "90-real" IN_LIST ARCHITECTURES)
   add_library(hopper OBJECT
     gemm/sm90/fp8.cu gemm/sm90/16bit.cu gemm/sm90/upcast.cu gemm/sm90/fp8_decode.cu
     gemm/sm90/fp8_projection.cu gemm/sm90/dact.cu gemm/sm90/prepare.cu
-    gemm/sm90/mxfp4.cu gemm/sm90/mxfp4_passes.cu)
+    gemm/sm90/swapped/mxfp4.cu gemm/sm90/swapped/fp8.cu
+    gemm/sm90/swapped/int4.cu gemm/sm90/swapped/pack_tokens.cu)
   set_target_properties(hopper PROPERTIES
     CUDA_ARCHITECTURES 90a-real
     CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/check_hopper_code.sh")

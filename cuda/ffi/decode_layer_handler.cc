@@ -1,7 +1,9 @@
-// The handler of a whole layer on few tokens: two streaming GEMMs and, with ids, a combination.
-// They are one call, since each relies on what was launched just before it.
+// The handler of a whole layer on few tokens: two GEMMs and, with ids, a combination. They are one
+// call, since each relies on what was launched just before it. The GEMMs are the streaming ones, or
+// with the attribute "swapped", Hopper's swapped ones.
 #include "common/errors.h"
 #include "ffi/handlers.h"
+#include "gemm/sm90/swapped/layer.h"
 #include "gemm/stream/stream.h"
 #include "routing/routing.h"
 
@@ -10,8 +12,8 @@ namespace {
 
 using enum DType;
 
-StreamedWeights read_weights(const Call& call, const std::string& name, const Operand& a) {
-  StreamedWeights weights{read_operand(call, name)};
+WeightColumns read_weights(const Call& call, const std::string& name, const Operand& a) {
+  WeightColumns weights{read_operand(call, name)};
   Operand& b = weights.b;
   require(b.layout != Layout::kTiled && b.k == a.k && can_stream(a, b),
           "a weight does not suit the rows that it multiplies");
@@ -80,10 +82,11 @@ void write_to(StreamedGemm& gemm, const Buffer& out) {
 
 std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
   StreamedGemm up = read_up(call), down = up;
-  const Buffer &hidden = call.get("hidden"), &out = call.get("out");
-  write_to(up, hidden);
+  const bool swapped = call.attribute<bool>("swapped");
+  const Buffer& out = call.get("out");
+  if (!swapped) write_to(up, call.get("hidden"));
 
-  down.a = as_operand(hidden);
+  down.a = {up.out, swapped ? kBF16 : up.out_dtype, Layout::kKMajor, 1, up.bounds.rows, up.cols};
   down.weights[0] = down.weights[1] = read_weights(call, "w_out", down.a);
   require(down.weights[0].b.batch == up.bounds.groups, "'w_out' must have the experts of 'w_in'");
   down.activation = {};
@@ -94,11 +97,12 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
   write_to(down, up.ids ? call.get("rows") : out);
 
   const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
-  for (StreamedGemm* gemm : {&up, &down}) {
-    require(scratch.shape[0] >= streamed_scratch_words(gemm->a.rows, gemm->a.k),
-            "'scratch' is too small");
-    gemm->scratch = scratch.data;
-  }
+  const int64_t words =
+      swapped ? sm90::swapped_layer_words(up.bounds.rows, up.bounds.groups, up.a.k, up.cols)
+              : std::max(streamed_scratch_words(up.a.rows, up.a.k),
+                         streamed_scratch_words(down.a.rows, down.a.k));
+  require(scratch.shape[0] >= words, "'scratch' is too small");
+  up.scratch = down.scratch = scratch.data;
 
   std::optional<Combination> combination;
   if (up.ids) {
@@ -109,20 +113,25 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
                    .dtype = down.out_dtype,
                    .row_count = down.bounds.rows,
                    .cols = down.cols,
-                   .row_of_choice = up.ids,
                    .router_weights = router_weights ? router_weights->data : nullptr,
                    .router_weights_dtype = router_weights ? router_weights->dtype : kF32,
                    .tokens = tokens,
                    .per_token = per_token,
                    .out = out.expect({kF32, kBF16, kF16}, {tokens, down.cols}).data,
                    .out_dtype = out.dtype,
-                   .experts = up.bounds.groups};
+                   .chained = true};
   }
   call.require_all_read();
-  launch_streamed(up, stream);
-  launch_streamed(down, stream);
+  if (swapped) {
+    const int* row_of_choice = sm90::launch_swapped_layer(up, down, stream);
+    if (combination) combination->row_of_choice = row_of_choice;
+  } else {
+    launch_streamed(up, stream);
+    launch_streamed(down, stream);
+    if (combination) combination->row_of_choice = up.ids, combination->experts = up.bounds.groups;
+  }
   if (combination) launch_combine(*combination, stream);
-  return "decode_layer";
+  return swapped ? "swapped_decode_layer" : "decode_layer";
 }
 
 }  // namespace sgmm

@@ -41,10 +41,9 @@ Hidden read_hidden(const Call& call, const Gemm& gemm) {
   if (!data) return {};
   Hidden hidden{read_activation(call)};
   const int halves = hidden.activation.gated ? 2 : 1, cols = gemm.b.rows / halves;
-  const int multiple = call.find("out") ? 128 : 32;
   require(hidden.present() && gemm.grouping == Grouping::kM &&
-              gemm.b.rows % (multiple * halves) == 0 && !gemm.zero_padding && !gemm.accumulate,
-          "'hidden' needs an activation of whole tiles, and leaves dead rows undefined");
+              gemm.b.rows % (32 * halves) == 0 && !gemm.zero_padding && !gemm.accumulate,
+          "'hidden' needs an activation whose width is a multiple of 32, and leaves dead rows undefined");
   hidden.data = data->expect({kE4M3}, {gemm.a.rows, cols}).as<uint8_t>();
   hidden.scales =
       call.get("hidden_scale").expect({kF32}, {gemm.a.rows, ceil_div(cols, 128)}).as<uint32_t>();

@@ -13,6 +13,7 @@
 #include "common/launch.h"
 #include "ffi/handlers.h"
 #include "gemm/registry.h"
+#include "gemm/sm90/swapped/layer.h"
 #include "gemm/stream/stream.h"
 #include "routing/routing.h"
 
@@ -172,6 +173,7 @@ NB_MODULE(_kernels, module) {
   module.def("select_gemm", select_gemm);
   module.def("sort_scratch_words", sort_scratch_words);
   module.def("streamed_scratch_words", streamed_scratch_words);
+  module.def("swapped_layer_words", sm90::swapped_layer_words);
   module.def("gemm_names", gemm_names);
   module.attr("decode_rows") = kDecodeRows;
   module.attr("most_streamed_choices") = kMaxStreamedChoices;

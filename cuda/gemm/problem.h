@@ -116,10 +116,12 @@ struct Gemm {
   Hidden hidden;
   PlanePairs plane_pairs;
   const HiddenGradient* dact;  // host memory: a fused backward pass, whose `dh` is the result
+  int paired_cols;  // if not 0, each tile also takes the columns that lie this much further on
 
   // The number of columns that are cut into tiles. With a gated activation these are the gate
-  // half's, and each tile is followed by the matching tile of the up half.
+  // half's. Unless columns are paired, each tile is then followed by the matching tile of the up half.
   __host__ __device__ int tiled_cols() const {
+    if (paired_cols) return paired_cols;
     return hidden.activation.gated ? b.rows / 2 : b.rows;
   }
 
@@ -127,5 +129,35 @@ struct Gemm {
     return grouping == Grouping::kM ? a.rows : bounds.groups * a.rows;
   }
 };
+
+// A call with at most this many rows a group, on average, is a decode: its time goes into reading
+// the weights.
+constexpr int kDecodeRows = 32;
+
+inline bool is_decode(const Gemm& gemm) {
+  return gemm.grouping == Grouping::kM && gemm.a.rows <= int64_t{kDecodeRows} * gemm.bounds.groups;
+}
+
+// A bias is indexed like a `GroupVector`, but may be float32, bfloat16 or float16.
+struct Bias {
+  const void* values;
+  DType dtype;
+  int group_stride, row_stride;
+
+  __host__ __device__ int64_t index(int group, int row) const {
+    return int64_t{group} * group_stride + int64_t{row} * row_stride;
+  }
+};
+
+// The weights and the bias of some columns of a result, such as gate's or up's.
+struct WeightColumns {
+  Operand b;
+  Bias bias;
+  int first_row;  // where in `b` and `bias` they start
+};
+
+inline WeightColumns columns_of(const Gemm& gemm) {
+  return {gemm.b, {gemm.bias.values, DType::kF32, gemm.bias.group_stride, gemm.bias.row_stride}};
+}
 
 }  // namespace sgmm

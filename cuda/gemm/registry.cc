@@ -1,6 +1,6 @@
 #include "gemm/registry.h"
 
-#include "gemm/sm90/mxfp4_passes.h"
+#include "gemm/sm90/swapped/swapped.h"
 #include "gemm/stream/stream.h"
 #include "quantize/quantize.h"
 
@@ -26,10 +26,6 @@ bool has_scales(const Operand& operand, DType dtype, int block_rows, int block_k
 }
 
 bool unscaled(const Gemm& gemm) { return !gemm.a.scales.present() && !gemm.b.scales.present(); }
-
-bool is_decode(const Gemm& gemm) {
-  return gemm.grouping == Grouping::kM && gemm.a.rows <= int64_t{kDecodeRows} * gemm.bounds.groups;
-}
 
 bool has_fused_epilogue(const Gemm& gemm) { return gemm.hidden.present() || gemm.dact; }
 
@@ -90,12 +86,11 @@ bool accepts_mxfp4(const Gemm& gemm) {
   const Operand &a = gemm.a, &b = gemm.b;
   const bool has_formats = a.dtype == kE4M3 && has_scales(a, kF32, 1, 128) && b.dtype == kE2M1 &&
                            has_scales(b, kE8M0, 1, 32) && gemm.grouping == Grouping::kM;
-  // A tile may not span both halves, unless an activation has it cut each half on its own.
-  const bool tiles_fit = gemm.hidden.present()
-                             ? gemm.out_dtype == kBF16 && gemm.tiled_cols() % 32 == 0
-                             : gemm.halves == Halves::kNone || b.rows % 256 == 0;
-  return has_formats && tiles_fit && !is_decode(gemm) && !a.gather.present() && !gemm.dact &&
-         gemm.halves != Halves::kBAlongK;
+  const bool suits_activation =
+      !gemm.hidden.present() || (gemm.out_dtype == kBF16 && gemm.tiled_cols() % 32 == 0);
+  const bool suits_halves =
+      gemm.halves == Halves::kNone || (gemm.halves == Halves::kBAlongN && b.rows % 32 == 0);
+  return has_formats && suits_activation && suits_halves && !gemm.dact;
 }
 
 bool accepts_16bit(const Gemm& gemm) {
@@ -152,12 +147,12 @@ using sm90::step_scale_words;
 
 constexpr Kernel kKernels[] = {
     {"hopper_fp8_decode", kHopper, accepts_fp8_decode, one_word, launch_hopper_fp8_decode},
+    {"hopper_mxfp4", kHopper, accepts_mxfp4, sm90::packed_token_words, launch_hopper_mxfp4},
     {"hopper_fp4_decode", kHopper, accepts_fp4_decode, one_word, launch_hopper_fp4_decode},
     {"hopper_fp8_projection", kHopper, accepts_fp8_projection, step_scale_words,
      launch_hopper_fp8_projection},
     {"hopper_fp8_dact", kHopper, accepts_fp8_dact, step_scale_words, launch_hopper_fp8_dact},
     {"hopper_fp8", kHopper, accepts_fp8, step_scale_words, launch_hopper_fp8},
-    {"hopper_mxfp4", kHopper, accepts_mxfp4, sm90::mxfp4_scratch_words, launch_hopper_mxfp4},
     {"hopper_upcast", kHopper, accepts_upcast, one_word, launch_hopper_upcast},
     {"hopper_16bit", kHopper, accepts_16bit, one_word, launch_hopper_16bit},
     {"hopper_16bit_dact", kHopper, accepts_16bit_dact, one_word, launch_hopper_16bit_dact},

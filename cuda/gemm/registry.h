@@ -18,10 +18,6 @@ struct Kernel {
   void (*launch)(const Gemm&, cudaStream_t);
 };
 
-// A call with at most this many rows a group, on average, is a decode: its time goes into reading
-// the weights.
-constexpr int kDecodeRows = 32;
-
 // All kernels, in order of preference.
 std::span<const Kernel> registered_gemms();
 

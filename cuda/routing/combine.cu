@@ -76,10 +76,10 @@ void launch_as(const Combination& job, cudaStream_t stream) {
 
 }  // namespace
 
-// Unsorted rows mean few tokens, where latency matters. Fewer columns for each lane then leave
+// A chained call has few tokens, where latency matters. Fewer columns for each lane then leave
 // registers for more rows in flight.
 void launch_combine(const Combination& job, cudaStream_t stream) {
-  (job.experts ? launch_as<1, Start::kEarly> : launch_as<2, Start::kAfterPrevious>)(job, stream);
+  (job.chained ? launch_as<1, Start::kEarly> : launch_as<2, Start::kAfterPrevious>)(job, stream);
 }
 
 }  // namespace sgmm

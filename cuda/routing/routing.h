@@ -33,9 +33,9 @@ struct Combination {
   int tokens, per_token;
   void* out;
   DType out_dtype;
+  bool chained;  // whether it may start early, since the previous kernel writes no input but `rows`
   // This is 0 unless the rows are unsorted, as the streaming GEMM leaves them. Then it is the
   // number of experts, `row_of_choice` holds expert ids, and choice i has row i if its id is valid.
-  // The kernel then starts early, so the previous kernel may write no input but `rows`.
   int experts;
 };
 

@@ -20,6 +20,7 @@ HOPPER_KERNELS = (
     "hopper_mxfp4",
     "hopper_upcast",
     "hopper_fp4_decode",
+    "swapped_decode_layer",
 )
 GEMM_KERNELS = (
     *HOPPER_KERNELS,
@@ -120,7 +121,7 @@ class Backend:
     def _servers(self, kernel):
         if kernel == "product" or (kernel in HOPPER_KERNELS and self.name != "hopper"):
             return set(GEMM_KERNELS)
-        return {kernel}
+        return {kernel, "swapped_decode_layer"} if kernel == "decode_layer" else {kernel}
 
 
 def _gpu_for(name):

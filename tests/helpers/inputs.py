@@ -83,9 +83,10 @@ def stored(rng, shape, element, block, scale_dtype=F32, group_shape=None):
 
 
 def stored_weights(rng, groups, k, n, recipe):
-    """A `[G, K, N]` right operand in a recipe's storage format or in "int4", and its value."""
-    if recipe == "int4":
-        weights, value = stored(rng, (groups, n, k), oracle.INT4, (1, 32), BF16)
+    """A `[G, K, N]` right operand in a recipe's format, "int4" or "int4/128", and its value."""
+    if recipe.startswith("int4"):
+        block = 1, int(recipe.partition("/")[2] or 32)
+        weights, value = stored(rng, (groups, n, k), oracle.INT4, block, BF16)
         return weights.mT, value.mT
     form = oracle.value_format(recipe, stack=True)
     group_shape = (groups,) if recipe in ("tensorwise", "nvfp4") else None

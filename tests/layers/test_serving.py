@@ -17,6 +17,7 @@ from serving import Layer
 from jax_sgmm import Parallel, Quantized, moe_layer, moe_mlp
 
 FP8, MXFP4 = Layer("blockwise", "blockwise", BF16, "swiglu"), Layer("mxfp4", None, BF16, "swiglu")
+SWAPPED = FP8, MXFP4._replace(recipe="blockwise"), MXFP4._replace(stored="int4")
 STAGED = ("sort", "combine", "quantize", "quantize_gathered", "mma_decode", "hopper_fp8_decode")
 
 
@@ -54,7 +55,25 @@ def test_every_activation(platform, rng, activation):
     layer.check(run(platform, layer, given, ids), values, ids)
 
 
-@pytest.mark.parametrize("layer", [FP8, MXFP4], ids=repr)
+@pytest.mark.cpu_every(19)
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 4), (9, 3), (60, 4), (200, 150)])
+@pytest.mark.parametrize(
+    ("activation", "halves"), [("clamped_swiglu", True), ("swiglu", False), ("srelu", False)]
+)
+@pytest.mark.parametrize(
+    "layer", [*SWAPPED, *(MXFP4._replace(stored=f"int4/{k}") for k in (64, 128))], ids=repr
+)
+def test_layers_of_swapped_gemms(backend, rng, layer, activation, halves, tokens, experts):
+    """K is several chunks of scales and a part of a step, and one expert has most of the rows."""
+    layer = layer._replace(activation=activation, halves=halves, bias=halves)
+    width = 384 if layer.stored == "blockwise" and activation == "swiglu" else 288
+    given, values = layer.make_inputs(rng, tokens, 2, experts, 928 if experts < 9 else 96, width)
+    ids = routing(rng, tokens, 2, experts)
+    ids[:, 1] = np.where(rng.random(tokens) < 0.9, 2, ids[:, 1])
+    layer.check(backend.run(layer.call, given, ids, launches=["swapped_decode_layer"]), values, ids)
+
+
+@pytest.mark.parametrize("layer", [FP8, MXFP4, *SWAPPED[1:]], ids=repr)
 def test_uneven_routings(gpu, rng, layer):
     """One token to the most there can be: on one expert, mostly padding, and all padding."""
     for tokens, choices, experts in ((1, 8, 16), (128, 8, 120), (512, 8, 460)):
@@ -72,7 +91,7 @@ def test_uneven_routings(gpu, rng, layer):
                 layer.check(call(given, ids), values, ids)
 
 
-@pytest.mark.parametrize("layer", [FP8, MXFP4, Layer(None, None, BF16, "swiglu")], ids=repr)
+@pytest.mark.parametrize("layer", [*SWAPPED, MXFP4, Layer(None, None, BF16, "swiglu")], ids=repr)
 @pytest.mark.cpu_every(0)
 def test_a_token_does_not_depend_on_its_batch(platform, rng, layer):
     """Among few tokens its bits repeat. The training path adds in another order."""

@@ -14,13 +14,18 @@ from jax_sgmm import Quantized, ragged_dot
 SIZES, K, N = device_sizes(200, 0, 170, 150), 160, 296
 
 
+# Between them, these groups take every width of the kernel's instruction.
+TILE_HEIGHTS = {"prefill": (1, 17, 33, 49, 80, 150, 0), "decode": (1, 17, 33, 70, 16, 0, 0)}
+
+
 def product(x, w, sizes):
     return ragged_dot(x, w, sizes, preferred_element_type=F32)
 
 
 def with_exponents(rng, exponents):
     """Weights `[G, K, N]` whose blocks have these scales, and their values. No block is zero."""
-    data = oracle.saturate(inputs.normal(rng, (len(SIZES), N, K), scale=2), E2M1).astype(E2M1)
+    shape = (*exponents.shape[:2], 32 * exponents.shape[2])
+    data = oracle.saturate(inputs.normal(rng, shape, scale=2), E2M1).astype(E2M1)
     data[:, :, ::32] = 0.5
     value = data.astype(F64) * np.exp2(exponents).repeat(32, axis=2)
     return Quantized(data, np.exp2(exponents).astype(E8M0), block=(1, 32)).mT, value.mT
@@ -75,3 +80,26 @@ def test_layers_whose_width_is_no_multiple_of_a_tile(backend, rng, activation, h
     given, values = layer.make_inputs(rng, 300, 2, 4, 352, inner)
     ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3], np.int32), (300, 2))
     layer.check(backend.run(layer.call, given, ids, launches=["hopper_mxfp4"]), values, ids)
+
+
+@pytest.mark.cpu_every(6)
+@pytest.mark.parametrize("dtype", [BF16, F32])
+@pytest.mark.parametrize("k", [32, 928, 2880])
+@pytest.mark.parametrize("phase", TILE_HEIGHTS)
+def test_scales_may_leave_their_range_anywhere_along_k(backend, rng, phase, k, dtype):
+    sizes = device_sizes(*TILE_HEIGHTS[phase])
+    exponents = rng.integers(-8, -5, (len(sizes), N - 1, k // 32))
+    exponents += rng.choice([0, 9, -14, 30], exponents.shape, p=[0.9997, 1e-4, 1e-4, 1e-4])
+    w, value = with_exponents(rng, exponents)
+    x = rng.integers(-1, 2, (sizes.sum() + 5, k)) * np.exp2(rng.integers(-3, 4, (1, k)) // 2)
+    x[:, -32:] *= 2**-4
+
+    def call(x, w, sizes):
+        return ragged_dot(x, w, sizes, preferred_element_type=dtype)
+
+    actual = backend.run(call, x.astype(BF16), w, sizes, launches=["hopper_mxfp4"])
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    expected = np.concatenate([x[:-5][groups == g] @ value[g] for g in range(len(sizes))])
+    size = np.concatenate([abs(x[:-5][groups == g]) @ abs(value[g]) for g in range(len(sizes))])
+    assert (abs(actual[:-5].astype(F64) - expected) <= 2**-8 * abs(expected) + 2**-12 * size).all()
+    assert_equal(actual[-5:], 0)

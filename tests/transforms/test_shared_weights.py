@@ -107,13 +107,15 @@ def test_a_batch_takes_the_memory_of_its_tokens(platform, name, recipe):
     def memory(loss, *leading):
         x = jax.ShapeDtypeStruct((*leading, hidden), BF16)
         sizes = jax.ShapeDtypeStruct((*leading[:-1], experts), np.int32)
-        # On sorted rows a step may need next to nothing besides its gradients, while a batch has
-        # to sort its members' rows together. So there the gradients of `x` and `w_in` count too.
-        gradients = 0 if name == "moe_layer" else (x.size + weights["w_in"].size) * BF16.itemsize
-        return gradients + platform.temporary_bytes(jax.grad(loss, (0, 1)), x, weights, sizes)
+        step = jax.grad(loss, (0, 1))
+        return platform.temporary_bytes(step, x, weights, sizes)
 
+    # Unquantized rows that arrive sorted are multiplied where they lie, but a batch has to sort
+    # its members' rows together. That takes a copy of `x` and one of `dy`.
+    has_copies = name != "moe_layer" and recipe is None
+    copies = has_copies * 2 * members * rows * hidden * BF16.itemsize
     loss = loss_of(name, recipe)
-    assert memory(batch_loss(loss), members, rows) < 1.5 * memory(loss, members * rows)
+    assert memory(batch_loss(loss), members, rows) < 1.5 * memory(loss, members * rows) + copies
 
 
 @pytest.mark.parametrize("name", LAYERS)

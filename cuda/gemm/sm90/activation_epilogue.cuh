@@ -13,8 +13,7 @@
 
 namespace sgmm::sm90 {
 
-// With `kRagged`, the width need only be a multiple of 32, and `out` must then be null.
-template <class Shape, bool kRagged = false>
+template <class Shape>
 class ActivationEpilogue : public StoreEpilogue<Shape> {
   using Base = StoreEpilogue<Shape>;
   using typename Base::Accumulator, typename Base::Staged;
@@ -82,13 +81,9 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
 
   // Quantizes and stores a lane's two rows. Four neighbouring lanes (a quad) hold each row's 128
   // columns.
-  __device__ static void store_quantized(uint32_t (&hidden)[kPairs], const Gemm& gemm, Span rows,
-                                         int col) {
+  __device__ static void store_quantized(const uint32_t (&hidden)[kPairs], const Gemm& gemm,
+                                         Span rows, int col) {
     const int pitch = gemm.tiled_cols();
-    if (kRagged && pitch - col < Shape::kCols) {
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) hidden[i] = i / 2 * 8 < pitch - col ? hidden[i] : 0;
-    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Vec2<kOut> largest{hidden[half]};
@@ -100,9 +95,7 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
       const Scale scale = power_of_two_scale(amax, DType::kE4M3, DType::kF32);
       const int row = lane_index() / 4 + 8 * half;
       const int64_t first = int64_t{rows.start + row} * pitch + col;
-      const int64_t block =
-          kRagged ? int64_t{rows.start + row} * ceil_div(pitch, 128) + col / 128 : first / 128;
-      if (row < rows.size && lane_index() % 4 == 0) gemm.hidden.scales[block] = scale.bits;
+      if (row < rows.size && lane_index() % 4 == 0) gemm.hidden.scales[first / 128] = scale.bits;
 #pragma unroll
       for (int n = 0; n < Shape::kCols / 8; n += 4) {
         const auto codes = [&](int j) {
@@ -111,7 +104,7 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
         };
         const uint2 vector =
             transpose_in_quad(codes(0) | codes(1) << 16, codes(2) | codes(3) << 16);
-        if (row >= rows.size || (kRagged && 8 * n >= pitch - col)) continue;
+        if (row >= rows.size) continue;
         reinterpret_cast<uint2*>(gemm.hidden.data + first)[n + lane_index() % 4] = vector;
       }
     }

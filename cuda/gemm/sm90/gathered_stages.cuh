@@ -50,7 +50,7 @@ class GatheredStages : public Stages<Shape, Instruction, kScaling> {
 
   // Waits for this CTA's half of each stage, makes it visible to the tensor cores, and copies it to
   // the other CTA. A third producer warp calls it.
-  __device__ void relay(Buffers* buffers, const Params&, const Tile& tile, State& state) {
+  __device__ void relay(Buffers* buffers, const Tile& tile, State& state) {
     const int slabs = warp_uniform(ceil_div(tile.rows, kSlabRows)), rank = blockIdx.x % 2;
 #pragma unroll 1
     for (int steps = Base::steps_of(tile); steps > 0; --steps, state.advance()) {

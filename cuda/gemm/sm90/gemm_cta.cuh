@@ -9,31 +9,21 @@ template <class Mainloop, class Epilogue = StoreEpilogue<typename Mainloop::Shap
 class GemmCta {
   using Shape = typename Mainloop::Shape;
   using OperandStages = typename Mainloop::OperandStages;
-  static constexpr bool kExpanding = requires { &OperandStages::expand; };
 
  public:
-  static constexpr int kWarpgroups = Shape::kWarpgroups + Epilogue::kWarpgroups + kExpanding;
+  static constexpr int kWarpgroups = Shape::kWarpgroups + Epilogue::kWarpgroups;
   static constexpr int kClusterSize = Shape::kClusterSize;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
   static constexpr bool kDecode = false, kStepScales = OperandStages::Scales::kPresent;
   static constexpr bool kRelaying = requires { &OperandStages::relay; };
-  static constexpr int kProducerRegisters = kRelaying || kExpanding ? 56
-                                            : kWarpgroups == 2      ? 40
-                                                                    : 32;
+  static constexpr int kProducerRegisters = kRelaying ? 56 : kWarpgroups == 2 ? 40 : 32;
 
-  static void launch(const Gemm& gemm, cudaStream_t stream, const Passes* passes = nullptr) {
+  static void launch(const Gemm& gemm, cudaStream_t stream) {
     Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0), {}, gemm};
-    params.passes = passes;
     if (gemm.halves == Halves::kBAlongN || gemm.halves == Halves::kBAlongK) {
       params.second_half = OperandStages::map_b(gemm, 1);
     }
     launch_persistent<GemmCta>(Epilogue::complete(params), stream);
-  }
-
-  __device__ static Tile described(const Params& params, const Tile& tile, int first_col)
-    requires requires { &OperandStages::described; }
-  {
-    return OperandStages::described(params, tile, first_col);
   }
 
   __device__ void init() {
@@ -55,11 +45,11 @@ class GemmCta {
     });
   }
 
-  __device__ void relay(const Params& params, auto& queue)
+  __device__ void relay(auto& queue)
     requires kRelaying
   {
     typename OperandStages::State state;
-    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, params, tile, state); });
+    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, tile, state); });
   }
 
   __device__ void consume(const auto& params, auto& queue, int warp) {
@@ -67,13 +57,6 @@ class GemmCta {
       if (warp >= Shape::kWarps) return epilogue_.run(params, results_, queue);
     }
     typename OperandStages::State stage_state;
-    if constexpr (kExpanding) {
-      if (warp >= Shape::kWarps) {
-        return queue.for_each([&](const Tile& tile) {
-          stages_.expand(operands_, params.gemm.b.scales, tile, stage_state, warp % 4);
-        });
-      }
-    }
     PipelineState<1> epilogue_state;
     typename Epilogue::PendingStore pending{};
     // A tile's TMA store is issued during the next tile's first wgmmas.

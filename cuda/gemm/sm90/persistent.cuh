@@ -9,12 +9,14 @@
 // Producer warp 2 schedules the tiles, and warp 3 also zeroes the result's dead rows. Every role
 // reads the same sequence of tiles from a `TileQueue`.
 //
-// Some kernels reuse these roles. With a gather, `load_scales` gathers rows too, and with MXFP4 it
-// loads the weights. With dact or MXFP4 the last consumer warpgroup multiplies nothing: it runs the
-// epilogue, or expands the weights.
+// Some kernels reuse these roles. With a gather, `load_scales` gathers rows too. With dact the last
+// consumer warpgroup multiplies nothing, and runs the epilogue.
 //
 // A small kernel (prepare.h) first zeroes the tile counter, and with `kStepScales` transposes the
 // block scales.
+//
+// A `Chaining` CTA is one of a chain of kernels, the first of which zeroes the counter. It may start
+// its work before the previous one has ended. Warps 1 and 3 both load its scales.
 #pragma once
 
 #include <algorithm>
@@ -28,22 +30,29 @@
 
 namespace sgmm::sm90 {
 
-struct Passes;
-
 struct Params {
   CUtensorMap a, b, out;
   Gemm gemm;
   CUtensorMap second_half;
   BothStepScales scales;
   bool claiming;  // whether tiles are claimed from the counter; if not, each has its own cluster
-  const Passes* passes;  // for MXFP4 weights
+  bool chained;   // whether the roles that load tokens wait for the previous kernel, and no others
+  bool guesses;   // whether `prefetch_guess` runs before the wait for the previous kernel
 };
+
+template <class Cta>
+concept Chaining = Cta::kChaining;
+constexpr int kScaleWarps = 2;
 
 template <class Cta>
 constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
 
+// The K from which a tile takes long. A tile that waits for its weights does so sooner.
 template <class Cta>
-using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, Cta::kDecode>;
+constexpr int kLongK = Cta::kDecode ? 0 : Chaining<Cta> ? 1024 : 8192;
+
+template <class Cta>
+using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, kLongK<Cta>>;
 
 // What the kernel asks of a `Cta`. The kernel's `Arguments` are `Params`, or extend them.
 template <class Cta, class Arguments>
@@ -52,9 +61,9 @@ concept PersistentCta = requires(Cta cta, const Arguments& params, QueueOf<Cta> 
   { Cta::kStepScales } -> std::convertible_to<bool>;
   cta.init();
   cta.load_operands(params, queue);
-  cta.load_scales(params, queue);
+  requires Chaining<Cta> || requires { cta.load_scales(params, queue); };
   cta.consume(params, queue, warp);
-  requires !Cta::kRelaying || requires { cta.relay(params, queue); };
+  requires !Cta::kRelaying || requires { cta.relay(queue); };
 };
 
 template <class Cta>
@@ -68,21 +77,17 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
   const Gemm& gemm = params.gemm;
   if (warp == 0) {
     shared.cta.load_operands(params, shared.queue);
-  } else if (warp == 1) {
-    shared.cta.load_scales(params, shared.queue);
   } else if (warp == 2) {
-    // A `Cta` may add to a tile what all its roles need to know.
-    const auto described = [&](const Tile& tile, int first_col) {
-      if constexpr (requires { Cta::described(params, tile, first_col); }) {
-        return Cta::described(params, tile, first_col);
-      }
-      return tile;
-    };
-    if (blockIdx.x % Cta::kClusterSize == 0)
-      shared.queue.schedule(gemm, params.claiming, described);
+    if (blockIdx.x % Cta::kClusterSize == 0) shared.queue.schedule(gemm, params.claiming);
   } else {
-    if constexpr (Cta::kRelaying) shared.cta.relay(params, shared.queue);
-    if (gemm.grouping != Grouping::kM || !gemm.zero_padding) return;
+    if constexpr (Chaining<Cta>) {
+      shared.cta.load_scales(params, shared.queue, warp / 2);
+    } else if (warp == 1) {
+      shared.cta.load_scales(params, shared.queue);
+    } else if constexpr (Cta::kRelaying) {
+      shared.cta.relay(shared.queue);
+    }
+    if (warp == 1 || gemm.grouping != Grouping::kM || !gemm.zero_padding) return;
     fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
                    {int(blockIdx.x), int(gridDim.x)});
   }
@@ -115,18 +120,26 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   auto& shared = *reinterpret_cast<Shared<Cta>*>(shared_memory);
   if (threadIdx.x == 0) {
     shared.cta.init();
-    shared.queue.init(4 * Cta::kWarpgroups + 2 + Cta::kRelaying);
+    shared.queue.init(4 * Cta::kWarpgroups + 2 + (Cta::kRelaying || Chaining<Cta>));
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   const int warp = warp_uniform(threadIdx.x / 32);
   if (warp == 1 && elect_one()) {
-    if (!params.gemm.a.gather.present()) prefetch_tensor_map(params.a);
+    if (Chaining<Cta> || !params.gemm.a.gather.present()) prefetch_tensor_map(params.a);
     prefetch_tensor_map(params.b);
+    if (Chaining<Cta> && params.gemm.paired_cols) prefetch_tensor_map(params.second_half);
   }
   if (Cta::kDecode && warp == 2) prefetch_first_weights<Cta>(params);
   Cta::kClusterSize > 1 ? sync_cluster() : __syncthreads();
   // The previous kernel may run until here, so the code above may only prefetch from global memory.
-  pdl_wait();
+  if constexpr (Chaining<Cta>) {
+    const bool guesses = params.guesses && warp == 2;
+    if (!params.chained && !guesses) pdl_wait();
+    if (guesses) Cta::prefetch_guess(params), pdl_wait();
+    pdl_launch_dependents();
+  } else {
+    pdl_wait();
+  }
   if (warp >= 4 * Cta::kWarpgroups) {
     ptx::setmaxnreg_dec(ptx::n32_t<kProducerRegisters>());
     produce(shared, params, warp % 4);
@@ -144,13 +157,14 @@ void launch_persistent(Arguments params, cudaStream_t stream) {
   constexpr int kCtas = Cta::kClusterSize;
   static_assert(sizeof(Shared<Cta>) <= 227 * 1024);
   const Gemm& gemm = params.gemm;
-  const int64_t max_tiles = (int64_t{gemm.out_rows()} / Cta::kRows + gemm.bounds.groups) *
+  const int partial_tiles = std::min(gemm.bounds.groups, std::max(gemm.out_rows(), 1));
+  const int64_t max_tiles = (int64_t{gemm.out_rows()} / Cta::kRows + partial_tiles) *
                             ceil_div(gemm.tiled_cols(), Cta::kCols * kCtas);
   require(max_tiles < (1 << 30), "the GEMM has more than 2^30 tiles");
   const int64_t clusters =
       std::min<int64_t>(max_tiles, device_attribute(cudaDevAttrMultiProcessorCount) / kCtas);
   params.claiming = max_tiles > clusters;
-  if (params.claiming || Cta::kStepScales) {
+  if (!Chaining<Cta> && (params.claiming || Cta::kStepScales)) {
     params.scales = prepare_gemm(gemm, Cta::kStepScales, stream);
   }
   launch<persistent<Cta, Arguments>, Target::kHopper>(clusters * kCtas, kThreads<Cta>,

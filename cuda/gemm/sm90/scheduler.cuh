@@ -12,31 +12,31 @@ namespace sgmm::sm90 {
 //
 // Clusters claim every tile from a global counter. So a cluster that starts late, because a
 // collective holds its SMs, leaves its share to the others.
-template <int kRows, int kCols, int kClusterSize, bool kDecode>
+template <int kRows, int kCols, int kClusterSize, int kLongK>
 class TileQueue {
  public:
-  static constexpr int kStages = 3, kLongK = 8192;
+  static constexpr int kStages = 3;
 
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
   // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
-  __device__ void schedule(const Gemm& gemm, bool claiming, auto described) {
+  __device__ void schedule(const Gemm& gemm, bool claiming) {
     // The first claim is in flight while the bounds load.
     int claimed = claiming ? claim(gemm.scratch) : blockIdx.x / kClusterSize;
     TileOrder<kRows, kCols * kClusterSize> order(gemm);
     PipelineState<kStages> state;
     for (int round = 1;; ++round) {
       const Tile tile = order.locate(warp_uniform(claimed));
-      post(gemm, described(tile, 0), 0, state.stage);
+      post(gemm, tile, 0, state.stage);
       if (tile.rows == 0) return;
-      if (gemm.hidden.activation.gated) {
+      if (gemm.hidden.activation.gated && !gemm.paired_cols) {
         state.advance();
         pipeline_.wait_empty(state);
-        post(gemm, described(tile, gemm.tiled_cols()), gemm.tiled_cols(), state.stage);
+        post(gemm, tile, gemm.tiled_cols(), state.stage);
       }
-      // Tiles that take long are claimed only one ahead, or a slow cluster would end with a long
+      // Tiles with at least `kLongK` of K are claimed only one ahead, or a slow cluster would end with a long
       // backlog.
-      if (kDecode || tile.k >= kLongK) pipeline_.wait_empty(state.next().next());
+      if (kLongK == 0 || tile.k >= kLongK) pipeline_.wait_empty(state.next().next());
       // The first claims are delayed, or one cluster could take all tiles of a small GEMM.
       if (claiming && round < kStages) __nanosleep(500);
       state.advance();

@@ -44,13 +44,6 @@ class alignas(16) StageScales {
       bulk_load(target.b_, b_.first + int64_t{step} * params.scales.b.pitch, b_.bytes, full);
     }
 
-    // The same for the scales of `a` alone.
-    __device__ void load_rows(StageScales& target, Barrier& full, const Params& params,
-                              int step) const {
-      full.arrive_expect_tx(a_.bytes);
-      bulk_load(target.a_, a_.first + int64_t{step} * params.scales.a.pitch, a_.bytes, full);
-    }
-
    private:
     struct Segment {
       const float* first;
@@ -77,11 +70,6 @@ class alignas(16) StageScales {
 
   __device__ static Offsets offsets_of(const Tile& tile) {
     return {warp_uniform(tile.row % 4), kByColumn ? 0 : warp_uniform(tile.col / Shape::kCols % 4)};
-  }
-
-  // Writes the scale of `b` that a `Source` would have copied.
-  __device__ void set_tile_scale(const Tile& tile, float scale) {
-    b_[tile.col / Shape::kCols % 4] = scale;
   }
 
   // The scales of a lane's two rows among the 16 from `first_row`.

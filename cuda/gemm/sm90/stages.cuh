@@ -62,7 +62,11 @@ class Stages {
 
   // The tensor map of `b`. If `b` is split in two arrays, `half` chooses one.
   static CUtensorMap map_b(const Gemm& gemm, int half) {
-    return map(gemm, half_of_b(gemm, half), Instruction::kBMnMajor ? kStageK : Shape::kCols);
+    Operand b = gemm.b;
+    if (gemm.halves == Halves::kBAlongN) b.rows /= 2;
+    if (gemm.halves == Halves::kBAlongK) b.k /= 2;
+    if (half == 1) b.data = gemm.second_half;
+    return map(gemm, b, Instruction::kBMnMajor ? kStageK : Shape::kCols);
   }
 
   struct Buffers {
@@ -130,14 +134,6 @@ class Stages {
   }
 
  protected:
-  static Operand half_of_b(const Gemm& gemm, int half) {
-    Operand b = gemm.b;
-    if (gemm.halves == Halves::kBAlongN) b.rows /= 2;
-    if (gemm.halves == Halves::kBAlongK) b.k /= 2;
-    if (half == 1) b.data = gemm.second_half;
-    return b;
-  }
-
   // Only 16-bit operands can have several planes.
   static constexpr bool kTakesPlanes = kStageK == kBoxWidthBytes / 2;
 

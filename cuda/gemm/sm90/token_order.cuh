@@ -16,6 +16,11 @@
 
 namespace sgmm::sm90 {
 
+// Elements i and i + 4 of eight.
+__device__ inline uint32_t reordered_pair(const uint4& eight, int i) {
+  return __byte_perm(i < 2 ? eight.x : eight.y, i < 2 ? eight.z : eight.w, i % 2 ? 0x7632 : 0x5410);
+}
+
 // Reorders the tokens in place, in two swizzled boxes of 64 elements. The whole warp must call it.
 template <int kTokens>
 __device__ void reorder_tokens(uint8_t (&boxes)[2][kTokens][kBoxWidthBytes], int tokens) {
@@ -31,10 +36,7 @@ __device__ void reorder_tokens(uint8_t (&boxes)[2][kTokens][kBoxWidthBytes], int
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto pair = [&](int j) {
-        return __byte_perm(i < 2 ? from[j].x : from[j].y, i < 2 ? from[j].z : from[j].w,
-                           i % 2 ? 0x7632 : 0x5410);
-      };
+      const auto pair = [&](int j) { return reordered_pair(from[j], i); };
       *chunk(4 * w + i) = {pair(0), pair(1), pair(2), pair(3)};
     }
   }

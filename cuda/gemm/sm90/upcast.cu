@@ -6,6 +6,7 @@
 #include "gemm/block_scales.cuh"
 #include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/persistent.cuh"
+#include "gemm/sm90/scale_chunks.cuh"
 #include "gemm/sm90/swapped_epilogue.cuh"
 #include "gemm/sm90/token_order.cuh"
 #include "gemm/sm90/upcast_weights.cuh"
@@ -27,11 +28,8 @@ class UpcastCta {
   static constexpr int kStages = kDecodeTile ? 8 : bits_of(kElement) == 4 ? 4 : 3;
   static constexpr int kWarps = 16, kBoxTokens = 32, kBoxK = kBoxWidthBytes / 2;
   static constexpr int kScaleBytesPerStage = bytes_of(kScale, kStageK / kBlock);
-  // Scales of 8 or 16 bits have a pipeline of their own, in chunks that serve several stages. A
-  // chunk holds eight aligned words of each row's scales. A row may start up to three bytes into
-  // its first word, so only 29 bytes count. A ninth word of padding avoids bank conflicts.
-  static constexpr int kChunks = 3, kChunkWords = 8, kChunkPitch = 4 * (kChunkWords + 1);
-  static constexpr int kChunkStages = (4 * kChunkWords - 3) / kScaleBytesPerStage;
+  // Scales of 8 or 16 bits have a pipeline of their own, in chunks.
+  static constexpr int kChunks = 3, kChunkStages = kChunkBytes / kScaleBytesPerStage;
   static constexpr int kChunkK = kChunkStages * kStageK;
   // Float32 scales of 128 x 128 blocks travel with their stage instead. They are split into a power
   // of two and a residual, as gemm/block_scales.cuh explains.
@@ -107,38 +105,25 @@ class UpcastCta {
     });
   }
 
-  // Bytes past a row's end arrive as zeros: they meet zero elements, and must not be NaN.
   __device__ void load_scales(const Params& params, auto& queue)
     requires(!kWideScales)
   {
     const Gemm& gemm = params.gemm;
     const BlockScales& scales = gemm.b.scales;
-    constexpr int kRowsAtOnce = 32 / kChunkWords;
     const int row_bytes = scales.cols * bytes_of(kScale, 1);
-    const int own_row = lane_index() / kChunkWords, own_byte = lane_index() % kChunkWords * 4;
     PipelineState<kChunks> state;
     queue.for_each([&](const Tile& tile) {
-      const int rows = min(scales.rows - tile.col, kCols) - own_row;
-      const int64_t row_start = first_scale(gemm, tile, own_row);
       for (int first = 0; first < row_bytes; first += kChunkStages * kScaleBytesPerStage) {
-        // A lane's rows are four apart, so all are misaligned by the same amount.
-        const int from = first + own_byte - (row_start & 3);
-        const int bytes = min(max(row_bytes - from, 0), 4);
-        const uint8_t* source = static_cast<const uint8_t*>(scales.values) + (row_start & ~3) +
-                                (bytes ? first + own_byte : 0);
-        uint8_t* target = &scales_[state.stage][own_row * kChunkPitch + own_byte];
         scale_pipeline_.wait_empty(state);
-#pragma unroll 8
-        for (int row = 0; row < rows; row += kRowsAtOnce) {
-          cp_async(target + row * kChunkPitch, source + int64_t{row} * row_bytes, bytes);
-        }
+        copy_scale_chunk(scales_[state.stage], first_scale(gemm, tile, 0),
+                         min(scales.rows - tile.col, kCols), row_bytes, first);
         scale_pipeline_.full[state.stage].arrive_after_cp_async();
         state.advance();
       }
     });
   }
 
-  __device__ void relay(const Params&, auto& queue)
+  __device__ void relay(auto& queue)
     requires kDecodeTile
   {
     PipelineState<kStages> state;
@@ -185,10 +170,8 @@ class UpcastCta {
     PipelineState<kChunks> chunk;
   };
 
-  // Where a row's scales start, in bytes.
-  __device__ static int64_t first_scale(const Gemm& gemm, const Tile& tile, int row) {
-    return (int64_t{tile.group} * gemm.b.scales.rows + tile.col + row) * gemm.b.scales.cols *
-           bytes_of(kScale, 1);
+  __device__ static const uint8_t* first_scale(const Gemm& gemm, const Tile& tile, int row) {
+    return scales_of_row<kScale>(gemm.b.scales, tile.group, tile.col + row);
   }
 
   // A lane's two weight rows are neighbours, so that its two results for a token make one store.
@@ -233,8 +216,8 @@ class UpcastCta {
   template <class Op>
   __device__ void multiply_chunks(typename Op::CRegisters& acc, const Gemm& gemm, const Tile& tile,
                                   const Row (&weights)[2], const int (&rows)[2], States& state) {
-    const int misalignments[] = {int(first_scale(gemm, tile, rows[0]) & 3),
-                                 int(first_scale(gemm, tile, rows[1]) & 3)};
+    const int misalignments[] = {misalignment(first_scale(gemm, tile, rows[0])),
+                                 misalignment(first_scale(gemm, tile, rows[1]))};
     for (int left = gemm.a.k; left > 0; left -= kChunkK, state.chunk.advance()) {
       const uint8_t* scales[] = {
           &scales_[state.chunk.stage][kChunkPitch * rows[0] + misalignments[0]],

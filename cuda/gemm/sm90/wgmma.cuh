@@ -8,7 +8,7 @@
 #include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
-#include "common/formats.h"
+#include "common/warp.cuh"
 #include "pipeline/cp_async.cuh"
 
 namespace sgmm::sm90 {
@@ -82,6 +82,25 @@ __device__ inline void stmatrix(void* shared, uint4 pairs) {
                    shared_address(shared)),
                "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
                : "memory");
+}
+
+// Stores the same entries transposed. Lane 8j + i gives the address of column 8 * (j / 2) + i, at
+// row 8 * (j % 2).
+__device__ inline void stmatrix_transposed(void* shared, uint4 pairs) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared)),
+               "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w)
+               : "memory");
+}
+
+// Whether `holds` in any thread of consumer warpgroup number `warpgroup`, all of which must call it.
+__device__ inline bool any_in_warpgroup(bool holds, int warpgroup) {
+  uint32_t any;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p;}"
+      : "=r"(any)
+      : "r"(uint32_t(holds)), "r"(1 + warpgroup));
+  return warp_uniform(any);
 }
 
 }  // namespace sgmm::sm90

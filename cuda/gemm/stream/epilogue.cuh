@@ -14,7 +14,7 @@ class Epilogue {
   __device__ Epilogue(const StreamedGemm& gemm, const WeightTile& tile) : gemm_(gemm), tile_(tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const StreamedWeights& weights = gemm.weights[half];
+      const WeightColumns& weights = gemm.weights[half];
       const int row = weights.first_row + min(col(half), gemm.cols - 1);
       const Bias& bias = weights.bias;
       group_scales_[half] = value_or(weights.b.group_scale, tile.group, row, 1.f);
@@ -22,7 +22,7 @@ class Epilogue {
       if (!bias.values) continue;
       with_plain_format(bias.dtype, [&](auto type) {
         biases_[half] = read_number<type.value>(
-            bias.values, int64_t{tile.group} * bias.group_stride + row * bias.row_stride);
+            bias.values, bias.index(tile.group, row));
       });
     }
   }

@@ -52,7 +52,7 @@ class ScaleLoader {
     const unsigned words = scales().cols / (kPairs ? 2 : 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const StreamedWeights& weights = gemm_.weights[half];
+      const WeightColumns& weights = gemm_.weights[half];
       const int col = min(tile.first_col(gemm_, half) + int(threadIdx.x / 4), gemm_.cols - 1);
       const uint64_t scale_row =
           uint64_t{unsigned(tile.group)} * unsigned(scales().rows) +

@@ -248,8 +248,7 @@ void launch_streamed(const StreamedGemm& gemm, cudaStream_t stream) {
 }
 
 void launch_mma_decode(const Gemm& gemm, cudaStream_t stream) {
-  const GroupVector& bias = gemm.bias;
-  const StreamedWeights weights{gemm.b, {bias.values, kF32, bias.group_stride, bias.row_stride}};
+  const WeightColumns weights = columns_of(gemm);
   launch_streamed({.a = gemm.a,
                    .weights = {weights, weights},
                    .bounds = gemm.bounds,

@@ -10,24 +10,11 @@ namespace sgmm {
 // memory.
 constexpr int kMaxStreamedGroups = 2048, kMaxStreamedChoices = 4096;
 
-// A bias is indexed like a `GroupVector`, but may be float32, bfloat16 or float16.
-struct Bias {
-  const void* values;
-  DType dtype;
-  int group_stride, row_stride;
-};
-
-struct StreamedWeights {
-  Operand b;
-  Bias bias;
-  int first_row;  // where the up half starts, if `b` holds both gate and up
-};
-
 // out = activation(a @ b.T + bias), which rounds to `out_dtype` before the activation too.
 struct StreamedGemm {
   Operand a;
   int token_block;             // if not 0, quantizes `a` to E4M3 in blocks of 128 or 32
-  StreamedWeights weights[2];  // gate and up, or the same twice
+  WeightColumns weights[2];  // gate and up, or the same twice
   Activation activation;
   Bounds bounds;
   // If given, this replaces `bounds.spans`, and the rows are unsorted: `ids[i]` is the group of row

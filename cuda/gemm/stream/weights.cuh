@@ -147,7 +147,7 @@ class WeightLoader {
 #pragma unroll
     for (int i = 0; i < kSources; ++i) {
       const int half = Format::kMnMajor ? own_chunk() / kWarps : i;
-      const StreamedWeights& weights = gemm_.weights[half];
+      const WeightColumns& weights = gemm_.weights[half];
       const int col = tile.first_col(gemm_, half) +
                       (Format::kMnMajor ? own_chunk() % kWarps * 8 : own_smem_row());
       const unsigned row = weights.first_row + min(col, gemm_.cols - 1);

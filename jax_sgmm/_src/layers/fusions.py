@@ -17,6 +17,7 @@ from jax_sgmm._src.core import operands, tiles
 from jax_sgmm._src.core.formats import BF16, Format, unweighted_dtype
 from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP4, MXFP8, FormatPair
+from jax_sgmm._src.core.specs import DecodeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.layer import Projection
@@ -53,7 +54,7 @@ class FusionRules:
     @property
     def _width_multiple(self) -> int:
         """The up projection's fusions need a width that is a multiple of this."""
-        return 32 if self._expands_mxfp4 and not self.call.wanted.names else TILE
+        return 32 if self._expands_mxfp4 else TILE
 
     def decodes(self) -> bool:
         """Whether the whole layer is one call of the kernels that stream the weights."""
@@ -70,7 +71,8 @@ class FusionRules:
         name, fmt, k = "the up projection", self._forward and self._forward.a, up[0].shape[1]
         if len(up) == 2 and not self._allows(f"one GEMM for {name}", self._against_halves(k)):
             return step
-        columns = sum(weights.shape[2] for weights in up)
+        # The MXFP4 kernel packs its tokens first, and so gathers them once for all columns.
+        columns = 0 if self._expands_mxfp4 else sum(weights.shape[2] for weights in up)
         gathers = call.choices is not None and self._allows(
             f"gathering in {name}", self._against_gathering(fmt, k, columns)
         )
@@ -288,6 +290,9 @@ class FusionRules:
         )
         if not cuda.can_stream(x, hidden, weights):
             yield "the kernels take 16-bit tokens, and weights that they can read as they are"
+        spec = DecodeSpec(layer.activation, layer.formats, call.result_dtype)
+        if cuda.swaps(x, weights, spec, call.capability):
+            return
         is_many = call.rows > _MOST_STREAMED_ROWS_ON_HOPPER * call.arrays.experts
         rows = operands.type_of(None, (call.rows, x.shape[1]), x.dtype)
         if is_many and not cuda.streams(rows, weights[0], call.capability):

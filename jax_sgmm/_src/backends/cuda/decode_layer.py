@@ -16,11 +16,17 @@ from jax_sgmm._src.backends.cuda.kernel_choice import (
     named_kernel,
 )
 from jax_sgmm._src.core import operands
-from jax_sgmm._src.core.formats import unweighted_dtype
+from jax_sgmm._src.core.formats import BF16, E4M3, F32, INT4, unweighted_dtype
 from jax_sgmm._src.core.operands import Operand
+from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP4
 from jax_sgmm._src.core.specs import DecodeInputs, DecodeSpec
 
 _STREAMING = Request(True, ffi.LEAST_CAPABILITY, kernel="mma_decode")
+# For each format of tokens, the weights that Hopper's swapped GEMM takes: element, block and scale.
+_SWAPPED = {
+    BLOCKWISE_1X128: (MXFP4[:3], (E4M3, (128, 128), F32)),
+    None: tuple((INT4, (1, k), BF16) for k in (32, 64, 128)),
+}
 
 
 def streams(rows: Operand, weights: Operand, capability: int | None) -> bool:
@@ -41,6 +47,21 @@ def can_stream(x: jax.Array, hidden: ShapeDtypeStruct, weights: Sequence[Operand
     return len(storage) == 1
 
 
+def swaps(
+    x: jax.Array, weights: Sequence[Operand], spec: DecodeSpec, capability: int | None
+) -> bool:
+    """Whether a layer that `can_stream` takes Hopper's swapped GEMMs in place of streaming ones."""
+    if capability != ffi.HOPPER or not (x.dtype == spec.out_dtype == BF16 and spec.activation):
+        return False
+    pair = spec.formats and spec.formats.forward
+    takes = _SWAPPED.get(pair.a if pair else None, ())
+    # A panel of up's columns may not start inside a block of scales.
+    up_start = rows_of(weights[0]) // 2 if len(weights) == 2 and spec.activation.gated else 0
+    return all(
+        w.format and w.format[:3] in takes and w.group_scale is None for w in weights
+    ) and not (weights[0].block and up_start % weights[0].block[0])
+
+
 def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array:
     """See `ops.decode_layer`."""
     x, weights, biases, bounds, ids, router_weights = inputs
@@ -58,12 +79,15 @@ def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array:
     pair = spec.formats and spec.formats.forward
     attributes["token_block"] = np.int32(pair.a.block[1] or 0 if pair and pair.a.block else 0)
 
-    words = max(ffi.extension().streamed_scratch_words(*a.shape) for a in (x, hidden))
-    results = {
-        "hidden": hidden,
-        "out": ShapeDtypeStruct((len(x), cols), spec.out_dtype),
-        "scratch": ShapeDtypeStruct((words,), jnp.int32),
-    }
+    results = {"out": ShapeDtypeStruct((len(x), cols), spec.out_dtype)}
+    attributes["swapped"] = swaps(x, weights, spec, ffi.target_capability())
+    if attributes["swapped"]:
+        sizes = rows, len(weights[0].data), x.shape[1], hidden.shape[1]
+        words = ffi.extension().swapped_layer_words(*sizes)
+    else:
+        words = max(ffi.extension().streamed_scratch_words(*a.shape) for a in (x, hidden))
+        results["hidden"] = hidden
+    results["scratch"] = ShapeDtypeStruct((words,), jnp.int32)
     if ids is not None:
         results["rows"] = ShapeDtypeStruct((rows, cols), unweighted_dtype(x.dtype))
     return ffi.call(ffi.DECODE_LAYER, buffers, results, attributes)["out"]

@@ -1,0 +1,123 @@
+// What the swapped GEMM's mainloops share. In each step a warp reads its 16 rows of weights, converts
+// them in registers, multiplies, and for FP8 promotes. None of that overlaps within a warp: one warp
+// issues an instruction only about every third cycle, so it takes four to keep a scheduler busy.
+#pragma once
+
+#include "gemm/sm90/swapped/stages.cuh"
+// CuTe has the widths 48 and 80 in a header of their own, which needs the first one.
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+
+namespace sgmm::sm90 {
+
+// The wgmma of shape 64 x kN with A in registers, for E4M3 or bfloat16.
+template <DType kType, int kN>
+struct FromRegisters;
+
+#define SGMM_FROM_REGISTERS(n)                                                       \
+  template <>                                                                        \
+  struct FromRegisters<DType::kE4M3, n> {                                            \
+    using Op = gmma::MMA_64x##n##x32_F32E4M3E4M3_RS_TN<>;                            \
+  };                                                                                 \
+  template <>                                                                        \
+  struct FromRegisters<DType::kBF16, n> {                                            \
+    using Op = gmma::MMA_64x##n##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
+  };
+SGMM_FROM_REGISTERS(16)
+SGMM_FROM_REGISTERS(32)
+SGMM_FROM_REGISTERS(48)
+SGMM_FROM_REGISTERS(80)
+#undef SGMM_FROM_REGISTERS
+
+// A consumer warp, and its place in the pipelines.
+template <class Shape>
+struct Consumer {
+  using Stages = SwappedStages<Shape>;
+
+  Stages& stages;
+  const typename Stages::Buffers* buffers;
+  typename Stages::State& state;
+  unsigned warp;
+  // It is read anew for each tile, or all that derives from it would be kept in registers.
+  unsigned lane = fresh_lane_index();
+
+  __device__ int panel() const { return warp / kWarpsPerPanel; }
+  __device__ int first_row() const { return 16 * (warp % kWarpsPerPanel); }
+  __device__ int row() const { return first_row() + lane / 4; }
+  __device__ typename Stages::Chunk& chunk() const { return stages.chunks[state.chunk.stage]; }
+
+  // Where the scales of this lane's first row start in its panel's part of a chunk.
+  __device__ int scales_offset(const SwappedParams& params, const Tile& tile) const {
+    return row() * kChunkPitch + misalignment(Stages::scales_of(params, tile, panel(), row()));
+  }
+
+  // Reads the 16 bytes with this `index` in one of the lane's rows, from their swizzled place.
+  __device__ uint4 read_weights(int half, int index) const {
+    const int swizzle = lane / (Stages::kRowBytes == 128 ? 4 : 8);
+    const int at = (row() + 8 * half) * Stages::kRowBytes + (index ^ swizzle) * 16;
+    return *reinterpret_cast<const uint4*>(buffers[state.step.stage].weights[panel()] + at);
+  }
+
+  // Calls `multiply(first_step, steps)` for each chunk of a tile. It does not release the last
+  // chunk, from which the epilogue takes the bias.
+  __device__ void for_each_chunk(const SwappedParams& params, auto multiply) const {
+    for (int first = 0;; first += params.chunk_steps) {
+      stages.chunk_pipeline.wait_full(state.chunk);
+      multiply(first, warp_uniform(min(params.tokens.steps - first, params.chunk_steps)));
+      if (first + params.chunk_steps >= params.tokens.steps) return;
+      stages.chunk_pipeline.release(state.chunk.stage);
+      state.chunk.advance();
+    }
+  }
+
+  // Calls `multiply(step)` for each step of a chunk, counted from its start.
+  __device__ void for_each_step(int steps, auto multiply) const {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, state.step.advance()) {
+      stages.step_pipeline.wait_full(state.step);
+      multiply(step);
+      stages.step_pipeline.release(state.step.stage);
+    }
+  }
+
+  // Multiplies this step's tokens by a lane's converted weights, which `rows` has for its two rows.
+  template <class Op, int kWords>
+  __device__ void multiply(typename Op::CRegisters& acc, bool accumulate,
+                           uint32_t (&rows)[2][kWords], int first_token = 0) const {
+    auto& [upper, lower] = rows;
+    const auto& boxes = buffers[state.step.stage].tokens;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      cute::warpgroup_fence_operand(upper[i]);
+      cute::warpgroup_fence_operand(lower[i]);
+    }
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kWords; i += 2) {
+      mma<Op>(acc, accumulate || i > 0, upper[i], lower[i], upper[i + 1], lower[i + 1],
+              smem_descriptor<false>(boxes[i / 2 / kStepsPerBox][first_token], 0, i / 2 % kStepsPerBox));
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    fence_operands(acc);
+  }
+
+  // Adds a step's products with E4M3 weights, times the tokens' scales and each row's factor, to
+  // entries `kFirst` up to `kEnd` of `acc`. Entry i is for a token near 2i.
+  template <int kFirst, int kEnd, int kCount>
+  __device__ void multiply_and_promote(float (&acc)[kCount], uint32_t (&rows)[2][8], int step,
+                                       float2 factors = {1.f, 1.f}) const {
+    using Op = typename FromRegisters<DType::kE4M3, 2 * (kEnd - kFirst)>::Op;
+    float partial[kEnd - kFirst];
+    multiply<Op>(partial, false, rows, 2 * kFirst);
+    const auto* scales = reinterpret_cast<const float4*>(chunk().token_scales[step]);
+#pragma unroll
+    for (int i = kFirst; i < kEnd; ++i) {
+      const auto [x, y, z, w] = scales[i / 8 * 4 + lane % 4];
+      const float token_scale = i & 4 ? (i & 1 ? w : z) : (i & 1 ? y : x);
+      acc[i] = fmaf(partial[i - kFirst], token_scale * (i & 2 ? factors.y : factors.x), acc[i]);
+    }
+    fence_operands(acc);
+  }
+};
+
+}  // namespace sgmm::sm90

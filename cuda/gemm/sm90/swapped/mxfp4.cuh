@@ -1,0 +1,173 @@
+// MXFP4 weights for the swapped GEMM. Each lane expands them to E4M3 in registers, exactly.
+//
+// An E2M1 value times 2^-5 to 2^6 is a normal E4M3 value. So a row's blocks can share one float32
+// unit, if their scales lie in a window of 12 binades: the rest of each scale goes into the
+// elements. A row's window is chosen from its first scales, and its accumulator counts in that unit.
+//
+// Each chunk of scales is checked first. If one lies outside its row's window, the warpgroup takes
+// that chunk through a slower loop, which gives each step windows of its own, and repeats the step
+// until each of its blocks has been in one.
+#pragma once
+
+#include "gemm/sm90/swapped/mainloop.cuh"
+
+namespace sgmm::sm90 {
+
+// A window is named by its lowest scale byte. With `kUnitWindow`, the unit is 1.
+constexpr int kWindowSpan = 11, kUnitWindow = 127 - 5, kNanScale = 255;
+// A row's window ends this far above its first scales. Its unit stays between 2^-32 and 1, so that
+// the accumulator neither overflows nor underflows long before the result would.
+constexpr int kHeadroom = 3, kLowestWindow = kUnitWindow - 32;
+
+// The E4M3 codes of the eight E2M1 magnitudes times 2^(offset - 5), one in each byte. Zero stays
+// zero, whatever `offset` is.
+__device__ inline uint2 e4m3_table(uint32_t offset) {
+  return {0x14100800u + offset * 0x08080800u, 0x24201c18u + offset * 0x08080808u};
+}
+
+// Expands a block of E2M1 codes to E4M3. Each code's magnitude selects a byte of `table`.
+__device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 table) {
+  const uint32_t eights[] = {block.x, block.y, block.z, block.w};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    // An odd code's sign is already the top bit of a byte. The shift puts an even code's there.
+    const uint32_t codes = eights[i / 2], magnitudes = (codes & 0x77777777u) >> 16 * (i % 2);
+    const uint32_t signs = ptx::prmt(codes << 4, codes, i % 2 ? 0x7362u : 0x5140u);
+    words[i] = ptx::prmt(table.x, table.y, magnitudes) | (signs & 0x80808080u);
+  }
+}
+
+// 2^exponent, which may be subnormal.
+__device__ inline float power_of_two(int exponent) {
+  return __int_as_float(exponent >= -126 ? (exponent + 127) << 23 : 1 << (exponent + 149));
+}
+
+// The largest value among the four lanes that share a row.
+__device__ inline int largest_in_quad(int value) {
+  value = max(value, __shfl_xor_sync(kWholeWarp, value, 1));
+  return max(value, __shfl_xor_sync(kWholeWarp, value, 2));
+}
+
+// Multiplies one tile. Lane 4g + c expands block c of each step.
+template <class Shape, int kCount>
+class Mxfp4Mainloop {
+  using Accumulator = float[kCount];
+
+ public:
+  __device__ Mxfp4Mainloop(const Consumer<Shape>& at, const SwappedParams& params, const Tile& tile)
+      : at_(at),
+        params_(params),
+        offset_(at.scales_offset(params, tile) + at.lane % 4),
+        cols_(warp_uniform(params.cols_in(tile, at.panel()) - at.first_row())) {}
+
+  __device__ void run(Accumulator& acc) {
+    at_.for_each_chunk(params_, [&](int first_step, int steps) {
+      if (any_in_warpgroup(!fits_windows(first_step), at_.warp / 4)) {
+        // The widest tile goes in two parts, since this loop has no registers for all of it.
+        constexpr int kFront = std::min(kCount, 24);
+        at_.for_each_step(steps, [&](int step) {
+          multiply_in_passes<0, kFront>(acc, step);
+          if constexpr (kFront < kCount) multiply_in_passes<kFront, kCount>(acc, step);
+        });
+      } else {
+        at_.for_each_step(steps, [&](int step) { multiply(acc, step); });
+      }
+    });
+    apply_unit(acc, 0);
+    apply_unit(acc, 1);
+  }
+
+ private:
+  __device__ uint4 block(int half) const { return at_.read_weights(half, at_.lane % 4); }
+
+  __device__ int scale(int step, int half) const {
+    return at_.chunk().weight_scales[at_.panel()][offset_ + 8 * half * kChunkPitch + 4 * step];
+  }
+
+  // Multiplies a row of the accumulator by its unit, which is then 1.
+  __device__ void apply_unit(Accumulator& acc, int half) {
+    const float unit = __int_as_float((windows_[half] - kUnitWindow + 127) << 23);
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) acc[i / 2 * 4 + 2 * half + i % 2] *= unit;
+    windows_[half] = kUnitWindow;
+  }
+
+  // Whether this lane's scales in a chunk lie in their windows, which the first chunk chooses.
+  __device__ bool fits_windows(int first_step) {
+    const int blocks = params_.weights[0].b.scales.cols - 4 * first_step - fresh_lane_index() % 4;
+    int least[] = {kNanScale, kNanScale}, largest[] = {0, 0};
+#pragma unroll
+    for (int i = 0; i < 2 * kMostFp8ChunkSteps; ++i) {
+      const int step = i / 2, half = i % 2;
+      if (4 * step >= blocks) continue;
+      least[half] = min(least[half], scale(step, half));
+      largest[half] = max(largest[half], scale(step, half));
+    }
+    bool fits = true;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int& window = windows_[half];
+      if (first_step == 0) {
+        window = largest_in_quad(largest[half]) + kHeadroom - kWindowSpan;
+        window = min(max(window, kLowestWindow), kUnitWindow);
+      }
+      const bool exists = fresh_lane_index() / 4 + 8 * half < cols_;
+      fits &= !exists || (least[half] >= window && largest[half] <= window + kWindowSpan);
+    }
+    return fits;
+  }
+
+  __device__ void multiply(Accumulator& acc, int step) const {
+    uint32_t rows[2][8];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      expand_block(rows[half], block(half), e4m3_table(scale(step, half) - windows_[half]));
+    }
+    at_.template multiply_and_promote<0, kCount>(acc, rows, step);
+  }
+
+  // A pass takes the largest of a row's pending blocks, and the others in the window below it. A
+  // block of zeros needs no pass, unless its scale is NaN.
+  template <int kFirst, int kEnd>
+  __device__ void multiply_in_passes(Accumulator& acc, int step) {
+    bool pending[] = {true, true};
+#pragma unroll 1
+    do {
+      uint32_t rows[2][8];
+      float factors[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4 codes = block(half);
+        const int own = scale(step, half);
+        const bool is_zero = !((codes.x | codes.y | codes.z | codes.w) & 0x77777777u);
+        const bool counts = pending[half] && (!is_zero || own == kNanScale);
+        const int largest = largest_in_quad(counts ? own : 0), window = largest - kWindowSpan;
+        // A large factor times a small unit could overflow where their product does not.
+        if (window > kUnitWindow) apply_unit(acc, half);
+        pending[half] = counts && own < window;
+        expand_block(rows[half], codes, counts && own >= window ? e4m3_table(own - window) : uint2{});
+        factors[half] = largest == kNanScale ? NAN : power_of_two(window - windows_[half]);
+      }
+      at_.template multiply_and_promote<kFirst, kEnd>(acc, rows, step, {factors[0], factors[1]});
+    } while (any_in_warpgroup(pending[0] || pending[1], at_.warp / 4));
+  }
+
+  const Consumer<Shape>& at_;
+  const SwappedParams& params_;
+  const int offset_;  // of this lane's first scale in a chunk
+  const int cols_;    // how many of the warp's rows exist
+  int windows_[2] = {};
+};
+
+struct Mxfp4Weights {
+  static constexpr DType kTokens = DType::kE4M3, kElement = DType::kE2M1, kScale = DType::kE8M0;
+  static constexpr int kBlockRows = 1;
+
+  template <class Shape, int kCount>
+  __device__ static void multiply(float (&acc)[kCount], const Consumer<Shape>& at,
+                                  const SwappedParams& params, const Tile& tile) {
+    Mxfp4Mainloop<Shape, kCount>(at, params, tile).run(acc);
+  }
+};
+
+}  // namespace sgmm::sm90

@@ -1,0 +1,211 @@
+// The shared memory from which the swapped GEMM multiplies, and the producer warps that fill it.
+// Each stage holds a step of tokens and weights. Their scales arrive in chunks of several steps.
+#pragma once
+
+#include "gemm/sm90/operand_map.h"
+#include "gemm/sm90/persistent.cuh"
+#include "gemm/sm90/scale_chunks.cuh"
+#include "gemm/sm90/swapped/swapped.h"
+#include "gemm/sm90/wgmma.cuh"
+
+namespace sgmm::sm90 {
+
+// A panel is 128 columns of the result, which are 128 rows of weights. A consumer warp takes 16 of
+// them. Lane 4g + c has rows g and g + 8 of those, which are called its halves.
+constexpr int kPanelCols = 128, kWarpsPerPanel = 8;
+// With FP8 tokens, a row has four bytes of scales in each step.
+constexpr int kMostFp8ChunkSteps = kChunkBytes / 4;
+
+// A tile is up to `kTokens` tokens by `kPanels` panels.
+template <class Format_, int kTokens_, int kPanels_, int kStages_>
+struct SwappedShape {
+  using Format = Format_;
+  static constexpr int kTokens = kTokens_, kPanels = kPanels_, kStages = kStages_;
+  static constexpr int kWarps = kWarpsPerPanel * kPanels;
+  static constexpr bool kFp8Tokens = Format::kTokens == DType::kE4M3;
+};
+
+// `a` maps the packed tokens, and `b` and `second_half` the weights of the two panels.
+struct SwappedParams : Params {
+  PackedTokens tokens, hidden;
+  WeightColumns weights[2];
+  int cols[2];      // how many columns each of `weights` gives
+  int scale_bytes;  // of one row in one step
+  int chunk_steps;
+  bool streams;  // whether each weight is read about once
+  const int* few_ids;
+
+  // How many of a panel's columns exist. The result is not clamped at 0.
+  __device__ int cols_in(const Tile& tile, int panel) const {
+    return min(cols[panel] - tile.col, kPanelCols);
+  }
+
+  __device__ int first_weight_row(const Tile& tile, int panel) const {
+    return weights[panel].first_row + tile.col;
+  }
+};
+
+// A tile in uniform registers. Shared-memory reads would queue behind the consumers' wgmmas.
+__device__ inline Tile in_registers(const Tile& tile) {
+  return {warp_uniform(tile.group), warp_uniform(tile.row), warp_uniform(tile.rows),
+          warp_uniform(tile.col)};
+}
+
+template <class Shape>
+class SwappedStages {
+  using Format = typename Shape::Format;
+
+ public:
+  static constexpr int kStages = Shape::kStages, kChunks = 3, kBoxTokens = 16;
+  static constexpr int kRowBytes = bytes_of(Format::kElement, kStepK);
+  static constexpr int kBoxes = bytes_of(Format::kTokens, kStepK) / kBoxWidthBytes;
+
+  struct Buffers {
+    uint8_t tokens[kBoxes][Shape::kTokens][kBoxWidthBytes];
+    uint8_t weights[Shape::kPanels][kPanelCols * kRowBytes];
+  };
+
+  struct Chunk {
+    // Lane 4g + c needs the scales of tokens 2c and 2c + 1 of every eight. Each 16 tokens are stored
+    // so that it gets its four in one load: 0 1 8 9 | 2 3 10 11 | ...
+    alignas(16) float token_scales[kMostFp8ChunkSteps][Shape::kTokens];
+    uint8_t weight_scales[Shape::kPanels][kPanelCols * kChunkPitch];
+
+    // In a tile's last chunk, each row's word of padding holds its bias.
+    __device__ float& bias(int panel, int row) {
+      return reinterpret_cast<float*>(weight_scales[panel] + row * kChunkPitch)[kChunkWords];
+    }
+  };
+
+  struct State {
+    PipelineState<kStages> step;
+    PipelineState<kChunks> chunk;
+  };
+
+  Chunk chunks[kChunks];
+  Pipeline<kStages> step_pipeline;
+  Pipeline<kChunks> chunk_pipeline;
+
+  __device__ void init() {
+    step_pipeline.init(1, Shape::kWarps);
+    chunk_pipeline.init(2 * 32 * kScaleWarps, Shape::kWarps);
+  }
+
+  // The scales of one row of a panel.
+  __device__ static const uint8_t* scales_of(const SwappedParams& params, const Tile& tile,
+                                             int panel, int row) {
+    const unsigned weight_row = params.first_weight_row(tile, panel) + row;
+    return scales_of_row<Format::kScale>(params.weights[panel].b.scales, tile.group,
+                                         weight_row / Format::kBlockRows);
+  }
+
+  // Loads a tile's stages. With `waits`, the previous kernel may still be writing the tokens.
+  __device__ void load_steps(Buffers* buffers, const SwappedParams& params, const Tile& tile,
+                             PipelineState<kStages>& state, bool waits) {
+    // With few tiles, a prefetch would only take bandwidth from the previous kernel.
+    if (waits && params.claiming) prefetch(params, tile);
+    if (waits) pdl_wait();
+    const int token_bytes = kBoxes * ceil_div(tile.rows, kBoxTokens) * kBoxTokens * kBoxWidthBytes;
+    const int rows[] = {params.first_weight_row(tile, 0), params.first_weight_row(tile, 1)};
+#pragma unroll 1
+    for (int step = 0; step < params.tokens.steps; ++step, state.advance()) {
+      Buffers& smem = buffers[state.stage];
+      Barrier& full = step_pipeline.full[state.stage];
+      step_pipeline.wait_empty(state);
+      if (!elect_one()) continue;
+      full.arrive_expect_tx(sizeof(smem.weights) + token_bytes);
+#pragma unroll
+      for (int panel = 0; panel < Shape::kPanels; ++panel) {
+        const CUtensorMap& map = panel ? params.second_half : params.b;
+        const int3 at{step * kRowBytes, rows[panel], tile.group};
+        params.streams ? tma_load_evict_first(smem.weights[panel], map, at, full)
+                       : tma_load(smem.weights[panel], map, at, full);
+      }
+#pragma unroll
+      for (int i = 0; i < kBoxes * Shape::kTokens / kBoxTokens; ++i) {
+        const int box = i % kBoxes, token = i / kBoxes * kBoxTokens;
+        if (token >= tile.rows) break;
+        tma_load(smem.tokens[box][token], params.a, {0, tile.row + token, kBoxes * step + box}, full);
+      }
+    }
+  }
+
+  // Fetches a tile's first weights into L2, which keeps memory busy while the previous kernel runs.
+  // One warp calls it.
+  __device__ static void prefetch(const SwappedParams& params, const Tile& tile) {
+    constexpr int kSteps = (128 << 10) / sizeof(Buffers::weights);
+    if (!elect_one()) return;
+#pragma unroll 1
+    for (int step = 0; step < min(params.tokens.steps, kSteps); ++step) {
+#pragma unroll
+      for (int panel = 0; panel < Shape::kPanels; ++panel) {
+        tma_prefetch(panel ? params.second_half : params.b,
+                     {step * kRowBytes, params.first_weight_row(tile, panel), tile.group});
+      }
+    }
+  }
+
+  // Loads a tile's chunks. Each of the scale warps calls it, and takes half of the weights' rows
+  // and every other step of the tokens.
+  __device__ void load_chunks(const SwappedParams& params, const Tile& tile, int scale_warp,
+                              PipelineState<kChunks>& state, bool waits) {
+    constexpr int kRows = Shape::kPanels * kPanelCols / kScaleWarps;
+    const int panel = scale_warp * kRows / kPanelCols, first_row = scale_warp * kRows % kPanelCols;
+    const int rows = min(params.cols_in(tile, panel) - first_row, kRows);
+    const int row_bytes = params.weights[0].b.scales.cols * bytes_of(Format::kScale, 1);
+    const uint8_t* scales = scales_of(params, tile, panel, first_row);
+#pragma unroll 1
+    for (int first = 0; first < params.tokens.steps; first += params.chunk_steps, state.advance()) {
+      Chunk& chunk = chunks[state.stage];
+      chunk_pipeline.wait_empty(state);
+      copy_scale_chunk(chunk.weight_scales[panel] + first_row * kChunkPitch, scales,
+                       Format::kBlockRows > 1 ? min(rows, 1) : rows, row_bytes, first * params.scale_bytes);
+      if (first + params.chunk_steps >= params.tokens.steps) {
+        load_biases<kRows>(chunk, params, tile, panel, first_row, rows);
+      }
+      if constexpr (Shape::kFp8Tokens) {
+        if (waits && first == 0) pdl_wait();
+        copy_token_scales(chunk, params.tokens, tile, first, scale_warp);
+      }
+      chunk_pipeline.full[state.stage].arrive_after_cp_async();
+      chunk_pipeline.full[state.stage].arrive();
+    }
+  }
+
+ private:
+  __device__ static void copy_token_scales(Chunk& chunk, const PackedTokens& tokens,
+                                           const Tile& tile, int first_step, int scale_warp) {
+    const int lane = lane_index(), position = (lane & 17) + (lane & 6) * 2 + (lane & 8) / 4;
+    const float* source = &tokens.scale(first_step, tile.row + lane);
+#pragma unroll 1
+    for (int i = scale_warp; i < min(tokens.steps - first_step, kMostFp8ChunkSteps); i += kScaleWarps) {
+#pragma unroll
+      for (int token = 0; token < Shape::kTokens; token += 32) {
+        if (token + lane >= tile.rows) continue;
+        cp_async(&chunk.token_scales[i][token + position], source + int64_t{i} * tokens.rows + token);
+      }
+    }
+  }
+
+  template <int kRows>
+  __device__ static void load_biases(Chunk& chunk, const SwappedParams& params, const Tile& tile,
+                                     int panel, int first_row, int rows) {
+    const Bias& bias = params.weights[panel].bias;
+    const int own_row = first_row + lane_index();
+    float biases[kRows / 32] = {};
+    if (bias.values) {
+      const int64_t first = bias.index(tile.group, params.first_weight_row(tile, panel) + own_row);
+      with_plain_format(bias.dtype, [&](auto type) {
+#pragma unroll
+        for (int i = 0; i < kRows / 32; ++i) {
+          if (32 * i + lane_index() >= rows) continue;
+          biases[i] = read_number<type.value>(bias.values, first + 32 * i * bias.row_stride);
+        }
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < kRows / 32; ++i) chunk.bias(panel, own_row + 32 * i) = biases[i];
+  }
+};
+
+}  // namespace sgmm::sm90
