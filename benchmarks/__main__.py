@@ -22,12 +22,22 @@ from benchmarks.sections import Table
 DEFAULT_PEERS = {
     "sonicmoe": "sonicmoe",
     "sglang": "sglang",
+    "humming": "humming",
     "deepgemm": "deep_gemm",
     "torch-fp8": "torch",
     "torch-bf16": "torch",
 }
 SLOW_PEERS = ("lax", "tokamax")
-PACKAGES = ("jax", "torch", "sonic-moe", "sglang", "sgl-deep-gemm", "deep-gemm", "tokamax")
+PACKAGES = (
+    "jax",
+    "torch",
+    "sonic-moe",
+    "sglang",
+    "humming-kernels",
+    "sgl-deep-gemm",
+    "deep-gemm",
+    "tokamax",
+)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
         "--peers",
         nargs="*",
         choices=[*DEFAULT_PEERS, *SLOW_PEERS],
-        help="default: on a GPU, those of the first five that are installed",
+        help="default: on a GPU, those of the first six that are installed",
     )
     add("--only", metavar="NAME", default="", help="only rows whose label contains this")
     add("--shrink", type=int, default=1, metavar="N", help="divide every dimension, 64 for a CPU")

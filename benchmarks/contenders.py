@@ -301,4 +301,13 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         },
         "SGLang": TorchPeer("sglang", "sglang", "layers", FP8_LAYER),
     },
+    "served blocks": {
+        **{
+            name: _served(inference.blocks, inference.prepare_blocks, name)
+            for name in SERVED_FORMATS
+        },
+        "SGLang": TorchPeer("sglang", "sglang", "blocks", FP8_LAYER),
+        "Humming": TorchPeer("humming", "humming", "blocks", FP4_LAYER),
+        "Humming FP8": TorchPeer("humming", "humming", "fp8_blocks", FP4_LAYER),
+    },
 }

@@ -39,6 +39,25 @@ def in_turn(
     return ys
 
 
+def prepare_blocks(stored: str | None, *inputs: jax.Array) -> tuple[Any, ...]:
+    """The tokens and the router of each layer, a token's number of experts, and the weights."""
+    x, routers, w_in, w_out, *biases, ids = inputs
+    weights = store(w_in, stored), store(w_out, stored), *biases
+    return jnp.split(x, len(routers)), jnp.unstack(routers), ids[0, 0], weights
+
+
+def blocks(
+    recipe: str | None, xs: list[jax.Array], routers: list[jax.Array], ids: jax.Array, w: Weights
+) -> list[jax.Array]:
+    """Only the length of `ids` counts."""
+    ys = []
+    for x, router in zip(xs, routers, strict=True):
+        router = _after(ys[-1], router) if ys else router
+        logits = jnp.matmul(x, router, preferred_element_type=jnp.float32)
+        ys.append(_layer(recipe, x, *sg.route(logits, len(ids)), w))
+    return ys
+
+
 def prepare_unrolled(stored: str | None, *inputs: jax.Array) -> tuple[Any, ...]:
     """The last layer's inputs, and weights for every layer. XLA gives each its own buffer."""
     xs, ids, gates, weights = prepare_in_turn(stored, *inputs)
@@ -79,6 +98,6 @@ def _layer(
     return sg.moe_layer(x, ids, gates, w_in, w_out, recipe=recipe, **options)
 
 
-def _after(y: jax.Array, ids: jax.Array) -> jax.Array:
-    """`ids`, unchanged, but known only once `y` is, as a router's are."""
-    return ids + jnp.isnan(y[0, 0])
+def _after(y: jax.Array, array: jax.Array) -> jax.Array:
+    """`array`, unchanged, but known only once `y` is."""
+    return array + jnp.isnan(y[0, 0])

@@ -13,6 +13,7 @@ from benchmarks.clock import jax_stream, median_seconds
 from benchmarks.contenders import CONTENDERS, Program, TorchPeer
 from benchmarks.problems import Problem, worst_error
 
+SELF_COMPILING = ("deepgemm", "sglang", "humming")
 SEED = np.uint32(1)
 PEER_COMPILERS = 7  # each holds a workload's operands on the device
 
@@ -98,7 +99,7 @@ def _compile_ahead(
 
 
 def _compile_peers(entries: list[Entry]) -> None:
-    """Fill DeepGEMM's and SGLang's disk caches from other processes, and Inductor's from this."""
+    """Fill the peers' disk caches from other processes, and Inductor's from this one."""
     if jax.default_backend() != "gpu":
         return
     jobs = [
@@ -112,7 +113,7 @@ def _compile_peers(entries: list[Entry]) -> None:
 
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(PEER_COMPILERS, spawn) as pool:
-        pending = [pool.submit(dry_run, *job) for job in jobs if job[0] in ("deepgemm", "sglang")]
+        pending = [pool.submit(dry_run, *job) for job in jobs if job[0] in SELF_COMPILING]
         for job in jobs:
             if job[1] in ("bf16_mlp", "bf16_layer"):
                 dry_run(*job)

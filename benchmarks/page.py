@@ -33,10 +33,15 @@ METHOD = f"""\
 - A `moe_layer` step starts from 8 expert ids and gates for each token, and gives the result and
   every gradient. `SonicMoE` is its `moe_general_routing_inputs` in BF16, with gate and up
   interleaved. Both peers' steps are replayed from a CUDA graph.
-- A served layer's time is its share of one `jit` of 16 layers, or 4 above 128 tokens, each with its
-  own routing. One small operation, which is timed, makes each wait for the last. `weights alone`
-  reads the experts that have tokens at copy speed. `SGLang` is its `fused_experts` in a CUDA graph,
-  with the fastest of four or five tilings. Under `scan`, a layer has 32 of qwen3-30b's experts.
+- A served layer's time is its share of one `jit` of 16 layers, or 4 above 128 tokens. It includes a
+  router of its own, unless the ids are given: the product that gives the logits, the choice and the
+  softmax. One small operation, which is timed, makes each layer wait for the last. `weights alone`
+  reads the experts that have tokens at copy speed. Under `scan`, a layer has given ids, and 32 of
+  qwen3-30b's experts.
+- Served peers run in a CUDA graph, behind PyTorch's product and a Triton kernel of ours that
+  chooses. `SGLang` is its `fused_experts`, with the fastest of four or five tilings. `Humming` is
+  its two GEMMs, with Triton kernels of ours around them. With FP8 it gives a token one scale, where
+  jax_sgmm has a scale and a float32 sum for every 128 of K.
 - The other inputs go through 32 experts of 4096 by 1536, on 32,768 rows, or 256 for decode.
   The `mma.sync` kernels serve other GPUs, and are forced onto this one.
 - Bandwidth counts the least bytes that must move. A quantizer reads its input once, or twice where

@@ -330,24 +330,43 @@ class ServedLayers(Problem):
     def probe(self, *inputs: jax.Array) -> list[jax.Array]:
         x, gates, w_in, w_out, *biases = inputs
         tokens = _spread(self.workload.tokens, 2)
-        ids = self.routing()[-1, tokens]
+        rows = x[tokens - self.workload.tokens, None].astype(jnp.float32)
+        ids, gates = self._choices(tokens, rows, gates)
 
         def project(rows: jax.Array, w: jax.Array, bias: list[jax.Array]) -> jax.Array:
             return (rows[..., None] * w[ids]).sum(axis=-2) + sum(b[ids] for b in bias)
 
-        rows = x[tokens - self.workload.tokens, None].astype(jnp.float32)
         gate, up = jnp.split(project(rows, w_in, biases[:1]), 2, axis=-1)
         slope = 1.0
         if self.workload.clamped:
             gate, up, slope = jnp.minimum(gate, 7), jnp.clip(up, -7, 7) + 1, 1.702
         y = project(gate * jax.nn.sigmoid(slope * gate) * up, w_out, biases[1:])
-        return [(y * (gates[tokens] * (ids >= 0))[..., None]).sum(axis=1)]
+        return [(y * gates[..., None]).sum(axis=1)]
+
+    def _choices(self, tokens: np.ndarray, rows: jax.Array, gates: jax.Array) -> tuple[Any, Any]:
+        """The ids and gates of these tokens of the last layer."""
+        ids = self.routing()[-1, tokens]
+        return ids, gates[tokens] * (ids >= 0)
 
     def expect(self, *probed: np.ndarray) -> list[np.ndarray]:
         return list(probed)
 
     def sample(self, result: Any) -> list[Any]:
         return [result[-1][_spread(self.workload.tokens, 2)]]
+
+
+class ServedBlocks(ServedLayers):
+    """`ServedLayers` with each layer's router in place of the gates. The ids give only a shape."""
+
+    job = "served blocks"
+
+    def shapes(self) -> list[Shape]:
+        w, (x, _, *weights) = self.workload, super().shapes()
+        return [x, (w.layers, w.k, w.groups), *weights]
+
+    def _choices(self, tokens: np.ndarray, rows: jax.Array, routers: jax.Array) -> tuple[Any, Any]:
+        logits, ids = jax.lax.top_k((rows.mT * routers[-1]).sum(axis=1), self.workload.top_k)
+        return ids, jax.nn.softmax(logits)
 
 
 def worst_error(samples: list[np.ndarray], expected: list[np.ndarray]) -> float:

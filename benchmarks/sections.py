@@ -18,6 +18,7 @@ from benchmarks.problems import (
     MlpForward,
     Problem,
     RoutedLayer,
+    ServedBlocks,
     ServedLayers,
     WeightGradient,
     Zeroing,
@@ -40,6 +41,7 @@ BYTES_PER_ELEMENT = {  # with its share of a scale
     "mxfp8": 1 + 1 / 32,
     "mxfp4": 1 / 2 + 1 / 32,
     "nvfp4": 1 / 2 + 1 / 16,
+    "int4": 1 / 2 + 2 / 32,
 }
 BYTES_PER_WEIGHT = BYTES_PER_ELEMENT | {"blockwise": 1 + 4 / 128**2}
 
@@ -100,9 +102,13 @@ def _decode_bytes(w: Workload, tokens: str | None, weights: str | None) -> float
     return weight_elements * BYTES_PER_WEIGHT[weights] + token_bytes
 
 
-def _touched_bytes(w: Serving, weights: str) -> float:
+def _touched_bytes(problem: Problem, weights: str) -> float:
     """The weights of the experts that have tokens, in an average layer."""
-    experts = np.mean([len(np.unique(ids[ids >= 0])) for ids in workloads.expert_ids(w)])
+    w = problem.workload
+    if isinstance(problem, ServedBlocks):  # a random router makes every expert as likely
+        experts = w.groups * (1 - (1 - w.top_k / w.groups) ** w.tokens)
+    else:
+        experts = np.mean([len(np.unique(ids[ids >= 0])) for ids in problem.routing()])
     return float(experts) * 3 * w.k * w.n * BYTES_PER_WEIGHT[SERVED_FORMATS[weights][0]]
 
 
@@ -173,22 +179,26 @@ class Sections:
             [model.on(tokens) for tokens in workloads.SERVED_TOKENS]
             for model in (workloads.QWEN, workloads.DEEPSEEK, workloads.GPT_OSS)
         )
-        fp8 = [*qwen, *workloads.UNEVEN_BATCHES, *deepseek]
+        fp8 = self._each(ServedBlocks, qwen + deepseek)
+        fp8 += self._each(ServedLayers, workloads.UNEVEN_BATCHES)
         yield self._served("Serving", "block FP8", fp8, ("SGLang",))
-        yield self._served("Serving", "MXFP4", qwen + gpt_oss)
-        table = self._served("Serving", "MXFP4 with FP8 tokens", qwen + gpt_oss)
+        mxfp4 = self._each(ServedBlocks, gpt_oss)
+        yield self._served("Serving", "MXFP4", mxfp4, ("Humming",))
+        table = self._served("Serving", "MXFP4 with FP8 tokens", mxfp4, ("Humming FP8",))
         yield table._replace(title="Serving, MXFP4 weights with FP8 tokens")
+        yield self._served("Serving", "INT4", self._each(ServedBlocks, qwen))
 
     def sweep(self) -> Iterator[Table]:
-        for weights in ("block FP8", "MXFP4"):
-            table = self._served("Sweep", weights, map(workloads.QWEN.on, workloads.SWEPT_TOKENS))
+        problems = self._each(ServedBlocks, map(workloads.QWEN.on, workloads.SWEPT_TOKENS))
+        for weights in ("block FP8", "MXFP4 with FP8 tokens"):
+            table = self._served("Sweep", weights, problems)
             rows = [row._replace(label=str(row.ours.problem.workload.tokens)) for row in table.rows]
-            yield table._replace(rows=rows)
+            yield table._replace(title=f"Sweep, {weights}", rows=rows)
 
     def _served(
-        self, title: str, weights: str, shapes: Iterable[Serving], peers: Sequence[str] = ()
+        self, title: str, weights: str, problems: Iterable[Problem], peers: Sequence[str] = ()
     ) -> Table:
-        work = {p: _touched_bytes(p.workload, weights) for p in self._each(ServedLayers, shapes)}
+        work = {p: _touched_bytes(p, weights) for p in problems}
         table = _race(f"{title}, {weights} weights", work, weights, peers, work=work.get)
         rows = [row._replace(others=row.others | {"copy": self._copy}) for row in table.rows]
         return table._replace(rows=rows, unit="TB/s", floor=True)

@@ -54,7 +54,9 @@ class Serving(NamedTuple):
 
     @property
     def name(self) -> str:
-        routing = ", most on one expert" * self.crowded + ", most ids -1" * self.padded
+        routing = (
+            ", given ids, most on one expert" * self.crowded + ", given ids, most -1" * self.padded
+        )
         return f"{self.model}, {self.tokens} token{'s' * (self.tokens > 1)}{routing}"
 
     def on(self, tokens: int) -> "Serving":
@@ -116,8 +118,8 @@ GPT_OSS = Serving("gpt-oss", 32, 4, 2880, 2880, clamped=True)
 DEEPSEEK = Serving("deepseek-v3, 32 experts", 32, 8, 7168, 2048)
 SERVED_TOKENS = (1, 16, 128, 4096)
 UNEVEN_BATCHES = (QWEN.on(128)._replace(crowded=True), QWEN.on(128)._replace(padded=True))
-# Kernels switch past 144 and 512 tokens, so the points are closer there.
-SWEPT_TOKENS = tuple(sorted([*(2**power for power in range(14)), 144, 152, 528]))
+# Kernels switch at 8 and past 512 tokens, so the points are closer there.
+SWEPT_TOKENS = tuple(sorted([*(2**power for power in range(14)), 7, 528]))
 STACKS = tuple(
     QWEN._replace(model=f"{layers} layers", groups=32, tokens=tokens, layers=layers)
     for layers in (24, 61)

@@ -28,6 +28,10 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BEFORE_PROMPT = "<|start_of_role|>user<|end_of_role|>"
 AFTER_PROMPT = "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
 PREFILL_TOKENS = 512  # in one call, which bounds the memory of a long prompt
+# The host takes longer to launch a call than a GPU takes for a token, so a call decodes several.
+STEPS_PER_CALL = {"gpu": 8}
+
+State = tuple[jax.Array, jax.Array, granite.Cache]  # the last token, its position, and the cache
 
 
 def find_model(name: str) -> Path:
@@ -91,37 +95,42 @@ def sample(logits: jax.Array, position: jax.Array, key: jax.Array, temperature: 
     return (logits[-1:] + temperature * noise).argmax(axis=1)
 
 
-@functools.partial(jax.jit, static_argnames="temperature", donate_argnames=("position", "cache"))
+@functools.partial(jax.jit, static_argnames=("steps", "temperature"), donate_argnames="state")
 def decode(
-    model: granite.Model,
-    token: jax.Array,
-    position: jax.Array,
-    cache: granite.Cache,
-    key: jax.Array,
-    temperature: float,
-) -> tuple[jax.Array, jax.Array, granite.Cache]:
-    """The next token, its position and the cache, from one program on the device."""
-    logits = granite.forward(model, token, position, cache)
-    return sample(logits, position + 1, key, temperature), position + 1, cache
+    model: granite.Model, state: State, key: jax.Array, steps: int, temperature: float
+) -> tuple[State, jax.Array]:
+    """The state after `steps` more tokens, and those tokens, from one program on the device."""
+
+    def step(state: State, _: None) -> tuple[State, jax.Array]:
+        token, position, cache = state
+        logits = granite.forward(model, token, position, cache)
+        token = sample(logits, position + 1, key, temperature)
+        return (token, position + 1, cache), token[0]
+
+    return jax.lax.scan(step, state, length=steps)
 
 
 def generate(
     model: granite.Model, prompt: list[int], count: int, temperature: float = 0, seed: int = 0
 ) -> Iterator[int]:
     """Up to `count` tokens after `prompt`."""
-    cache, key = granite.empty_cache(model, len(prompt) + count), jax.random.key(seed)
+    steps = STEPS_PER_CALL.get(jax.default_backend(), 1)
+    cache, key = granite.empty_cache(model, len(prompt) + count + steps), jax.random.key(seed)
     for start in range(0, len(prompt), PREFILL_TOKENS):
         logits = granite.forward(model, prompt[start : start + PREFILL_TOKENS], start, cache)
     position = jnp.int32(len(prompt))
     following = sample(logits, position, key, temperature)
-    for index in range(count):
-        token = following
-        # The next step starts before the host waits for this token, so the device is never idle.
-        if index + 1 < count:
-            following, position, cache = decode(model, token, position, cache, key, temperature)
-        if (number := token.item()) == model.config.eos_token_id:
-            return
-        yield number
+    state = following.copy(), position, cache
+    while count > 0:
+        tokens, wanted = following, count
+        count -= len(tokens)
+        # The next call starts before the host waits for these tokens, so the device is never idle.
+        if count > 0:
+            state, following = decode(model, state, key, steps, temperature)
+        for token in tokens.tolist()[:wanted]:
+            if token == model.config.eos_token_id:
+                return
+            yield token
 
 
 def with_tokens(model: granite.Model, recipe: str | None, fp8_tokens: bool) -> granite.Model:
@@ -170,9 +179,9 @@ def main(argv: list[str] | None = None) -> None:
         print(text.step(token) or "", end="", flush=True)
         times.append(time.perf_counter())
     print()
-    # The first two tokens wait for compilation.
+    # The first token waits for compilation.
     speed = (
-        f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens per second" if times[2:] else ""
+        f", {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens per second" if times[1:] else ""
     )
     print(f"{len(times)} tokens{speed}", file=sys.stderr)
 

@@ -1,7 +1,7 @@
 """Peers that run on PyTorch tensors. Each function lays out its inputs, untimed, as a `Call`."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,21 @@ def in_cuda_graph(call: Call) -> Call:
         return result
 
     return call._replace(run=replay)
+
+
+def fastest(calls: Iterable[Call]) -> Call:
+    return min(calls, key=_milliseconds)
+
+
+def _milliseconds(call: Call) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call.run()
+    start.record()
+    for _ in range(3):
+        call.run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
 
 
 def dry_run(module: str, function: str, shapes: list[tuple[int, ...]], sizes: np.ndarray) -> None:

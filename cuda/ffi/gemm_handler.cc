@@ -41,9 +41,10 @@ Hidden read_hidden(const Call& call, const Gemm& gemm) {
   if (!data) return {};
   Hidden hidden{read_activation(call)};
   const int halves = hidden.activation.gated ? 2 : 1, cols = gemm.b.rows / halves;
-  require(hidden.present() && gemm.grouping == Grouping::kM &&
-              gemm.b.rows % (32 * halves) == 0 && !gemm.zero_padding && !gemm.accumulate,
-          "'hidden' needs an activation whose width is a multiple of 32, and leaves dead rows undefined");
+  require(hidden.present() && gemm.grouping == Grouping::kM && gemm.b.rows % (32 * halves) == 0 &&
+              !gemm.zero_padding && !gemm.accumulate,
+          "'hidden' needs an activation whose width is a multiple of 32, and leaves dead rows "
+          "undefined");
   hidden.data = data->expect({kE4M3}, {gemm.a.rows, cols}).as<uint8_t>();
   hidden.scales =
       call.get("hidden_scale").expect({kF32}, {gemm.a.rows, ceil_div(cols, 128)}).as<uint32_t>();

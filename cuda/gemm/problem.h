@@ -119,7 +119,8 @@ struct Gemm {
   int paired_cols;  // if not 0, each tile also takes the columns that lie this much further on
 
   // The number of columns that are cut into tiles. With a gated activation these are the gate
-  // half's. Unless columns are paired, each tile is then followed by the matching tile of the up half.
+  // half's. Unless columns are paired, each tile is then followed by the matching tile of the up
+  // half.
   __host__ __device__ int tiled_cols() const {
     if (paired_cols) return paired_cols;
     return hidden.activation.gated ? b.rows / 2 : b.rows;

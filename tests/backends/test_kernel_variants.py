@@ -101,7 +101,7 @@ def test_upcast_gemms(gpu_backend, rng, weights):
 
 @pytest.mark.parametrize("halves", [False, True])
 def test_layers_of_fp8_tokens_and_mxfp4_weights(gpu_backend, rng, halves):
-    """The scales of `w_out` are far enough apart to take two passes."""
+    """The scales of `w_out` are too far apart for one window."""
     layer = serving.Layer("mxfp4", "blockwise", BF16, "swiglu", halves, bias=True)
     given, values = layer.make_inputs(rng, 170, 3, 4, 1184, 288)
     scale = np.array(given["w_out"].scale)
@@ -198,6 +198,23 @@ def test_decode_calls(gpu, rng, layer, tokens, experts, hidden):
     given, values = layer.make_inputs(rng, tokens, 3, experts, hidden, 160)
     ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3, 3, 4, 99], np.int32), (tokens, 3))
     layer.check(gpu.run(layer.call, given, ids, launches=["decode_layer"]), values, ids)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        serving.Layer("blockwise", "blockwise", BF16, "swiglu", halves=True),
+        serving.Layer("mxfp4", "blockwise", BF16, "clamped_swiglu", bias=True),
+        serving.Layer("int4", None, BF16, "srelu", bias=True),
+    ],
+    ids=repr,
+)
+def test_swapped_layers(gpu_backend, rng, layer):
+    given, values = layer.make_inputs(rng, 50, 3, 7, 1184, 160)
+    ids = rng.choice(np.array([-1, 0, 0, 0, 0, 2, 3, 3, 99], np.int32), (50, 3))
+    ids[0, 0] = 6
+    actual = gpu_backend.run(layer.call, given, ids, launches=["swapped_decode_layer"])
+    layer.check(actual, values, ids)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)

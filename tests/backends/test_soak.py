@@ -55,7 +55,11 @@ def test_a_long_run_of_a_whole_layer(backend, rng, stress):
 
 @pytest.mark.parametrize(
     ("stored", "recipe", "tokens"),
-    [("blockwise", "blockwise", 24), ("mxfp4", None, 24), ("mxfp4", "blockwise", 1500)],
+    [
+        *(("blockwise", "blockwise", tokens) for tokens in (12, 24)),
+        *((stored, None, 24) for stored in ("mxfp4", "int4")),
+        *(("mxfp4", "blockwise", tokens) for tokens in (200, 1500)),
+    ],
 )
 def test_a_long_run_of_served_layers(gpu, rng, stress, stored, recipe, tokens):
     """Each kernel starts while the one before it runs, so a missing wait would show here."""

@@ -39,6 +39,8 @@ def _described(call):
     if target in ("quantize", "gemm") and words.get("family", "none") != "none":
         is_gradient = "dy" in buffers or (target == "gemm" and "x" in buffers)
         features.insert(0, "dact" if is_gradient else "activation")
+    if "swapped = true" in text:
+        features.append("swapped")
     if words.get("grouping") == "k":
         features.insert(0, "wgrad")
     return words.get("planned", target) + (f"({', '.join(features)})" if features else "")

@@ -56,7 +56,7 @@ def test_every_activation(platform, rng, activation):
 
 
 @pytest.mark.cpu_every(19)
-@pytest.mark.parametrize(("tokens", "experts"), [(1, 4), (9, 3), (60, 4), (200, 150)])
+@pytest.mark.parametrize(("tokens", "experts"), [(32, 3), (60, 4), (200, 150)])
 @pytest.mark.parametrize(
     ("activation", "halves"), [("clamped_swiglu", True), ("swiglu", False), ("srelu", False)]
 )
@@ -73,7 +73,7 @@ def test_layers_of_swapped_gemms(backend, rng, layer, activation, halves, tokens
     layer.check(backend.run(layer.call, given, ids, launches=["swapped_decode_layer"]), values, ids)
 
 
-@pytest.mark.parametrize("layer", [FP8, MXFP4, *SWAPPED[1:]], ids=repr)
+@pytest.mark.parametrize("layer", [*SWAPPED, MXFP4], ids=repr)
 def test_uneven_routings(gpu, rng, layer):
     """One token to the most there can be: on one expert, mostly padding, and all padding."""
     for tokens, choices, experts in ((1, 8, 16), (128, 8, 120), (512, 8, 460)):
@@ -94,7 +94,7 @@ def test_uneven_routings(gpu, rng, layer):
 @pytest.mark.parametrize("layer", [*SWAPPED, MXFP4, Layer(None, None, BF16, "swiglu")], ids=repr)
 @pytest.mark.cpu_every(0)
 def test_a_token_does_not_depend_on_its_batch(platform, rng, layer):
-    """Among few tokens its bits repeat. The training path adds in another order."""
+    """Its bits repeat in batches that take the same kernels. Others add in another order."""
     given, _ = layer.make_inputs(rng, 200, 2, 14, 512, 256)
     ids = rng.integers(14, size=(200, 2), dtype=np.int32)
 
@@ -108,9 +108,12 @@ def test_a_token_does_not_depend_on_its_batch(platform, rng, layer):
 
     few = first(60)
     if platform.on_gpu:
-        assert_same_bits(first(1), few[:1])
+        assert_same_bits(first(1), first(31)[:1])
+        assert_same_bits(first(32), few[:32])
+    # The swapped GEMM rounds each INT4 weight times its scale to bfloat16.
+    bound = 1e-2 if layer.recipe else 8e-3 if layer.stored == "int4" else 3e-3
     for other in (first(200)[:60], first(60, training=True)):
-        assert_within(few, other.astype(F32), 1e-2 if layer.recipe else 3e-3)
+        assert_within(few, other.astype(F32), bound)
 
 
 def test_idle_experts_and_unrouted_tokens_reach_nothing(platform, rng):
@@ -127,15 +130,17 @@ def test_idle_experts_and_unrouted_tokens_reach_nothing(platform, rng):
     FP8.check(run(platform, FP8, given, ids), values, ids)
 
 
-@pytest.mark.parametrize("layer", [FP8, MXFP4], ids=repr)
+@pytest.mark.parametrize(
+    ("layer", "tokens"), [(FP8, 6), (MXFP4, 6), *((layer, 66) for layer in SWAPPED)], ids=repr
+)
 @pytest.mark.cpu_every(0)
-def test_tokens_of_any_size(platform, rng, layer):
-    """The kernels multiply in float16, whose range must not show."""
+def test_tokens_of_any_size(platform, rng, layer, tokens):
+    """The kernels multiply in float16 or E4M3, whose range must not show."""
     layer = layer._replace(activation="relu")
-    given, _ = layer.make_inputs(rng, 6, 1, 2, 256, 128)
-    powers = np.exp2([[0], [-80], [-20], [20], [100], [np.nan]])
-    given["x"], given["gates"] = (given["x"][:1] * powers).astype(BF16), np.ones((6, 1), F32)
-    actual = run(platform, layer, given, np.ones((6, 1), np.int32)).astype(np.float64)
+    given, _ = layer.make_inputs(rng, tokens, 1, 3, 256, 128)
+    powers = np.exp2([[0], [-80], [-20], [20], [100], [np.nan]] * (tokens // 6))
+    given["x"], given["gates"] = (given["x"][:1] * powers).astype(BF16), np.ones((tokens, 1), F32)
+    actual = run(platform, layer, given, np.ones((tokens, 1), np.int32)).astype(np.float64)
     assert actual[0].any()
     assert_equal(actual, actual[:1] * powers)
 

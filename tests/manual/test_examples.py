@@ -124,7 +124,10 @@ def test_the_benchmark_checks_served_layers_and_stored_weights(cpu, monkeypatch)
     padded = problems.ServedLayers(workloads.GPT_OSS.on(16)._replace(padded=True).shrunk(64))
     entries = [measure.Entry(padded, name) for name in ("BF16", "BF16 unrolled", "INT4 scanned")]
     entries.append(measure.Entry(problems.MlpForward(workloads.DECODE_MLP.shrunk(64)), "bf16"))
-    assert [timing.failure for _, timing in measure.measure(entries)] == [None] * 4
+    entries.append(
+        measure.Entry(problems.ServedBlocks(workloads.GPT_OSS.on(16).shrunk(64)), "BF16")
+    )
+    assert [timing.failure for _, timing in measure.measure(entries)] == [None] * 5
 
 
 def test_the_page_merges_runs_and_shows_a_failed_row(cpu, monkeypatch, tmp_path):

@@ -127,7 +127,10 @@ def test_the_cache_gives_the_logits_of_the_whole_text(platform, example, rng, tm
     assert_within(np.concatenate(logits), reference_logits(tensors, tokens), 1e-3)
 
 
-def test_each_token_is_the_likeliest_after_those_before(platform, example, rng, tmp_path):
+def test_each_token_is_the_likeliest_after_those_before(
+    platform, example, rng, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(example("generate").STEPS_PER_CALL, "cpu", 3)
     tensors, prompt = write_model(rng, tmp_path, TINY), [5, 6, 7]
     tensors["lm_head"] = rng.permutation(tensors["embed_tokens"])  # or one token would repeat
     safetensors.numpy.save_file(

@@ -15,7 +15,7 @@ SIZES, K, N = device_sizes(200, 0, 170, 150), 160, 296
 
 
 # Between them, these groups take every width of the kernel's instruction.
-TILE_HEIGHTS = {"prefill": (1, 17, 33, 49, 80, 150, 0), "decode": (1, 17, 33, 70, 16, 0, 0)}
+TILE_HEIGHTS = {"prefill": (1, 33, 65, 97, 129, 170, 0), "decode": (1, 17, 33, 70, 16, 0, 0)}
 
 
 def product(x, w, sizes):

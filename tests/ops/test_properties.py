@@ -192,6 +192,21 @@ def test_served_layers(platform, rng, program, draws):
             layer.check(run(given, ids), values, ids)
 
 
+def test_layers_that_hopper_swaps(gpu, rng, program, draws):
+    stored = pick(rng, ("mxfp4", "mxfp4", "blockwise", "int4", "int4/128"))
+    recipe = None if "int4" in stored else "blockwise"
+    tokens, choices = int(rng.integers(64, 200)), int(rng.integers(1, 5))
+    experts = tokens * choices // pick(rng, (4, 30, 150)) + 1
+    widths = 32 * int(rng.integers(1, 40)), 32 * int(rng.integers(1, 12))
+    layer = serving.Layer(stored, recipe, BF16, pick(rng, ("swiglu", "gelu")), *rng.random(2) < 0.5)
+    given, values = layer.make_inputs(rng, tokens, choices, experts, *widths)
+    run = gpu.compile(layer.call, given, draw_ids(rng, (tokens, choices), experts))
+    with gpu.launching("product"):
+        for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
+            print(layer, (tokens, choices, experts, *widths), (ids == 0).sum())
+            layer.check(run(given, ids), values, ids)
+
+
 def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):
     """The first expert's results keep their bits, whatever the rest of the buffer holds."""
     weights = training.mlp_weights(rng, 4, 136, 72, BF16)

@@ -15,8 +15,8 @@
 // A small kernel (prepare.h) first zeroes the tile counter, and with `kStepScales` transposes the
 // block scales.
 //
-// A `Chaining` CTA is one of a chain of kernels, the first of which zeroes the counter. It may start
-// its work before the previous one has ended. Warps 1 and 3 both load its scales.
+// A `Chaining` CTA is one of a chain of kernels, the first of which zeroes the counter. It may
+// start its work before the previous one has ended. Warps 1 and 3 both load its scales.
 #pragma once
 
 #include <algorithm>
@@ -37,7 +37,6 @@ struct Params {
   BothStepScales scales;
   bool claiming;  // whether tiles are claimed from the counter; if not, each has its own cluster
   bool chained;   // whether the roles that load tokens wait for the previous kernel, and no others
-  bool guesses;   // whether `prefetch_guess` runs before the wait for the previous kernel
 };
 
 template <class Cta>
@@ -49,7 +48,9 @@ constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
 
 // The K from which a tile takes long. A tile that waits for its weights does so sooner.
 template <class Cta>
-constexpr int kLongK = Cta::kDecode ? 0 : Chaining<Cta> ? 1024 : 8192;
+constexpr int kLongK = Cta::kDecode    ? 0
+                       : Chaining<Cta> ? 1024
+                                       : 8192;
 
 template <class Cta>
 using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, kLongK<Cta>>;
@@ -130,16 +131,13 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
     if (Chaining<Cta> && params.gemm.paired_cols) prefetch_tensor_map(params.second_half);
   }
   if (Cta::kDecode && warp == 2) prefetch_first_weights<Cta>(params);
+  if constexpr (Chaining<Cta>) {
+    if (warp == 2) Cta::prefetch_guess(params);
+  }
   Cta::kClusterSize > 1 ? sync_cluster() : __syncthreads();
   // The previous kernel may run until here, so the code above may only prefetch from global memory.
-  if constexpr (Chaining<Cta>) {
-    const bool guesses = params.guesses && warp == 2;
-    if (!params.chained && !guesses) pdl_wait();
-    if (guesses) Cta::prefetch_guess(params), pdl_wait();
-    pdl_launch_dependents();
-  } else {
-    pdl_wait();
-  }
+  if (!Chaining<Cta> || !params.chained) pdl_wait();
+  if (Chaining<Cta>) pdl_launch_dependents();
   if (warp >= 4 * Cta::kWarpgroups) {
     ptx::setmaxnreg_dec(ptx::n32_t<kProducerRegisters>());
     produce(shared, params, warp % 4);

@@ -1,8 +1,8 @@
 // Staging the scales of weights that have some for every row, such as MXFP4's.
 //
-// A row of scales is too short for TMA, and may start at any byte. So cp.async copies a chunk, which
-// serves several stages: eight aligned words of each row. A row may start up to three bytes into
-// its first word, so only 29 bytes count. A ninth word of padding avoids bank conflicts.
+// A row of scales is too short for TMA, and may start at any byte. So cp.async copies a chunk,
+// which serves several stages: eight aligned words of each row. A row may start up to three bytes
+// into its first word, so only 29 bytes count. A ninth word of padding avoids bank conflicts.
 #pragma once
 
 #include "common/warp.cuh"

@@ -34,8 +34,8 @@ class TileQueue {
         pipeline_.wait_empty(state);
         post(gemm, tile, gemm.tiled_cols(), state.stage);
       }
-      // Tiles with at least `kLongK` of K are claimed only one ahead, or a slow cluster would end with a long
-      // backlog.
+      // Tiles with at least `kLongK` of K are claimed only one ahead, or a slow cluster would end
+      // with a long backlog.
       if (kLongK == 0 || tile.k >= kLongK) pipeline_.wait_empty(state.next().next());
       // The first claims are delayed, or one cluster could take all tiles of a small GEMM.
       if (claiming && round < kStages) __nanosleep(500);

@@ -44,20 +44,20 @@ __device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile
   });
 }
 
-  // A lane holds rows g and g + 8, but `store_swapped` needs neighbours. So the lanes of rows g and
-  // g + 1, for even g, trade: one ends with g and g + 1, and the other with g + 8 and g + 9.
-  // Returns this lane's first row.
-  template <int kCount>
-  __device__ int pair_up_rows(float (&acc)[kCount]) {
-    const int row = lane_index() / 4;
+// A lane holds rows g and g + 8, but `store_swapped` needs neighbours. So the lanes of rows g and
+// g + 1, for even g, trade: one ends with g and g + 1, and the other with g + 8 and g + 9.
+// Returns this lane's first row.
+template <int kCount>
+__device__ int pair_up_rows(float (&acc)[kCount]) {
+  const int row = lane_index() / 4;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      float &upper = acc[i / 2 * 4 + i % 2], &lower = acc[i / 2 * 4 + i % 2 + 2];
-      const float traded = __shfl_xor_sync(kWholeWarp, row % 2 ? upper : lower, 4);
-      upper = row % 2 ? traded : upper;
-      lower = row % 2 ? lower : traded;
-    }
-    return row % 2 ? row + 7 : row;
+  for (int i = 0; i < kCount / 2; ++i) {
+    float &upper = acc[i / 2 * 4 + i % 2], &lower = acc[i / 2 * 4 + i % 2 + 2];
+    const float traded = __shfl_xor_sync(kWholeWarp, row % 2 ? upper : lower, 4);
+    upper = row % 2 ? traded : upper;
+    lower = row % 2 ? lower : traded;
   }
+  return row % 2 ? row + 7 : row;
+}
 
 }  // namespace sgmm::sm90

@@ -93,7 +93,8 @@ __device__ inline void stmatrix_transposed(void* shared, uint4 pairs) {
                : "memory");
 }
 
-// Whether `holds` in any thread of consumer warpgroup number `warpgroup`, all of which must call it.
+// Whether `holds` in any thread of consumer warpgroup number `warpgroup`, all of which must call
+// it.
 __device__ inline bool any_in_warpgroup(bool holds, int warpgroup) {
   uint32_t any;
   asm volatile(

@@ -21,8 +21,7 @@ class Epilogue {
       biases_[half] = 0.f;
       if (!bias.values) continue;
       with_plain_format(bias.dtype, [&](auto type) {
-        biases_[half] = read_number<type.value>(
-            bias.values, bias.index(tile.group, row));
+        biases_[half] = read_number<type.value>(bias.values, bias.index(tile.group, row));
       });
     }
   }

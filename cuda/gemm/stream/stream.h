@@ -13,7 +13,7 @@ constexpr int kMaxStreamedGroups = 2048, kMaxStreamedChoices = 4096;
 // out = activation(a @ b.T + bias), which rounds to `out_dtype` before the activation too.
 struct StreamedGemm {
   Operand a;
-  int token_block;             // if not 0, quantizes `a` to E4M3 in blocks of 128 or 32
+  int token_block;           // if not 0, quantizes `a` to E4M3 in blocks of 128 or 32
   WeightColumns weights[2];  // gate and up, or the same twice
   Activation activation;
   Bounds bounds;

@@ -291,7 +291,7 @@ class FusionRules:
         if not cuda.can_stream(x, hidden, weights):
             yield "the kernels take 16-bit tokens, and weights that they can read as they are"
         spec = DecodeSpec(layer.activation, layer.formats, call.result_dtype)
-        if cuda.swaps(x, weights, spec, call.capability):
+        if cuda.swaps(hidden, weights, spec, call.capability):
             return
         is_many = call.rows > _MOST_STREAMED_ROWS_ON_HOPPER * call.arrays.experts
         rows = operands.type_of(None, (call.rows, x.shape[1]), x.dtype)

@@ -17,7 +17,7 @@ class SwappedCta {
   static constexpr int kWarpgroups = Shape::kWarps / 4, kClusterSize = 1;
   static constexpr int kRows = Shape::kTokens, kCols = kPanelCols;
   static constexpr bool kDecode = false, kStepScales = false, kRelaying = false, kChaining = true;
-  static constexpr int kProducerRegisters = kRows > 48 ? 32 : 64;
+  static constexpr int kProducerRegisters = Shape::kPanels == 2 ? 64 : 40;
 
   static void launch(SwappedGemm job, cudaStream_t stream) {
     Gemm& gemm = job.gemm;
@@ -31,15 +31,14 @@ class SwappedCta {
     SwappedParams params{{}, tokens, job.hidden, {job.weights[0], job.weights[1]}};
     params.gemm = gemm;
     params.chained = job.chained;
-    params.guesses = job.guesses;
-    params.few_ids = job.few_ids;
-    params.streams = is_decode(gemm);
+    params.guesses = Stages::kWholeLines && !job.chained;
     params.scale_bytes = bytes_of(gemm.b.scales.dtype, kStepK / gemm.b.scales.block_k);
     params.chunk_steps = kChunkBytes / 4 * 4 / params.scale_bytes;
-    params.a = make_tensor_map(
-        tokens.elements, DType::kE4M3, {kBoxWidthBytes, tokens.rows, Stages::kBoxes * tokens.steps},
-        {kBoxWidthBytes, int64_t{kBoxWidthBytes} * tokens.rows}, kBoxWidthBytes, Stages::kBoxTokens);
-    for (int panel = 0; panel < Shape::kPanels; ++panel) {
+    params.a = make_tensor_map(tokens.elements, DType::kE4M3,
+                               {kBoxWidthBytes, tokens.rows, Stages::kBoxes * tokens.steps},
+                               {kBoxWidthBytes, int64_t{kBoxWidthBytes} * tokens.rows},
+                               kBoxWidthBytes, Stages::kBoxTokens);
+    for (int panel = 0; panel < 2; ++panel) {
       const WeightColumns& weights = job.weights[panel];
       (panel ? params.second_half : params.b) =
           map_operand(weights.b, Stages::kRowBytes, kPanelCols, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
@@ -48,13 +47,15 @@ class SwappedCta {
     launch_persistent<SwappedCta>(params, stream);
   }
 
+  // Prefetches this CTA's first tile while the tokens are being packed. It guesses that
+  // every group has one tile of tokens. A wrong guess mostly fetches what another CTA wants.
   __device__ static void prefetch_guess(const SwappedParams& params) {
-    const Gemm& gemm = params.gemm;
-    const unsigned col_tiles = ceil_div(gemm.tiled_cols(), kPanelCols);
-    unsigned group = blockIdx.x / col_tiles;
-    if (params.few_ids) group = group < gemm.a.rows ? params.few_ids[group] : -1;
-    if (group >= gemm.bounds.groups) return;
-    Stages::prefetch(params, {.group = int(group), .col = int(blockIdx.x % col_tiles) * kPanelCols});
+    const int col_tiles = ceil_div(params.gemm.tiled_cols(), kPanelCols);
+    const Tile tile{.group = int(blockIdx.x) / col_tiles,
+                    .col = int(blockIdx.x) % col_tiles * kPanelCols};
+    if (params.guesses && tile.group < params.gemm.bounds.groups) {
+      Stages::prefetch(params, tile);
+    }
   }
 
   __device__ void init() { stages_.init(); }
@@ -63,8 +64,11 @@ class SwappedCta {
     PipelineState<Stages::kStages> state;
     bool waits = params.chained;
     queue.for_each([&](const Tile& tile) {
-      stages_.load_steps(buffers_, params, in_registers(tile), state, waits);
-      waits = false;
+#pragma unroll 1
+      for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
+        stages_.load_steps(buffers_, params, in_registers(tile), first_panel, state, waits);
+        waits = false;
+      }
     });
     // The end of this kernel must imply the end of the previous one, even if it had no work.
     if (waits) pdl_wait();
@@ -74,44 +78,58 @@ class SwappedCta {
     PipelineState<Stages::kChunks> state;
     bool waits = params.chained;
     queue.for_each([&](const Tile& tile) {
-      stages_.load_chunks(params, in_registers(tile), scale_warp, state, waits);
-      waits = false;
+#pragma unroll 1
+      for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
+        stages_.load_chunks(params, in_registers(tile), first_panel, scale_warp, state, waits);
+        waits = false;
+      }
     });
   }
 
-  __device__ void consume(const SwappedParams& params, auto& queue, int warp) {
+  __device__ __forceinline__ void consume(const SwappedParams& params, auto& queue, int warp) {
     typename Stages::State state;
     queue.for_each([&](const Tile& posted) {
       const Tile tile = in_registers(posted);
-      const Consumer<Shape> at{stages_, buffers_, state, unsigned(warp)};
-      if (tile.rows <= 16) {
-        multiply<16>(at, params, tile);
-      } else if (kRows == 32 || tile.rows <= 32) {
-        multiply<32>(at, params, tile);
-      } else if (kRows == 48 || tile.rows <= 48) {
-        multiply<std::min(kRows, 48)>(at, params, tile);
-      } else {
-        multiply<kRows>(at, params, tile);
+#pragma unroll 1
+      for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
+        const Consumer<Shape> at{stages_, buffers_, state, unsigned(warp), first_panel};
+        float acc[kRows / 2] = {};
+        multiply(acc, at, params, tile, typename Shape::Widths());
+        stage_or_store(acc, at, params, tile);
       }
       if (!kAnyResult || Epilogue::serves(params.gemm)) epilogue_.finish(params, tile, warp);
     });
   }
 
  private:
-  // Multiplies a tile, and stages or stores it.
-  template <int kTokens>
-  __device__ void multiply(const Consumer<Shape>& at, const SwappedParams& params,
-                           const Tile& tile) {
-    float acc[kTokens / 2] = {};
-    Shape::Format::multiply(acc, at, params, tile);
+  // A CTA that multiplies one panel at a time takes a tile's panels in turn.
+  __device__ static int rounds(const SwappedParams& params) {
+    return Shape::kPanels == 2 ? 1 : params.panels();
+  }
+
+  // Multiplies with the first width that holds the tile's tokens, into the front of `acc`.
+  template <int kWidth, int... kWider>
+  __device__ static void multiply(float (&acc)[kRows / 2], const Consumer<Shape>& at,
+                                  const SwappedParams& params, const Tile& tile,
+                                  std::integer_sequence<int, kWidth, kWider...>) {
+    if constexpr (sizeof...(kWider) > 0) {
+      if (tile.rows > kWidth) {
+        return multiply(acc, at, params, tile, std::integer_sequence<int, kWider...>());
+      }
+    }
+    Shape::Format::multiply(reinterpret_cast<float (&)[kWidth / 2]>(acc), at, params, tile);
+  }
+
+  __device__ void stage_or_store(float (&acc)[kRows / 2], const Consumer<Shape>& at,
+                                 const SwappedParams& params, const Tile& tile) {
     const int row = at.first_row() + fresh_lane_index() / 4;
-    const float2 biases{at.chunk().bias(at.panel(), row), at.chunk().bias(at.panel(), row + 8)};
+    const float2 biases{at.chunk().bias(at.slot(), row), at.chunk().bias(at.slot(), row + 8)};
     stages_.chunk_pipeline.release(at.state.chunk.stage);
     at.state.chunk.advance();
 
     const Gemm& gemm = params.gemm;
     if (!kAnyResult || Epilogue::serves(gemm)) {
-      epilogue_.stage(acc, biases, at.panel(), at.first_row());
+      epilogue_.stage(acc, biases, tile.rows, at.panel(), at.first_row());
     } else {
       const int col = tile.col + at.first_row() + pair_up_rows(acc);
       if (col < gemm.tiled_cols()) {

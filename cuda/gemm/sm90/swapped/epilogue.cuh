@@ -1,5 +1,5 @@
-// The swapped GEMM's epilogue for bfloat16. The consumers add the bias, round, and transpose the tile
-// into shared memory. From there they store its rows, or activate and quantize them, or both.
+// The swapped GEMM's epilogue for bfloat16. The consumers add the bias, round, and transpose the
+// tile into shared memory. From there they store its rows, or activate and quantize them, or both.
 #pragma once
 
 #include "common/activations.cuh"
@@ -26,12 +26,14 @@ class StagedEpilogue {
 
   // Stages a warp's 16 rows of a panel. `biases` are those of a lane's two rows.
   template <int kCount>
-  __device__ void stage(const float (&acc)[kCount], float2 biases, int panel, int first_row) {
+  __device__ void stage(const float (&acc)[kCount], float2 biases, int tokens, int panel,
+                        int first_row) {
     const int lane = fresh_lane_index(), token = lane / 16 * 8 + lane % 8;
     Eight* target = &staged_[panel][token][first_row / 8 + lane / 8 % 2];
     sync_consumers();  // with those that still read the previous tile
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
+      if (2 * first >= tokens) break;
       const auto pair = [&](int i) {
         const float bias = i % 2 ? biases.y : biases.x;
         return downcast_pair<kOut>(acc[first + 2 * i] + bias, acc[first + 2 * i + 1] + bias);
@@ -43,7 +45,7 @@ class StagedEpilogue {
   __device__ void finish(const SwappedParams& params, const Tile& tile, int warp) const {
     const Gemm& gemm = params.gemm;
     sync_consumers();
-    if (gemm.out) store_products(gemm, tile, warp);
+    if (gemm.out) store_products(params, tile, warp);
     if (gemm.hidden.present()) {
       with_function(gemm.hidden.activation,
                     [&](auto function) { store_hidden(params, tile, warp, function); });
@@ -58,17 +60,20 @@ class StagedEpilogue {
     asm volatile("bar.sync 5, %0;" ::"n"(32 * Shape::kWarps) : "memory");
   }
 
-  __device__ void store_products(const Gemm& gemm, const Tile& tile, int warp) const {
-    const int own = fresh_lane_index() % kLanes, first_token = 2 * warp + fresh_lane_index() / kLanes;
+  __device__ void store_products(const SwappedParams& params, const Tile& tile, int warp) const {
+    const Gemm& gemm = params.gemm;
+    const int own = fresh_lane_index() % kLanes,
+              first_token = 2 * warp + fresh_lane_index() / kLanes;
 #pragma unroll 1
-    for (int panel = 0; panel < Shape::kPanels; ++panel) {
+    for (int panel = 0; panel < params.panels(); ++panel) {
       const int col = panel * gemm.paired_cols + tile.col + 8 * own;
       if (col >= gemm.out_pitch || tile.col + 8 * own >= gemm.tiled_cols()) continue;
 #pragma unroll
       for (int i = 0; i < ceil_div(Shape::kTokens, kTokensAtOnce); ++i) {
         const int token = first_token + i * kTokensAtOnce;
         if (token >= tile.rows) continue;
-        staged_[panel][token][own].store(gemm.out, int64_t{tile.row + token} * gemm.out_pitch + col);
+        staged_[panel][token][own].store(gemm.out,
+                                         int64_t{tile.row + token} * gemm.out_pitch + col);
       }
     }
   }
@@ -81,13 +86,13 @@ class StagedEpilogue {
     const bool gated = gemm.hidden.activation.gated;
     const int own = fresh_lane_index() % kLanes, cols = gated ? gemm.paired_cols : gemm.b.rows;
 #pragma unroll 1
-    for (int panel = 0; panel < (gated ? 1 : Shape::kPanels); ++panel) {
+    for (int panel = 0; panel < (gated ? 1 : params.panels()); ++panel) {
       const int col = panel * gemm.paired_cols + tile.col;
       if (col >= cols) break;
 #pragma unroll 1
       for (int first = 2 * warp; first < tile.rows; first += kTokensAtOnce) {
         const int token = first + fresh_lane_index() / kLanes;
-        const Eight x = staged_[panel][token][own], up = staged_[Shape::kPanels - 1][token][own];
+        const Eight x = staged_[panel][token][own], up = staged_[1][token][own];
         float values[8];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
@@ -139,7 +144,7 @@ class StagedEpilogue {
     for (int i = 0; i < 4; ++i) target[4 * i] = reordered_pair(hidden.chunks[0], i);
   }
 
-  Eight staged_[Shape::kPanels][Shape::kTokens][kPitch];
+  Eight staged_[2][Shape::kTokens][kPitch];
   Pipeline<1> pipeline_;
 };
 

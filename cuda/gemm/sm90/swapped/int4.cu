@@ -16,16 +16,17 @@ struct Int4Weights {
     const int own_scale = at.lane % 4 * params.scale_bytes / 8 * 2;
     const int offset = at.scales_offset(params, tile) + own_scale;
     at.for_each_chunk(params, [&](int, int steps) {
-      const uint8_t* scales = at.chunk().weight_scales[at.panel()] + offset;
-      at.for_each_step(steps, [&](int step) {
+      const uint8_t* scales = at.chunk().weight_scales[at.slot()] + offset;
+      at.for_each_step(steps, [&](int step, int stage) {
         uint32_t rows[2][16];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const uint8_t* scale = scales + 8 * half * kChunkPitch + step * params.scale_bytes;
-          upcast(rows[half], at.read_weights(half, at.lane % 4),
+          upcast(rows[half], at.read_weights(stage, half, at.lane % 4),
                  *reinterpret_cast<const uint16_t*>(scale));
         }
-        at.template multiply<typename FromRegisters<kTokens, 2 * kCount>::Op>(acc, true, rows);
+        at.template start<typename FromRegisters<kTokens, 2 * kCount>::Op>(acc, true, rows);
+        at.wait(acc);
       });
     });
   }
@@ -44,7 +45,7 @@ struct Int4Weights {
 }  // namespace
 
 void launch_swapped_int4(const SwappedGemm& job, cudaStream_t stream) {
-  SwappedCta<SwappedShape<Int4Weights, 48, 2, 5>>::launch(job, stream);
+  SwappedCta<SwappedShape<Int4Weights, 2, 5, 16, 32, 48>>::launch(job, stream);
 }
 
 }  // namespace sgmm::sm90

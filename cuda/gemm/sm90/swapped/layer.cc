@@ -19,7 +19,8 @@ Launcher* kernel_for(DType tokens, const WeightColumns& weights) {
   };
   if (b.layout != Layout::kKMajor || b.group_scale.values) return nullptr;
   if (tokens == kBF16) {
-    const bool is_int4 = has(kS4, kBF16, 1, 32) || has(kS4, kBF16, 1, 64) || has(kS4, kBF16, 1, 128);
+    const bool is_int4 =
+        has(kS4, kBF16, 1, 32) || has(kS4, kBF16, 1, 64) || has(kS4, kBF16, 1, 128);
     return is_int4 ? launch_swapped_int4 : nullptr;
   }
   if (has(kE2M1, kE8M0, 1, 32)) return launch_swapped_mxfp4;
@@ -41,8 +42,8 @@ SwappedGemm swapped_form(const StreamedGemm& streamed, const Bounds& bounds,
 }  // namespace
 
 int64_t swapped_layer_words(int rows, int groups, int k, int width) {
-  return kCounterWords + PackedTokens::words(kBF16, rows, k) + PackedTokens::words(kBF16, rows, width) +
-         2 * groups + rows;
+  return kCounterWords + PackedTokens::words(kBF16, rows, k) +
+         PackedTokens::words(kBF16, rows, width) + 2 * groups + rows;
 }
 
 const int* launch_swapped_layer(const StreamedGemm& up, const StreamedGemm& down,
@@ -67,8 +68,6 @@ const int* launch_swapped_layer(const StreamedGemm& up, const StreamedGemm& down
   first.gemm.hidden.activation = up.activation;
   first.gemm.paired_cols = up.activation.gated ? up.cols : 0;
   first.hidden = hidden;
-  first.guesses = true;
-  if (rows < bounds.groups) first.few_ids = up.ids;
 
   SwappedGemm second = swapped_form(down, bounds, hidden, counters + 1);
   second.gemm.out = down.out;
@@ -76,7 +75,8 @@ const int* launch_swapped_layer(const StreamedGemm& up, const StreamedGemm& down
   second.gemm.zero_padding = down.zero_padding;
   second.chained = true;
 
-  launch_packing({up.a, bounds, tokens, counters, up.ids, up.rows_per_token, row_of_choice, spans}, stream);
+  launch_packing({up.a, bounds, tokens, counters, up.ids, up.rows_per_token, row_of_choice, spans},
+                 stream);
   for (const SwappedGemm* job : {&first, &second}) {
     kernel_for(dtype, job->weights[0])(*job, stream);
   }

@@ -1,10 +1,9 @@
-// What the swapped GEMM's mainloops share. In each step a warp reads its 16 rows of weights, converts
-// them in registers, multiplies, and for FP8 promotes. None of that overlaps within a warp: one warp
-// issues an instruction only about every third cycle, so it takes four to keep a scheduler busy.
+// What the swapped GEMM's mainloops share. In each step a warp reads its 16 rows of weights,
+// converts them in registers, multiplies, and with FP8 tokens promotes.
 #pragma once
 
 #include "gemm/sm90/swapped/stages.cuh"
-// CuTe has the widths 48 and 80 in a header of their own, which needs the first one.
+// CuTe has the widths 48 and 160 in a header of their own, which needs the first one.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace sgmm::sm90 {
@@ -25,7 +24,10 @@ struct FromRegisters;
 SGMM_FROM_REGISTERS(16)
 SGMM_FROM_REGISTERS(32)
 SGMM_FROM_REGISTERS(48)
-SGMM_FROM_REGISTERS(80)
+SGMM_FROM_REGISTERS(64)
+SGMM_FROM_REGISTERS(96)
+SGMM_FROM_REGISTERS(128)
+SGMM_FROM_REGISTERS(160)
 #undef SGMM_FROM_REGISTERS
 
 // A consumer warp, and its place in the pipelines.
@@ -37,10 +39,13 @@ struct Consumer {
   const typename Stages::Buffers* buffers;
   typename Stages::State& state;
   unsigned warp;
+  int first_panel;
   // It is read anew for each tile, or all that derives from it would be kept in registers.
   unsigned lane = fresh_lane_index();
 
-  __device__ int panel() const { return warp / kWarpsPerPanel; }
+  // Which of the panels in a stage this warp takes, and which of the tile's that is.
+  __device__ int slot() const { return Shape::kPanels == 2 ? warp / kWarpsPerPanel : 0; }
+  __device__ int panel() const { return first_panel + slot(); }
   __device__ int first_row() const { return 16 * (warp % kWarpsPerPanel); }
   __device__ int row() const { return first_row() + lane / 4; }
   __device__ typename Stages::Chunk& chunk() const { return stages.chunks[state.chunk.stage]; }
@@ -51,10 +56,10 @@ struct Consumer {
   }
 
   // Reads the 16 bytes with this `index` in one of the lane's rows, from their swizzled place.
-  __device__ uint4 read_weights(int half, int index) const {
+  __device__ uint4 read_weights(int stage, int half, int index) const {
     const int swizzle = lane / (Stages::kRowBytes == 128 ? 4 : 8);
     const int at = (row() + 8 * half) * Stages::kRowBytes + (index ^ swizzle) * 16;
-    return *reinterpret_cast<const uint4*>(buffers[state.step.stage].weights[panel()] + at);
+    return *reinterpret_cast<const uint4*>(buffers[stage].weights[slot()] + at);
   }
 
   // Calls `multiply(first_step, steps)` for each chunk of a tile. It does not release the last
@@ -69,20 +74,20 @@ struct Consumer {
     }
   }
 
-  // Calls `multiply(step)` for each step of a chunk, counted from its start.
+  // Calls `multiply(step, stage)` for each step of a chunk, counted from its start.
   __device__ void for_each_step(int steps, auto multiply) const {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, state.step.advance()) {
       stages.step_pipeline.wait_full(state.step);
-      multiply(step);
+      multiply(step, state.step.stage);
       stages.step_pipeline.release(state.step.stage);
     }
   }
 
-  // Multiplies this step's tokens by a lane's converted weights, which `rows` has for its two rows.
+  // Starts to multiply this step's tokens by a lane's converted weights, for both of its rows.
   template <class Op, int kWords>
-  __device__ void multiply(typename Op::CRegisters& acc, bool accumulate,
-                           uint32_t (&rows)[2][kWords], int first_token = 0) const {
+  __device__ void start(typename Op::CRegisters& acc, bool accumulate, uint32_t (&rows)[2][kWords],
+                        int first_token = 0) const {
     auto& [upper, lower] = rows;
     const auto& boxes = buffers[state.step.stage].tokens;
 #pragma unroll
@@ -94,27 +99,41 @@ struct Consumer {
 #pragma unroll
     for (int i = 0; i < kWords; i += 2) {
       mma<Op>(acc, accumulate || i > 0, upper[i], lower[i], upper[i + 1], lower[i + 1],
-              smem_descriptor<false>(boxes[i / 2 / kStepsPerBox][first_token], 0, i / 2 % kStepsPerBox));
+              smem_descriptor<false>(boxes[i / 2 / kStepsPerBox][first_token], 0,
+                                     i / 2 % kStepsPerBox));
     }
     cute::warpgroup_commit_batch();
+  }
+
+  __device__ static void wait(auto& acc) {
     cute::warpgroup_wait<0>();
     fence_operands(acc);
   }
 
   // Adds a step's products with E4M3 weights, times the tokens' scales and each row's factor, to
-  // entries `kFirst` up to `kEnd` of `acc`. Entry i is for a token near 2i.
+  // the entries of `acc` for tokens `kFirst` up to `kEnd`. It calls `meanwhile` while the wgmmas
+  // run.
   template <int kFirst, int kEnd, int kCount>
   __device__ void multiply_and_promote(float (&acc)[kCount], uint32_t (&rows)[2][8], int step,
-                                       float2 factors = {1.f, 1.f}) const {
-    using Op = typename FromRegisters<DType::kE4M3, 2 * (kEnd - kFirst)>::Op;
-    float partial[kEnd - kFirst];
-    multiply<Op>(partial, false, rows, 2 * kFirst);
-    const auto* scales = reinterpret_cast<const float4*>(chunk().token_scales[step]);
+                                       float2 factors, auto meanwhile) const {
+    constexpr int kTokens = kEnd - kFirst, kEarlyTokens = std::min(kTokens, 96);
+    float partial[kTokens / 2];
+    start<typename FromRegisters<DType::kE4M3, kTokens>::Op>(partial, false, rows, kFirst);
+    meanwhile();
+    // As many scales as the registers allow are read before the wait.
+    float4 scales[kTokens / 16];
+    const auto* source = reinterpret_cast<const float4*>(chunk().token_scales[step] + kFirst);
 #pragma unroll
-    for (int i = kFirst; i < kEnd; ++i) {
-      const auto [x, y, z, w] = scales[i / 8 * 4 + lane % 4];
+    for (int i = 0; i < kTokens / 16; ++i) {
+      scales[i] = source[4 * i + lane % 4];
+      if (i + 1 == kEarlyTokens / 16) wait(partial);
+    }
+#pragma unroll
+    for (int i = 0; i < kTokens / 2; ++i) {
+      const auto [x, y, z, w] = scales[i / 8];
       const float token_scale = i & 4 ? (i & 1 ? w : z) : (i & 1 ? y : x);
-      acc[i] = fmaf(partial[i - kFirst], token_scale * (i & 2 ? factors.y : factors.x), acc[i]);
+      float& sum = acc[kFirst / 2 + i];
+      sum = fmaf(partial[i], token_scale * (i & 2 ? factors.y : factors.x), sum);
     }
     fence_operands(acc);
   }

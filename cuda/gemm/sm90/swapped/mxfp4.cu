@@ -7,22 +7,20 @@ namespace sgmm {
 namespace sm90 {
 
 void launch_swapped_mxfp4(const SwappedGemm& job, cudaStream_t stream) {
-  const Gemm& gemm = job.gemm;
-  // If tiles of two panels would leave half of the SMs idle, each gets one.
-  const int64_t panels = int64_t{std::min(gemm.bounds.groups, gemm.a.rows)} *
-                         ceil_div(gemm.b.rows, kPanelCols);
-  if (!gemm.paired_cols && is_decode(gemm) &&
-      panels <= device_attribute(cudaDevAttrMultiProcessorCount)) {
-    return SwappedCta<SwappedShape<Mxfp4Weights, 32, 1, 12>, true>::launch(job, stream);
+  // With few tokens the time goes into expanding, which takes four warpgroups. With many, each
+  // expanded weight should meet as many as the registers of two warpgroups allow.
+  if (is_decode(job.gemm)) {
+    return SwappedCta<SwappedShape<Mxfp4Weights, 2, 7, 16, 32, 48>, true>::launch(job, stream);
   }
-  SwappedCta<SwappedShape<Mxfp4Weights, 80, 2, 5>, true>::launch(job, stream);
+  SwappedCta<SwappedShape<Mxfp4Weights, 1, 4, 32, 64, 96, 128, 160>, true>::launch(job, stream);
 }
 
 }  // namespace sm90
 
 void launch_hopper_mxfp4(const Gemm& gemm, cudaStream_t stream) {
   using namespace sm90;
-  const auto tokens = PackedTokens::in(gemm.scratch + kCounterWords, gemm.a.dtype, gemm.a.rows, gemm.a.k);
+  const auto tokens =
+      PackedTokens::in(gemm.scratch + kCounterWords, gemm.a.dtype, gemm.a.rows, gemm.a.k);
   const WeightColumns whole = columns_of(gemm);
   SwappedGemm job{gemm, tokens, {whole, whole}};
   auto& [first, second] = job.weights;

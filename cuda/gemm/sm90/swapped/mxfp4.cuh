@@ -2,13 +2,15 @@
 //
 // An E2M1 value times 2^-5 to 2^6 is a normal E4M3 value. So a row's blocks can share one float32
 // unit, if their scales lie in a window of 12 binades: the rest of each scale goes into the
-// elements. A row's window is chosen from its first scales, and its accumulator counts in that unit.
+// elements. A row's window is chosen from its first scales, and its accumulator counts in that
+// unit.
 //
 // Each chunk of scales is checked first. If one lies outside its row's window, the warpgroup takes
 // that chunk through a slower loop, which gives each step windows of its own, and repeats the step
 // until each of its blocks has been in one.
 #pragma once
 
+#include "common/casts.cuh"
 #include "gemm/sm90/swapped/mainloop.cuh"
 
 namespace sgmm::sm90 {
@@ -29,11 +31,16 @@ __device__ inline uint2 e4m3_table(uint32_t offset) {
 __device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 table) {
   const uint32_t eights[] = {block.x, block.y, block.z, block.w};
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < 4; ++i) {
+    // Written in C++, the mask would be applied to each half of the word on its own.
+    const uint32_t codes = eights[i], magnitudes = select_bits(0x77777777u, codes, 0);
     // An odd code's sign is already the top bit of a byte. The shift puts an even code's there.
-    const uint32_t codes = eights[i / 2], magnitudes = (codes & 0x77777777u) >> 16 * (i % 2);
-    const uint32_t signs = ptx::prmt(codes << 4, codes, i % 2 ? 0x7362u : 0x5140u);
-    words[i] = ptx::prmt(table.x, table.y, magnitudes) | (signs & 0x80808080u);
+    const auto four = [&](uint32_t selector, uint32_t sign_bytes) {
+      return ptx::prmt(table.x, table.y, selector) |
+             (ptx::prmt(codes << 4, codes, sign_bytes) & 0x80808080u);
+    };
+    words[2 * i] = four(magnitudes, 0x5140);
+    words[2 * i + 1] = four(magnitudes >> 16, 0x7362);
   }
 }
 
@@ -52,6 +59,11 @@ __device__ inline int largest_in_quad(int value) {
 template <class Shape, int kCount>
 class Mxfp4Mainloop {
   using Accumulator = float[kCount];
+  static constexpr int kTokens = 2 * kCount;
+
+  struct Expanded {
+    uint32_t rows[2][8];
+  };
 
  public:
   __device__ Mxfp4Mainloop(const Consumer<Shape>& at, const SwappedParams& params, const Tile& tile)
@@ -64,13 +76,18 @@ class Mxfp4Mainloop {
     at_.for_each_chunk(params_, [&](int first_step, int steps) {
       if (any_in_warpgroup(!fits_windows(first_step), at_.warp / 4)) {
         // The widest tile goes in two parts, since this loop has no registers for all of it.
-        constexpr int kFront = std::min(kCount, 24);
-        at_.for_each_step(steps, [&](int step) {
-          multiply_in_passes<0, kFront>(acc, step);
-          if constexpr (kFront < kCount) multiply_in_passes<kFront, kCount>(acc, step);
+        constexpr int kFront = std::min(kTokens, 128);
+        at_.for_each_step(steps, [&](int step, int stage) {
+          multiply_in_passes<0, kFront>(acc, step, stage);
+          if constexpr (kFront < kTokens) multiply_in_passes<kFront, kTokens>(acc, step, stage);
         });
+      } else if constexpr (Shape::kPanels == 1) {
+        multiply_expanding_ahead(acc, steps);
       } else {
-        at_.for_each_step(steps, [&](int step) { multiply(acc, step); });
+        at_.for_each_step(steps, [&](int step, int stage) {
+          Expanded weights = expand(step, stage);
+          at_.template multiply_and_promote<0, kTokens>(acc, weights.rows, step, {1.f, 1.f}, [] {});
+        });
       }
     });
     apply_unit(acc, 0);
@@ -78,10 +95,12 @@ class Mxfp4Mainloop {
   }
 
  private:
-  __device__ uint4 block(int half) const { return at_.read_weights(half, at_.lane % 4); }
+  __device__ uint4 block(int stage, int half) const {
+    return at_.read_weights(stage, half, at_.lane % 4);
+  }
 
   __device__ int scale(int step, int half) const {
-    return at_.chunk().weight_scales[at_.panel()][offset_ + 8 * half * kChunkPitch + 4 * step];
+    return at_.chunk().weight_scales[at_.slot()][offset_ + 8 * half * kChunkPitch + 4 * step];
   }
 
   // Multiplies a row of the accumulator by its unit, which is then 1.
@@ -117,19 +136,38 @@ class Mxfp4Mainloop {
     return fits;
   }
 
-  __device__ void multiply(Accumulator& acc, int step) const {
-    uint32_t rows[2][8];
+  __device__ Expanded expand(int step, int stage) const {
+    Expanded weights;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      expand_block(rows[half], block(half), e4m3_table(scale(step, half) - windows_[half]));
+      expand_block(weights.rows[half], block(stage, half),
+                   e4m3_table(scale(step, half) - windows_[half]));
     }
-    at_.template multiply_and_promote<0, kCount>(acc, rows, step);
+    return weights;
+  }
+
+  // Two warpgroups cannot hide each other's work, so each expands a step during the previous one.
+  __device__ void multiply_expanding_ahead(Accumulator& acc, int steps) const {
+    auto& pipeline = at_.stages.step_pipeline;
+    auto& state = at_.state.step;
+    pipeline.wait_full(state);
+    Expanded next = expand(0, state.stage);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, state.advance()) {
+      Expanded weights = next;
+      at_.template multiply_and_promote<0, kTokens>(acc, weights.rows, step, {1.f, 1.f}, [&] {
+        if (step + 1 == steps) return;
+        pipeline.wait_full(state.next());
+        next = expand(step + 1, state.next().stage);
+      });
+      pipeline.release(state.stage);
+    }
   }
 
   // A pass takes the largest of a row's pending blocks, and the others in the window below it. A
   // block of zeros needs no pass, unless its scale is NaN.
   template <int kFirst, int kEnd>
-  __device__ void multiply_in_passes(Accumulator& acc, int step) {
+  __device__ void multiply_in_passes(Accumulator& acc, int step, int stage) {
     bool pending[] = {true, true};
 #pragma unroll 1
     do {
@@ -137,7 +175,7 @@ class Mxfp4Mainloop {
       float factors[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint4 codes = block(half);
+        const uint4 codes = block(stage, half);
         const int own = scale(step, half);
         const bool is_zero = !((codes.x | codes.y | codes.z | codes.w) & 0x77777777u);
         const bool counts = pending[half] && (!is_zero || own == kNanScale);
@@ -145,10 +183,12 @@ class Mxfp4Mainloop {
         // A large factor times a small unit could overflow where their product does not.
         if (window > kUnitWindow) apply_unit(acc, half);
         pending[half] = counts && own < window;
-        expand_block(rows[half], codes, counts && own >= window ? e4m3_table(own - window) : uint2{});
+        expand_block(rows[half], codes,
+                     counts && own >= window ? e4m3_table(own - window) : uint2{});
         factors[half] = largest == kNanScale ? NAN : power_of_two(window - windows_[half]);
       }
-      at_.template multiply_and_promote<kFirst, kEnd>(acc, rows, step, {factors[0], factors[1]});
+      at_.template multiply_and_promote<kFirst, kEnd>(acc, rows, step, {factors[0], factors[1]},
+                                                      [] {});
     } while (any_in_warpgroup(pending[0] || pending[1], at_.warp / 4));
   }
 

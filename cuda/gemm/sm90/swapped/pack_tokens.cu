@@ -58,12 +58,13 @@ class Choices {
   alignas(16) int keys_[kMaxStreamedChoices];
 };
 
-// One lane's part of a step, which becomes 16 bytes of each box. It reads a vector from each block of
-// 32 elements.
+// One lane's part of a step, which becomes 16 bytes of each box. It reads a vector from each block
+// of 32 elements.
 template <DType kFrom, DType kTo>
 class Piece {
   static constexpr int kWidth = kTo == kBF16 ? 8 : 4;
-  using Vector = std::conditional_t<kTo == kBF16, uint4, std::conditional_t<kFrom == kBF16, uint2, uint32_t>>;
+  using Vector =
+      std::conditional_t<kTo == kBF16, uint4, std::conditional_t<kFrom == kBF16, uint2, uint32_t>>;
 
  public:
   // A row of -1, and elements past the end of K, read as zeros.
@@ -72,7 +73,8 @@ class Piece {
     for (int i = 0; i < 4; ++i) {
       const int col = step * kStepK + 32 * i + threadIdx.x % kLanes * kWidth % 32;
       const bool exists = row >= 0 && col < a.k;
-      vectors_[i] = exists ? static_cast<const Vector*>(a.data)[(row * a.k + col) / kWidth] : Vector{};
+      vectors_[i] =
+          exists ? static_cast<const Vector*>(a.data)[(row * a.k + col) / kWidth] : Vector{};
     }
     if constexpr (kFrom == kE4M3) {
       const auto* scales = static_cast<const float*>(a.scales.values);
@@ -86,7 +88,8 @@ class Piece {
     if constexpr (kTo == kBF16) {
       if (row < 0) return;
       // Lanes w and w + 4 both have eight number w of each block, and each writes two of its pairs.
-      auto* target = reinterpret_cast<uint4*>(packed.box(2 * step + own % 4 / 2, row)) + own % 2 * 4;
+      auto* target =
+          reinterpret_cast<uint4*>(packed.box(2 * step + own % 4 / 2, row)) + own % 2 * 4;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const auto pair = [&](int block) { return reordered_pair(vectors_[block], i); };
@@ -127,15 +130,15 @@ class Piece {
 template <DType kFrom, DType kTo>
 __global__ void __launch_bounds__(kThreads)
     pack_tokens(const __grid_constant__ Packing job, int packing_ctas) {
-  // In this order, the GEMM can read the ids as soon as it starts.
-  pdl_wait();
   pdl_launch_dependents();
+  pdl_wait();
   __shared__ Choices choices;
   const int own_row = threadIdx.x / kLanes;
   const bool is_first_lane = threadIdx.x % kLanes == 0;
   if (blockIdx.x == 0 && threadIdx.x < kCounterWords) job.counters[threadIdx.x] = 0;
   if (blockIdx.x >= packing_ctas) {
-    // Each row of lanes finds one edge: an expert's start, or its end, which is the next one's start.
+    // Each row of lanes finds one edge: an expert's start, or its end, which is the next one's
+    // start.
     choices.load(job);
     const int edge = (blockIdx.x - packing_ctas) * kRows + own_row;
     const int row = choices.start_of(job, (edge + 1) / 2);
@@ -144,7 +147,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   const PackedTokens& packed = job.packed;
   const unsigned across = ceil_div(packed.steps, kSteps);
-  const int first_step = blockIdx.x % across * kSteps, index = blockIdx.x / across * kRows + own_row;
+  const int first_step = blockIdx.x % across * kSteps,
+            index = blockIdx.x / across * kRows + own_row;
   int source = -1, target = -1;
   if (job.ids) {
     if (index < packed.rows) source = index / job.per_token;
@@ -152,7 +156,8 @@ __global__ void __launch_bounds__(kThreads)
              index < span_of(job.bounds, job.bounds.groups - 1).end()) {
     const Gather& gather = job.a.gather;
     source = target = index;
-    if (gather.present()) source = unsigned(gather.rows[index]) < gather.source_rows ? gather.rows[index] : -1;
+    if (gather.present())
+      source = unsigned(gather.rows[index]) < gather.source_rows ? gather.rows[index] : -1;
   }
   Piece<kFrom, kTo> pieces[kSteps];
 #pragma unroll
@@ -178,7 +183,8 @@ void launch_packing(const Packing& job, cudaStream_t stream) {
     launch<pack_tokens<kFrom, kTo>, Target::kHopper>(ctas, kThreads, 0, stream, job, int(packing));
   };
   if (job.a.dtype == kE4M3) return launch_as.operator()<kE4M3, kE4M3>();
-  with_format<kE4M3, kBF16>(job.packed.dtype, [&](auto type) { launch_as.template operator()<kBF16, type.value>(); });
+  with_format<kE4M3, kBF16>(job.packed.dtype,
+                            [&](auto type) { launch_as.template operator()<kBF16, type.value>(); });
 }
 
 }  // namespace sgmm::sm90

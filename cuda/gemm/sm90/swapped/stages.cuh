@@ -2,6 +2,7 @@
 // Each stage holds a step of tokens and weights. Their scales arrive in chunks of several steps.
 #pragma once
 
+#include "common/casts.cuh"
 #include "gemm/sm90/operand_map.h"
 #include "gemm/sm90/persistent.cuh"
 #include "gemm/sm90/scale_chunks.cuh"
@@ -16,11 +17,13 @@ constexpr int kPanelCols = 128, kWarpsPerPanel = 8;
 // With FP8 tokens, a row has four bytes of scales in each step.
 constexpr int kMostFp8ChunkSteps = kChunkBytes / 4;
 
-// A tile is up to `kTokens` tokens by `kPanels` panels.
-template <class Format_, int kTokens_, int kPanels_, int kStages_>
+// A tile has one or two panels, of which the CTA multiplies `kPanels` at once. It takes the
+// narrowest wgmma of `kWidths` that holds its tokens.
+template <class Format_, int kPanels_, int kStages_, int... kWidths>
 struct SwappedShape {
   using Format = Format_;
-  static constexpr int kTokens = kTokens_, kPanels = kPanels_, kStages = kStages_;
+  using Widths = std::integer_sequence<int, kWidths...>;
+  static constexpr int kTokens = std::max({kWidths...}), kPanels = kPanels_, kStages = kStages_;
   static constexpr int kWarps = kWarpsPerPanel * kPanels;
   static constexpr bool kFp8Tokens = Format::kTokens == DType::kE4M3;
 };
@@ -32,8 +35,9 @@ struct SwappedParams : Params {
   int cols[2];      // how many columns each of `weights` gives
   int scale_bytes;  // of one row in one step
   int chunk_steps;
-  bool streams;  // whether each weight is read about once
-  const int* few_ids;
+  bool guesses;  // whether `prefetch_guess` is worth it
+
+  __device__ int panels() const { return gemm.paired_cols ? 2 : 1; }
 
   // How many of a panel's columns exist. The result is not clamped at 0.
   __device__ int cols_in(const Tile& tile, int panel) const {
@@ -56,8 +60,12 @@ class SwappedStages {
   using Format = typename Shape::Format;
 
  public:
-  static constexpr int kStages = Shape::kStages, kChunks = 3, kBoxTokens = 16;
+  static constexpr int kStages = Shape::kStages, kChunks = 3,
+                       kBoxTokens = Shape::kPanels == 2 ? 16 : 32;
   static constexpr int kRowBytes = bytes_of(Format::kElement, kStepK);
+  // A step of FP8 weights is a whole cache line, which is read once. With 4 bits, half of the line
+  // must stay in L2 for the next step.
+  static constexpr bool kWholeLines = kRowBytes == 128;
   static constexpr int kBoxes = bytes_of(Format::kTokens, kStepK) / kBoxWidthBytes;
 
   struct Buffers {
@@ -66,14 +74,14 @@ class SwappedStages {
   };
 
   struct Chunk {
-    // Lane 4g + c needs the scales of tokens 2c and 2c + 1 of every eight. Each 16 tokens are stored
-    // so that it gets its four in one load: 0 1 8 9 | 2 3 10 11 | ...
+    // Lane 4g + c needs the scales of tokens 2c and 2c + 1 of every eight. Each 16 tokens are
+    // stored so that it gets its four in one load: 0 1 8 9 | 2 3 10 11 | ...
     alignas(16) float token_scales[kMostFp8ChunkSteps][Shape::kTokens];
     uint8_t weight_scales[Shape::kPanels][kPanelCols * kChunkPitch];
 
     // In a tile's last chunk, each row's word of padding holds its bias.
-    __device__ float& bias(int panel, int row) {
-      return reinterpret_cast<float*>(weight_scales[panel] + row * kChunkPitch)[kChunkWords];
+    __device__ float& bias(int slot, int row) {
+      return reinterpret_cast<float*>(weight_scales[slot] + row * kChunkPitch)[kChunkWords];
     }
   };
 
@@ -101,12 +109,12 @@ class SwappedStages {
 
   // Loads a tile's stages. With `waits`, the previous kernel may still be writing the tokens.
   __device__ void load_steps(Buffers* buffers, const SwappedParams& params, const Tile& tile,
-                             PipelineState<kStages>& state, bool waits) {
-    // With few tiles, a prefetch would only take bandwidth from the previous kernel.
-    if (waits && params.claiming) prefetch(params, tile);
+                             int first_panel, PipelineState<kStages>& state, bool waits) {
+    if (waits) prefetch(params, tile);
     if (waits) pdl_wait();
     const int token_bytes = kBoxes * ceil_div(tile.rows, kBoxTokens) * kBoxTokens * kBoxWidthBytes;
-    const int rows[] = {params.first_weight_row(tile, 0), params.first_weight_row(tile, 1)};
+    const int rows[] = {params.first_weight_row(tile, first_panel),
+                        params.first_weight_row(tile, 1)};
 #pragma unroll 1
     for (int step = 0; step < params.tokens.steps; ++step, state.advance()) {
       Buffers& smem = buffers[state.stage];
@@ -116,16 +124,17 @@ class SwappedStages {
       full.arrive_expect_tx(sizeof(smem.weights) + token_bytes);
 #pragma unroll
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
-        const CUtensorMap& map = panel ? params.second_half : params.b;
+        const CUtensorMap& map = first_panel + panel ? params.second_half : params.b;
         const int3 at{step * kRowBytes, rows[panel], tile.group};
-        params.streams ? tma_load_evict_first(smem.weights[panel], map, at, full)
-                       : tma_load(smem.weights[panel], map, at, full);
+        kWholeLines ? tma_load_evict_first(smem.weights[panel], map, at, full)
+                    : tma_load(smem.weights[panel], map, at, full);
       }
 #pragma unroll
       for (int i = 0; i < kBoxes * Shape::kTokens / kBoxTokens; ++i) {
         const int box = i % kBoxes, token = i / kBoxes * kBoxTokens;
         if (token >= tile.rows) break;
-        tma_load(smem.tokens[box][token], params.a, {0, tile.row + token, kBoxes * step + box}, full);
+        tma_load(smem.tokens[box][token], params.a, {0, tile.row + token, kBoxes * step + box},
+                 full);
       }
     }
   }
@@ -147,10 +156,11 @@ class SwappedStages {
 
   // Loads a tile's chunks. Each of the scale warps calls it, and takes half of the weights' rows
   // and every other step of the tokens.
-  __device__ void load_chunks(const SwappedParams& params, const Tile& tile, int scale_warp,
-                              PipelineState<kChunks>& state, bool waits) {
+  __device__ void load_chunks(const SwappedParams& params, const Tile& tile, int first_panel,
+                              int scale_warp, PipelineState<kChunks>& state, bool waits) {
     constexpr int kRows = Shape::kPanels * kPanelCols / kScaleWarps;
-    const int panel = scale_warp * kRows / kPanelCols, first_row = scale_warp * kRows % kPanelCols;
+    const int slot = scale_warp * kRows / kPanelCols, panel = first_panel + slot;
+    const int first_row = scale_warp * kRows % kPanelCols;
     const int rows = min(params.cols_in(tile, panel) - first_row, kRows);
     const int row_bytes = params.weights[0].b.scales.cols * bytes_of(Format::kScale, 1);
     const uint8_t* scales = scales_of(params, tile, panel, first_row);
@@ -158,8 +168,9 @@ class SwappedStages {
     for (int first = 0; first < params.tokens.steps; first += params.chunk_steps, state.advance()) {
       Chunk& chunk = chunks[state.stage];
       chunk_pipeline.wait_empty(state);
-      copy_scale_chunk(chunk.weight_scales[panel] + first_row * kChunkPitch, scales,
-                       Format::kBlockRows > 1 ? min(rows, 1) : rows, row_bytes, first * params.scale_bytes);
+      copy_scale_chunk(chunk.weight_scales[slot] + first_row * kChunkPitch, scales,
+                       Format::kBlockRows > 1 ? min(rows, 1) : rows, row_bytes,
+                       first * params.scale_bytes);
       if (first + params.chunk_steps >= params.tokens.steps) {
         load_biases<kRows>(chunk, params, tile, panel, first_row, rows);
       }
@@ -178,11 +189,13 @@ class SwappedStages {
     const int lane = lane_index(), position = (lane & 17) + (lane & 6) * 2 + (lane & 8) / 4;
     const float* source = &tokens.scale(first_step, tile.row + lane);
 #pragma unroll 1
-    for (int i = scale_warp; i < min(tokens.steps - first_step, kMostFp8ChunkSteps); i += kScaleWarps) {
+    for (int i = scale_warp; i < min(tokens.steps - first_step, kMostFp8ChunkSteps);
+         i += kScaleWarps) {
 #pragma unroll
       for (int token = 0; token < Shape::kTokens; token += 32) {
         if (token + lane >= tile.rows) continue;
-        cp_async(&chunk.token_scales[i][token + position], source + int64_t{i} * tokens.rows + token);
+        cp_async(&chunk.token_scales[i][token + position],
+                 source + int64_t{i} * tokens.rows + token);
       }
     }
   }
@@ -204,7 +217,8 @@ class SwappedStages {
       });
     }
 #pragma unroll
-    for (int i = 0; i < kRows / 32; ++i) chunk.bias(panel, own_row + 32 * i) = biases[i];
+    for (int i = 0; i < kRows / 32; ++i)
+      chunk.bias(panel % Shape::kPanels, own_row + 32 * i) = biases[i];
   }
 };
 

@@ -18,8 +18,8 @@ constexpr int kStepK = 128;
 //
 // Within a step the elements are reordered. Four lanes supply a row of a wgmma's A, and lane c must
 // give word c of every 16 bytes. A dot product may take K in any order, so lane c reads its weights
-// 32c to 32c + 31 in one load, which share a scale, and the tokens are moved to match. For bfloat16,
-// sm90/token_order.cuh has the order. E4M3 moves in words of four:
+// 32c to 32c + 31 in one load, which share a scale, and the tokens are moved to match. For
+// bfloat16, sm90/token_order.cuh has the order. E4M3 moves in words of four:
 //   position  0  1   2   3 | 4  5   6   7 | ... | 28  29  30  31
 //   word      0  8  16  24 | 1  9  17  25 | ... |  7  15  23  31
 struct PackedTokens {
@@ -47,7 +47,8 @@ struct PackedTokens {
 
   static PackedTokens in(int* scratch, DType dtype, int rows, int k) {
     PackedTokens tokens{dtype, reinterpret_cast<uint32_t*>(scratch), {}, rows, ceil_div(k, kStepK)};
-    if (dtype == DType::kE4M3) tokens.scales = reinterpret_cast<float*>(tokens.box(tokens.steps, 0));
+    if (dtype == DType::kE4M3)
+      tokens.scales = reinterpret_cast<float*>(tokens.box(tokens.steps, 0));
     return tokens;
   }
 };
@@ -72,11 +73,7 @@ struct SwappedGemm {
   PackedTokens tokens;
   WeightColumns weights[2];
   PackedTokens hidden;  // if present, it gets the activation in place of `gemm.hidden`
-  bool chained;       // whether the previous kernel is such a GEMM, and writes only `tokens`
-  // With `guesses`, each CTA prefetches the weights that it is likely to need while the tokens are
-  // being packed. It takes the experts that `few_ids` names, or else the first ones.
-  bool guesses;
-  const int* few_ids;
+  bool chained;         // whether the previous kernel is such a GEMM, and writes only `tokens`
 };
 
 // These are null in a build without Hopper's kernels.

@@ -22,6 +22,8 @@ from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP4
 from jax_sgmm._src.core.specs import DecodeInputs, DecodeSpec
 
 _STREAMING = Request(True, ffi.LEAST_CAPABILITY, kernel="mma_decode")
+# The swapped GEMMs read faster than the streaming ones, but take longer to start.
+_LEAST_SWAPPED_ROWS = 64
 # For each format of tokens, the weights that Hopper's swapped GEMM takes: element, block and scale.
 _SWAPPED = {
     BLOCKWISE_1X128: (MXFP4[:3], (E4M3, (128, 128), F32)),
@@ -48,10 +50,12 @@ def can_stream(x: jax.Array, hidden: ShapeDtypeStruct, weights: Sequence[Operand
 
 
 def swaps(
-    x: jax.Array, weights: Sequence[Operand], spec: DecodeSpec, capability: int | None
+    rows: ShapeDtypeStruct, weights: Sequence[Operand], spec: DecodeSpec, capability: int | None
 ) -> bool:
     """Whether a layer that `can_stream` takes Hopper's swapped GEMMs in place of streaming ones."""
-    if capability != ffi.HOPPER or not (x.dtype == spec.out_dtype == BF16 and spec.activation):
+    if capability != ffi.HOPPER or len(rows) < _LEAST_SWAPPED_ROWS or spec.activation is None:
+        return False
+    if not rows.dtype == spec.out_dtype == BF16:
         return False
     pair = spec.formats and spec.formats.forward
     takes = _SWAPPED.get(pair.a if pair else None, ())
@@ -80,7 +84,7 @@ def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array:
     attributes["token_block"] = np.int32(pair.a.block[1] or 0 if pair and pair.a.block else 0)
 
     results = {"out": ShapeDtypeStruct((len(x), cols), spec.out_dtype)}
-    attributes["swapped"] = swaps(x, weights, spec, ffi.target_capability())
+    attributes["swapped"] = swaps(hidden, weights, spec, ffi.target_capability())
     if attributes["swapped"]:
         sizes = rows, len(weights[0].data), x.shape[1], hidden.shape[1]
         words = ffi.extension().swapped_layer_words(*sizes)
