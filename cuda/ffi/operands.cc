@@ -20,10 +20,14 @@ BlockScales read_scales(const Call& call, const std::string& side, const Operand
                 block_k % 16 == 0,
             "a block's sides must be powers of two, and at least 16 along K");
   }
-  BlockScales scales = block_scales_of(operand, buffer->dtype, block_rows, block_k);
+  // The attributes and the array follow the operand's axes as they lie in memory.
+  const bool is_transposed = operand.layout == Layout::kMnMajor;
+  BlockScales scales = is_transposed ? block_scales_of(operand, buffer->dtype, block_k, block_rows)
+                                     : block_scales_of(operand, buffer->dtype, block_rows, block_k);
+  const int outer = is_transposed ? scales.cols : scales.rows;
+  const int inner = is_transposed ? scales.rows : scales.cols;
   scales.values =
-      buffer->expect({kF32, kBF16, kF16, kE8M0, kE4M3}, {operand.batch, scales.rows, scales.cols})
-          .data;
+      buffer->expect({kF32, kBF16, kF16, kE8M0, kE4M3}, {operand.batch, outer, inner}).data;
   return scales;
 }
 
@@ -57,7 +61,8 @@ Operand read_operand(const Call& call, const std::string& side, Halves halves) {
   require(data.shape[2] % std::max(8, 128 / bits_of(data.dtype)) == 0,
           "an operand's last axis must be a multiple of 8 elements and of 16 bytes");
   if (operand.layout == Layout::kMnMajor) {
-    require(bits_of(data.dtype) >= 16, "only plain operands can have their contracted axis first");
+    require(bits_of(data.dtype) >= 16 || (side == "b" && bits_of(data.dtype) == 4),
+            "only plain operands and 4-bit weights can have their contracted axis first");
     std::swap(operand.rows, operand.k);
   }
   if (halves == Halves::kBAlongN || halves == Halves::kBAlongK) {

@@ -1,6 +1,7 @@
 #include "gemm/registry.h"
 
 #include "gemm/sm90/swapped/swapped.h"
+#include "gemm/sm90/transposed.h"
 #include "gemm/stream/stream.h"
 #include "quantize/quantize.h"
 
@@ -12,7 +13,7 @@ Launcher launch_mma_decode, launch_mma_fp8, launch_mma_upcast, launch_mma_16bit,
 // A build for other GPUs leaves these null. It can still plan a call for Hopper, but not load it.
 [[gnu::weak]] Launcher launch_hopper_fp8_decode, launch_hopper_fp8_projection,
     launch_hopper_fp8_dact, launch_hopper_fp8, launch_hopper_16bit, launch_hopper_16bit_dact,
-    launch_hopper_fp4_decode, launch_hopper_mxfp4, launch_hopper_upcast;
+    launch_hopper_fp4_decode, launch_hopper_mxfp4, launch_hopper_transposed, launch_hopper_upcast;
 bool mma_upcasts(const Operand& a, const Operand& b);
 
 namespace {
@@ -113,6 +114,16 @@ bool accepts_upcast(const Gemm& gemm) {
          b.layout == Layout::kKMajor && (mx || nvfp4 || blockwise || int4);
 }
 
+bool accepts_transposed(const Gemm& gemm) {
+  const Operand &a = gemm.a, &b = gemm.b;
+  const bool fp4 = b.dtype == kE2M1 && (has_scales(b, kE8M0, 32, 1) || has_scales(b, kE4M3, 16, 1));
+  const bool int4 =
+      b.dtype == kS4 && gemm.out_dtype == kBF16 &&
+      (has_scales(b, kBF16, 32, 1) || has_scales(b, kBF16, 64, 1) || has_scales(b, kBF16, 128, 1));
+  return gemm.grouping == Grouping::kM && is_unfused(gemm) && a.dtype == kBF16 && a.planes == 1 &&
+         (fp4 || int4);
+}
+
 bool accepts_fp4_decode(const Gemm& gemm) {
   return is_decode(gemm) && accepts_upcast(gemm) && gemm.b.dtype == kE2M1;
 }
@@ -154,6 +165,8 @@ constexpr Kernel kKernels[] = {
     {"hopper_fp8_dact", kHopper, accepts_fp8_dact, step_scale_words, launch_hopper_fp8_dact},
     {"hopper_fp8", kHopper, accepts_fp8, step_scale_words, launch_hopper_fp8},
     {"hopper_upcast", kHopper, accepts_upcast, one_word, launch_hopper_upcast},
+    {"hopper_transposed", kHopper, accepts_transposed, sm90::stage_scale_words,
+     launch_hopper_transposed},
     {"hopper_16bit", kHopper, accepts_16bit, one_word, launch_hopper_16bit},
     {"hopper_16bit_dact", kHopper, accepts_16bit_dact, one_word, launch_hopper_16bit_dact},
     {"mma_decode", kAnyGpu, accepts_mma_decode, converted_token_words, launch_mma_decode},
@@ -170,8 +183,11 @@ std::span<const Kernel> registered_gemms() { return kKernels; }
 const Kernel* select_kernel(const Gemm& gemm, int capability, std::string_view name,
                             int64_t scratch_words) {
   require(capability >= 80, "the kernels need compute capability 8.0 or later");
+  // One kernel reads quantized weights across their rows, and it reads no others.
+  const bool is_transposed = gemm.b.layout == Layout::kMnMajor && bits_of(gemm.b.dtype) < 16;
   for (const Kernel& kernel : kKernels) {
-    const bool allowed = name.empty() || name == kernel.name;
+    const bool allowed = (name.empty() || name == kernel.name) &&
+                         is_transposed == (kernel.accepts == accepts_transposed);
     if (allowed && runs_on(kernel.target, capability) && kernel.accepts(gemm) &&
         kernel.scratch_words(gemm) <= scratch_words) {
       return &kernel;

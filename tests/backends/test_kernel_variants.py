@@ -112,6 +112,20 @@ def test_layers_of_fp8_tokens_and_mxfp4_weights(gpu_backend, rng, halves):
     layer.check(gpu_backend.run(layer.call, given, ids, launches=["hopper_mxfp4"]), values, ids)
 
 
+@pytest.mark.parametrize("stored", ["mxfp4", "nvfp4", "int4/128"])
+def test_dgrad_through_4_bit_weights(gpu_backend, rng, stored):
+    sizes = inputs.device_sizes(20, 0, 50, 90, 130)
+    w, value = inputs.stored_weights(rng, len(sizes), 288, 648, stored)
+    x, dy = (inputs.normal(rng, (sizes.sum(), width), BF16) for width in (288, 648))
+
+    def dgrad(x, w, dy):
+        return jax.vjp(lambda x: scaled_grouped_mm(x, w, sizes), x)[1](dy)[0]
+
+    actual = gpu_backend.run(dgrad, x, w, dy, launches=["hopper_transposed"])
+    weights = value[np.repeat(np.arange(len(sizes)), sizes)]
+    assert_within(actual, np.einsum("mn,mkn->mk", dy.astype(np.float64), weights), 4e-3)
+
+
 @pytest.mark.parametrize(("experts", "k"), [(8, 2), (72, 36), (1024, 9)])
 @pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
 def test_routers(gpu, rng, experts, k, dtype):

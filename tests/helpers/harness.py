@@ -19,6 +19,7 @@ HOPPER_KERNELS = (
     "hopper_16bit_dact",
     "hopper_mxfp4",
     "hopper_upcast",
+    "hopper_transposed",
     "hopper_fp4_decode",
     "swapped_decode_layer",
 )

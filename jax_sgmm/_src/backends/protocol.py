@@ -42,6 +42,12 @@ class Backend(Protocol):
         stack. In both GEMMs, any `add_to` has the result's dtype and is added before rounding.
         """
 
+    def transposed_gemm(self, inputs: GemmInputs, spec: GemmSpec) -> jax.Array | None:
+        """`m_grouped_gemm` for a quantized MN-major `b`, whose blocks lie as they are stored.
+
+        It is None if no kernel reads such a `b`, which must then be converted.
+        """
+
     def k_grouped_gemm(self, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
         """`a[:, group] @ b[:, group].T + bias[g]` for each group, as `[G, M, N]`.
 

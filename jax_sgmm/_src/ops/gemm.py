@@ -233,6 +233,8 @@ class Gemm(Operation[GemmInputs]):
         layout = Layout.K_MAJOR if of_b[-1] == self.mode.value else Layout.MN_MAJOR
         b = self._quantize(backend, split, dataclasses.replace(b, layout=layout), 1, of_b, None)
         if b.layout is Layout.MN_MAJOR and not b.is_plain:
+            if (product := backend.transposed_gemm(inputs._replace(a=a, b=b), spec)) is not None:
+                return product
             b = relayout.contract_rows(b)
             # Sixteen bits of a quantized weight's value are enough, unless it meets float32.
             keeps_all = spec.full_precision and F32 in (a.data.dtype, spec.out_dtype)

@@ -38,3 +38,4 @@ from jax_sgmm._src.backends.cuda.routing import (
     sort_by_expert,
 )
 from jax_sgmm._src.backends.cuda.slow_calls import ELEMENTS_THAT_OUTLAST_A_LAUNCH
+from jax_sgmm._src.backends.cuda.transposed import transposed_gemm

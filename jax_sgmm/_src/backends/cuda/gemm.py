@@ -110,16 +110,10 @@ def launch_gemm(
     options = {
         **ffi.operand_attributes("a", a, kernel.conversions[0].planes),
         **ffi.operand_attributes("b", b, kernel.conversions[1].planes),
-        **ffi.capability_attributes(),
         **({"halves": fusions.halves} if fusions.halves else {}),
         **(ffi.activation_attributes(fusions.activation) if fusions.activation else {}),
         **(attributes or {}),
-        "grouping": "m" if m_grouped else "k",
-        "fast_accum": bool(spec.fast_accum),
-        "full_precision": spec.full_precision,
-        "zero_padding": spec.zero_padding,
-        "kernel": named_kernel() or "",
-        "planned": kernel.name,  # for readers of the program; the handler chooses for its own GPU
+        **gemm_attributes(m_grouped, spec, kernel.name),
     }
     wanted = {name: result for name, result in types.items() if result is not None}
     in_place = {"add_to": "out"} if fusions.accumulates else None
@@ -127,3 +121,16 @@ def launch_gemm(
     if (out := arrays.get("out")) is not None:
         arrays["out"] = out.reshape(batch, -1, out.shape[1])[:, :rows, :cols]
     return arrays
+
+
+def gemm_attributes(m_grouped: bool, spec: GemmSpec, planned: str) -> dict[str, object]:
+    """The attributes of every call of the handler, besides those of its operands."""
+    return {
+        **ffi.capability_attributes(),
+        "grouping": "m" if m_grouped else "k",
+        "fast_accum": bool(spec.fast_accum),
+        "full_precision": spec.full_precision,
+        "zero_padding": spec.zero_padding,
+        "kernel": named_kernel() or "",
+        "planned": planned,  # for readers of the program; the handler chooses for its own GPU
+    }

@@ -182,3 +182,7 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     return _finish(
         result if bias is None else result + bias[:, None].astype(dtype), inputs.add_to, spec
     )
+
+
+def transposed_gemm(inputs: GemmInputs, spec: GemmSpec) -> None:
+    """See `Backend.transposed_gemm`. XLA multiplies only converted weights."""
