@@ -1,4 +1,4 @@
-"""The gradient of the tokens through frozen 4-bit weights, which Hopper reads as they are stored."""
+"""dgrad through frozen 4-bit weights, which Hopper reads as they are stored."""
 
 import inputs
 import jax

@@ -59,7 +59,7 @@ def transposed_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array | None:
 
 
 def _in_bfloat16(a: Operand) -> Operand | None:
-    """`a` as a stack of one in bfloat16, beside any group scale, or None if that would lose bits."""
+    """`a` as a stack of one in bfloat16, beside any group scale, or None if that loses bits."""
     if a.format is not None and a.format.power_of_two and a.format.scale_dtype == F32:
         a = with_e8m0_scales(a)
     a = normalize(a)
