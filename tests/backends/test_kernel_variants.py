@@ -19,7 +19,7 @@ from oracle import BF16, E4M3, E5M2, F16, F32
 from quantize_cases import Case
 from routers import MODELS
 
-from jax_sgmm import Quantized, quantize, route, scaled_grouped_mm
+from jax_sgmm import Quantized, quantize, ragged_dot, route, scaled_grouped_mm
 from jax_sgmm._src import ops
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core.dequantization import dequantize
@@ -114,12 +114,12 @@ def test_layers_of_fp8_tokens_and_mxfp4_weights(gpu_backend, rng, halves):
 
 @pytest.mark.parametrize("stored", ["mxfp4", "nvfp4", "int4/128"])
 def test_dgrad_through_4_bit_weights(gpu_backend, rng, stored):
-    sizes = inputs.device_sizes(20, 0, 50, 90, 130)
+    sizes = device_sizes(20, 0, 50, 90, 130)
     w, value = inputs.stored_weights(rng, len(sizes), 288, 648, stored)
     x, dy = (inputs.normal(rng, (sizes.sum(), width), BF16) for width in (288, 648))
 
     def dgrad(x, w, dy):
-        return jax.vjp(lambda x: scaled_grouped_mm(x, w, sizes), x)[1](dy)[0]
+        return jax.vjp(lambda x: ragged_dot(x, w, sizes, recipe=None), x)[1](dy)[0]
 
     actual = gpu_backend.run(dgrad, x, w, dy, launches=["hopper_transposed"])
     weights = value[np.repeat(np.arange(len(sizes)), sizes)]
