@@ -5,13 +5,20 @@ import itertools
 import math
 import numbers
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 AxisNames = Hashable | Sequence[Hashable]
 ExchangeName = Literal["all_gather", "all_to_all"]
 WEIGHT_FIELDS = ("experts", "width", "fsdp")
+
+
+class Level(NamedTuple):
+    """How tokens cross some of the experts' axes."""
+
+    exchange: ExchangeName | None
+    capacity_factor: float | None
 
 
 def _names(field: str, value: object) -> tuple[Any, ...]:
@@ -44,9 +51,11 @@ class Parallel:
         width: Split the experts' width I, which is tensor parallelism.
         fsdp: Split H of both weights, which are gathered for use.
         exchange: How tokens reach the experts on an axis that splits both. None takes the one
-            that sends fewer bytes.
+            that sends fewer bytes. With a tuple, tokens cross the axes of `experts` one by one,
+            each as its entry says. So with `("node", "gpu")` a token reaches a node only once.
         capacity_factor: The size of the buffers, as a multiple of an even share of the rows, or
             None for the worst case. No token is dropped: further rounds serve what does not fit.
+            Beside a tuple as `exchange`, it may be a tuple too.
         mesh: By default that of `jax.set_mesh` or of the arguments.
 
     Example:
@@ -59,8 +68,8 @@ class Parallel:
     experts: AxisNames = ()
     width: AxisNames = ()
     fsdp: AxisNames = ()
-    exchange: ExchangeName | None = None
-    capacity_factor: float | None = 2.0
+    exchange: ExchangeName | Sequence[ExchangeName | None] | None = None
+    capacity_factor: float | Sequence[float | None] | None = 2.0
     mesh: Mesh | AbstractMesh | None = None
 
     def __post_init__(self) -> None:
@@ -75,12 +84,11 @@ class Parallel:
                     f"Parallel's {first} and {second} both name the axis {name!r}, but one axis "
                     "cannot split two dimensions of a weight; give each field its own axes"
                 )
-        if self.exchange not in (None, *get_args(ExchangeName)):
-            raise ValueError(
-                "Parallel's exchange must be 'all_gather', 'all_to_all' or None, but was "
-                f"{self.exchange!r}"
-            )
-        object.__setattr__(self, "capacity_factor", _checked_factor(self.capacity_factor))
+        for field, check in (("exchange", _checked_exchange), ("capacity_factor", _checked_factor)):
+            value = getattr(self, field)
+            checked = tuple(map(check, value)) if isinstance(value, tuple | list) else check(value)
+            object.__setattr__(self, field, checked)
+        _check_levels(self)
         if not isinstance(self.mesh, Mesh | AbstractMesh | None):
             raise TypeError(
                 f"Parallel's mesh must be a jax.sharding.Mesh or None, but was {self.mesh!r}"
@@ -88,6 +96,31 @@ class Parallel:
 
 
 Parallel.__module__ = "jax_sgmm"  # the name that pickles hold
+
+
+def _checked_exchange(name: object) -> object:
+    if not isinstance(name, str | None) or name not in (None, *get_args(ExchangeName)):
+        raise ValueError(
+            f"Parallel's exchange must be 'all_gather', 'all_to_all' or None, or a tuple of those, "
+            f"but has {name!r}"
+        )
+    return name
+
+
+def _check_levels(parallel: Parallel) -> None:
+    names, factors = parallel.exchange, parallel.capacity_factor
+    # Where `experts` names no axes, the weights' types may give them.
+    experts = named_axes(parallel)["experts"]
+    if isinstance(names, tuple) and (not names or len(experts) not in (0, len(names))):
+        raise ValueError(
+            f"Parallel's exchange is {names}, but experts is {experts}; give one entry for each "
+            "axis of experts, or one name for all"
+        )
+    if isinstance(factors, tuple) and not (isinstance(names, tuple) and len(names) == len(factors)):
+        raise ValueError(
+            f"Parallel's capacity_factor is {factors}, but exchange is {names!r}; give one number, "
+            "or give both a tuple with one entry for each axis of experts"
+        )
 
 
 def _checked_factor(factor: object) -> float | None:
@@ -113,3 +146,11 @@ def named_axes(parallel: Parallel) -> dict[str, tuple[Any, ...]]:
     """The axes that each field names."""
     of_weights = {field: getattr(parallel, field) for field in WEIGHT_FIELDS}
     return {"tokens": sum(token_entries(parallel), ()), **of_weights}
+
+
+def levels_of(parallel: Parallel) -> tuple[Level, ...]:
+    """A level for each entry of `exchange`, or one for all axes."""
+    names, factors = parallel.exchange, parallel.capacity_factor
+    names = (names,) if isinstance(names, str | None) else names
+    factors = factors if isinstance(factors, Sequence) else (factors,) * len(names)
+    return tuple(map(Level, names, factors))

@@ -3,7 +3,7 @@
 Sending and collecting are each other's transposes, so `dy` is sent and `dx` is collected.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,31 +16,38 @@ from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8, TrainingFormats
 from jax_sgmm._src.core.routes import Routes, at_choices
 
+# For each hop, the send buffer of its all-to-all, or None if it is an all-gather.
+Slots = tuple[Routes | None, ...]
+
 
 class MeshExchange(NamedTuple):
-    """An all-gather of the tokens, and then an all-to-all of the rows that `slots` pick."""
+    """Tokens cross the axes of each hop in turn. Results are added up after each hop back."""
 
-    gathered: Axes = ()  # the axes of the all-gather
-    routed: Axes = ()  # those of the all-to-all
+    hops: tuple[Axes, ...]
     format: Format | None = None  # in which tokens travel, if not as they are
 
-    def send(self, x: jax.Array, slots: Routes | None) -> jax.Array | Operand:
+    def send(self, x: jax.Array, slots: object) -> jax.Array | Operand:
         """See `Exchange.send`."""
 
         def move(array: jax.Array) -> jax.Array:
-            array = collectives.all_gather(array, self.gathered, like=array)
-            if slots is None:
-                return array
-            return collectives.all_to_all(meshes.take(array, slots.token_of_row), self.routed)
+            for axes, buffer in zip(self.hops, cast(Slots, slots), strict=True):
+                if buffer is None:
+                    array = collectives.all_gather(array, axes, like=array)
+                else:
+                    array = collectives.all_to_all(meshes.take(array, buffer.token_of_row), axes)
+            return array
 
         return jax.tree.map(move, x if self.format is None else ops.quantize_tokens(x, self.format))
 
-    def collect(self, results: jax.Array, slots: Routes | None) -> jax.Array:
+    def collect(self, results: jax.Array, slots: object) -> jax.Array:
         """See `Exchange.collect`."""
-        if slots is not None:
-            returned = collectives.all_to_all(results, self.routed)
-            results = ops.combine(returned, slots.row_of_choice, None, results.dtype)
-        return collectives.sum_scatter(results, self.gathered)
+        for axes, buffer in zip(self.hops[::-1], cast(Slots, slots)[::-1], strict=True):
+            if buffer is None:
+                results = collectives.sum_scatter(results, axes)
+            else:
+                returned = collectives.all_to_all(results, axes)
+                results = ops.combine(returned, buffer.row_of_choice, None, results.dtype)
+        return results
 
 
 def wire_format(formats: TrainingFormats | None) -> Format | None:
@@ -74,9 +81,6 @@ def fill_slots(
     return Routes(slot, choices, choices // by_device.per_token), filled
 
 
-def send_choices(
-    exchange: MeshExchange, per_choice: jax.Array, slots: Routes, filled: jax.Array, empty: int
-) -> jax.Array:
-    """The entries of `per_choice [T, k]` for the rows that this device receives, as `[rows, 1]`."""
-    taken = jnp.where(filled, meshes.take(per_choice.ravel(), slots.choice_of_row), empty)
-    return collectives.all_to_all(taken, exchange.routed)[:, None]
+def send_entries(entries: jax.Array, filled: jax.Array, empty: int, axes: Axes) -> jax.Array:
+    """The ids or router weights that this device receives, given those of each slot it sends."""
+    return collectives.all_to_all(jnp.where(filled[:, None], entries, empty), axes)

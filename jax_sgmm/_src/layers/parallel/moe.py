@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.meshes import Axes
-from jax_sgmm._src.core.parallel import Parallel, named_axes
+from jax_sgmm._src.core.parallel import Parallel, levels_of, named_axes
 from jax_sgmm._src.core.warning import SlowPathWarning
 from jax_sgmm._src.layers.experts import run_experts
 from jax_sgmm._src.layers.layer import Arrays, Layer, Routing
@@ -42,7 +42,7 @@ def run_moe(
     projections: Projections,
 ) -> jax.Array:
     """`local.run_moe` for arrays on a mesh."""
-    mixture = Mixture(layer, function, parallel.exchange, parallel.capacity_factor)
+    mixture = Mixture(layer, function, levels_of(parallel))
     if function is None:
         return _jitted(mixture, parallel, tokens, projections)
     # A cached trace would keep what the function closed over when it was first called.
