@@ -10,6 +10,7 @@ from jax_sgmm._src.api.matmul import scaled_grouped_mm
 from jax_sgmm._src.api.moe import moe_layer
 from jax_sgmm._src.api.quantization import quantize, quantize_grad, quantize_weights
 from jax_sgmm._src.api.ragged import ragged_dot
+from jax_sgmm._src.api.rounds import count_rounds
 from jax_sgmm._src.api.router import balance_loss, route
 from jax_sgmm._src.api.stacked import scan_layers
 from jax_sgmm._src.container import Quantized
@@ -30,6 +31,7 @@ __all__ = [
     "SlowPathWarning",
     "__version__",
     "balance_loss",
+    "count_rounds",
     "grouped_dense",
     "interop",
     "moe_layer",

@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import jax
 
 from jax_sgmm._src.core import collectives, meshes
+from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.parallel import Parallel, named_axes
 from jax_sgmm._src.layers.layer import Layer, joins_halves
 from jax_sgmm._src.layers.local import Projections
@@ -68,6 +69,26 @@ def _unknown_axis(field: str, axis: Hashable, names: tuple[Hashable, ...]) -> st
     )
 
 
+def check_divides(layout: MeshLayout, field: str, axes: Axes, what: str, size: int) -> None:
+    """Refuse a `field` of `parallel` whose `axes` cannot split `size` evenly."""
+    if size % (count := layout.shard_count(axes)):
+        raise ValueError(
+            f"parallel's {field} splits the {what} over the {count} devices of {axes}, which "
+            f"do not divide {size}; use other axes, or pad that dimension"
+        )
+
+
+def check_tokens(parallel: Parallel, layout: MeshLayout, name: str, array: jax.Array) -> None:
+    """Refuse a split of the tokens that does not fit the leading dimensions of `array`."""
+    if any(layout.tokens[array.ndim - 1 :]):
+        raise ValueError(
+            f"parallel's tokens is {parallel.tokens}, but may split only the {array.ndim - 1} "
+            f"leading dimensions of {name}, which has shape {array.shape}"
+        )
+    for axes, size in zip(layout.tokens, array.shape, strict=False):
+        check_divides(layout, "tokens", axes, "tokens", size)
+
+
 def check_layout(
     parallel: Parallel,
     layer: Layer,
@@ -78,25 +99,15 @@ def check_layout(
     """Refuse a layout that cannot work for these arrays."""
     layout, fsdp = layouts.named_layout(parallel, (x, projections)), named_axes(parallel)["fsdp"]
     up, down = projections = layouts.without_w_quantized(projections)
-    entries = layout.tokens
-    if any(entries[x.ndim - 1 :]):
-        raise ValueError(
-            f"parallel's tokens is {parallel.tokens}, but may split only the {x.ndim - 1} leading "
-            f"dimensions of x, which has shape {x.shape}"
-        )
+    check_tokens(parallel, layout, "x", x)
     sizes = [
-        *(("tokens", axes, "tokens", size) for axes, size in zip(entries, x.shape, strict=False)),
         ("experts", layout.experts, "experts G", up[0].shape[0]),
         ("width", layout.width, "width I", down[0].shape[1]),
         ("fsdp", fsdp, "H of w_in", up[0].shape[1]),
         ("fsdp", fsdp, "H of w_out", down[0].shape[2]),
     ]
     for field, axes, what, size in sizes:
-        if size % (count := layout.shard_count(axes)):
-            raise ValueError(
-                f"parallel's {field} splits the {what} over the {count} devices of {axes}, which "
-                f"do not divide {size}; use other axes, or pad that dimension"
-            )
+        check_divides(layout, field, axes, what, size)
     if layout.width:
         _check_width(layer, function, layout, projections)
     splits = [*((w, (fsdp, ())) for w in up), (down[0], ((), fsdp))]

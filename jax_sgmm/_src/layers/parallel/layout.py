@@ -1,6 +1,7 @@
 """A layer's layout on a mesh: what `Parallel` says, completed from the arguments' types."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -85,6 +86,30 @@ def _typed_axes(weights: Weights) -> tuple[Axes, ...]:
     return g, k, n
 
 
+def _unusable_axes(layout: MeshLayout, busy: Axes) -> Axes:
+    # JAX cannot differentiate a nested `shard_map`, so beside a manual axis no other is used.
+    if layout.manual:
+        return layout.mesh.axis_names
+    return busy + jax_workarounds.batch_axes(layout.mesh)
+
+
+def _extended(layout: MeshLayout, axes: Axes, typed: Axes, size: int) -> Axes:
+    return axes + typed if size % layout.shard_count(axes + typed) == 0 else axes
+
+
+def with_typed_tokens(layout: MeshLayout, x: jax.Array, busy: Axes = ()) -> MeshLayout:
+    """The layout with the further Explicit axes that split the leading dimensions of `x`."""
+    given, taken = (
+        (*layout.tokens, *[()] * x.ndim),
+        layout.token_axes + _unusable_axes(layout, busy),
+    )
+    tokens = tuple(
+        _extended(layout, axes, _without(meshes.axes_of(typed), taken), size)
+        for axes, typed, size in zip(given, meshes.spec_of(x), x.shape[:-1], strict=False)
+    )
+    return layout._replace(tokens=tokens)
+
+
 def find_layout(
     parallel: Parallel, x: jax.Array, projections: Projections, busy: Axes = ()
 ) -> MeshLayout:
@@ -93,19 +118,8 @@ def find_layout(
     `busy` are the axes that a `vmap` splits its batch over.
     """
     layout, named = named_layout(parallel, (x, projections)), named_axes(parallel)
-    given = (*layout.tokens, *[()] * x.ndim)
-    # JAX cannot differentiate a nested `shard_map`, so beside a manual axis no other is used.
-    busy = (
-        layout.mesh.axis_names if layout.manual else busy + jax_workarounds.batch_axes(layout.mesh)
-    )
-
-    def extended(axes: Axes, typed: Axes, size: int) -> Axes:
-        return axes + typed if size % layout.shard_count(axes + typed) == 0 else axes
-
-    tokens = tuple(
-        extended(axes, _without(meshes.axes_of(typed), named["tokens"] + busy), size)
-        for axes, typed, size in zip(given, meshes.spec_of(x), x.shape[:-1], strict=False)
-    )
+    tokens, busy = with_typed_tokens(layout, x, busy).tokens, _unusable_axes(layout, busy)
+    extended = functools.partial(_extended, layout)
     taken = named["experts"] + named["width"] + named["fsdp"] + busy
     first, of_tokens = projections[0][0], sum(tokens, ())
     (g, _, n), (count, _, columns) = _typed_axes(first), first.shape
