@@ -51,7 +51,7 @@ _COLLECTIVE = re.compile(
 
 
 class Model(NamedTuple):
-    """One layer, on a mesh of one axis."""
+    """One layer, and the number of devices that it runs on."""
 
     devices: int
     tokens: int  # over the number of devices
@@ -68,7 +68,9 @@ SPECS = {
     "data": (P("a"), P(), P()),
     "fsdp": (P("a"), P(None, "a"), P(None, None, "a")),
     "width": (P(), P(None, None, "a"), P(None, "a")),
+    "nodes": (P(("node", "gpu")),) * 3,
 }
+NODE = 8  # GPUs
 EXPERT_PARALLEL = Parallel(tokens="a", experts="a")
 
 
@@ -82,6 +84,18 @@ class Layout(NamedTuple):
     weights: Any = jnp.bfloat16
     model: Model = QWEN
     rank: int = 0  # if not 0, the weights are frozen in FP8, and adapters of this rank are trained
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The size of each axis."""
+        devices = self.model.devices
+        return {"node": devices // NODE, "gpu": NODE} if self.split == "nodes" else {"a": devices}
+
+
+def over_nodes(**options: Any) -> Layout:
+    """deepseek-v3, with its tokens and experts split over nodes and then over their GPUs."""
+    parallel = Parallel(tokens=("node", "gpu"), experts=("node", "gpu"), **options)
+    return Layout("nodes", "shard_map", parallel, model=DEEPSEEK)
 
 
 LAYOUTS = {
@@ -97,15 +111,21 @@ LAYOUTS = {
     "FSDP, Explicit, `rowwise`": Layout("fsdp", "Explicit", recipe="rowwise"),
     "width, Explicit": Layout("width", "Explicit"),
     "deepseek-v3, experts over 64": Layout("experts", "shard_map", EXPERT_PARALLEL, model=DEEPSEEK),
+    "deepseek-v3, two levels": over_nodes(exchange=("all_gather", "all_to_all")),
+    "deepseek-v3, two all-to-alls": over_nodes(
+        exchange=("all_to_all", "all_to_all"), capacity_factor=(0.52, 2.0)
+    ),
 }
 
 
-def simulated_mesh(count: int, kind: AxisType) -> Mesh:
+def simulated_mesh(sizes: dict[str, int], kind: AxisType) -> Mesh:
     """A mesh of H100s in nodes of eight, for which programs compile but do not run."""
     jax.devices()  # which loads the CUDA plugin
-    nodes = f"1x{math.ceil(count / 8)}x8"
+    count = math.prod(sizes.values())
+    nodes = f"1x{math.ceil(count / NODE)}x{NODE}"
     topology = topologies.get_topology_desc(platform="cuda", topology=nodes, target_config=_H100)
-    return Mesh(np.array(topology.devices[:count]), ("a",), (kind,))
+    devices = np.reshape(topology.devices[:count], list(sizes.values()))
+    return Mesh(devices, tuple(sizes), (kind,) * len(sizes))
 
 
 def frozen(weight: jax.ShapeDtypeStruct) -> Quantized:
@@ -117,7 +137,9 @@ def frozen(weight: jax.ShapeDtypeStruct) -> Quantized:
 def compile_step(layout: Layout) -> jax.stages.Compiled:
     """The result and all gradients of a layer with `(gate, up)`, each split like its input."""
     devices, tokens, k, experts, hidden, width = layout.model
-    mesh = simulated_mesh(devices, AxisType.Auto if layout.axes == "Auto" else AxisType.Explicit)
+    mesh = simulated_mesh(
+        layout.mesh, AxisType.Auto if layout.axes == "Auto" else AxisType.Explicit
+    )
     rows, w_in, w_out = SPECS[layout.split]
 
     def array(spec: P, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
@@ -173,29 +195,48 @@ def _lines_that_always_run(program: str) -> Iterator[str]:
             yield line
 
 
-def bytes_sent(compiled: jax.stages.Compiled, devices: int) -> float:
-    """What one device sends when all rows fit, with ring algorithms over all `devices`."""
-    total = 0.0
+def _group(line: str, sizes: dict[str, int]) -> tuple[int, int]:
+    """How many devices, and how many nodes, the collective on `line` spans."""
+    axes = list(sizes)
+    if len(axes) > 1:
+        (listed,) = re.findall(r"replica_groups=mesh\[.*?\] \{(.*?)\}", line)
+        axes = re.findall(r"'(\w+)'", listed)
+    devices = math.prod(sizes[axis] for axis in axes)
+    return devices, devices if axes == ["node"] else math.ceil(devices / NODE)
+
+
+def bytes_sent(compiled: jax.stages.Compiled, sizes: dict[str, int]) -> tuple[float, float]:
+    """What one device sends when all rows fit, within its node and to other nodes.
+
+    A collective sends each of its other devices one share of the array, and an all-reduce two.
+    """
+    within = between = 0.0
     for line in _lines_that_always_run(compiled.as_text()):
         for result, kind, is_async in _COLLECTIVE.findall(line):
             arrays = re.findall(r"[a-z]+(\d+)\w*\[([\d,]+)\]", result)
             if is_async and (kind != "all-reduce" or result.startswith("((")):  # operands first
                 arrays = arrays[len(arrays) // 2 :]
             size = sum(int(bits) / 8 * math.prod(map(int, s.split(","))) for bits, s in arrays)
-            # How many parts of the result, each one device's share, a device sends.
-            parts = {"all-reduce": 2, "reduce-scatter": devices}.get(kind, 1) * (devices - 1)
-            total += size if kind == "collective-permute" else size * parts / devices
-    return total
+            devices, nodes = _group(line, sizes)
+            to_each = size / devices * {"all-reduce": 2, "reduce-scatter": devices}.get(kind, 1)
+            if kind == "collective-permute":  # whose one receiver may be any of the others
+                to_each = size / (devices - 1)
+            within += to_each * (devices // nodes - 1)
+            between += to_each * (devices - devices // nodes)
+    return within, between
 
 
 def main(wanted: list[str]) -> None:
-    print("| layout | MiB sent by a device | MiB of temporaries |\n| --- | --- | --- |")
+    print("| layout | MiB sent within a node | MiB sent between nodes | MiB of temporaries |")
+    print("| --- | --- | --- | --- |")
     for name, layout in LAYOUTS.items():
         if not wanted or any(part in name for part in wanted):
             compiled = compile_step(layout)
-            sent = bytes_sent(compiled, layout.model.devices)
             held = compiled.memory_analysis().temp_size_in_bytes
-            print(f"| {name} | {sent / 2**20:,.0f} | {held / 2**20:,.0f} |", flush=True)
+            figures = (
+                f"{size / 2**20:,.0f}" for size in (*bytes_sent(compiled, layout.mesh), held)
+            )
+            print(f"| {name} | {' | '.join(figures)} |", flush=True)
 
 
 if __name__ == "__main__":
