@@ -29,18 +29,33 @@ __device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile
     }
   }
   const int64_t first = (int64_t{row} * gemm.out_pitch + col) / 2;
-  with_plain_format(gemm.out_dtype, [&](auto type) {
+  float results[kCount / 2][2];
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      const int token = i / 2 * 8 + i % 2;
-      const float upper = acc[i / 2 * 4 + i % 2], lower = acc[i / 2 * 4 + i % 2 + 2];
-      const float2 pair = reversed ? float2{lower, upper} : float2{upper, lower};
-      if (token >= rows) continue;
-      const int64_t index = first + int64_t{token} * (gemm.out_pitch / 2);
-      float result[] = {fmaf(pair.x, group_scales.x, biases.x),
-                        fmaf(pair.y, group_scales.y, biases.y)};
-      store_result<Vec2<type.value>>(gemm.out, index, result, gemm.accumulate);
+  for (int i = 0; i < kCount / 2; ++i) {
+    const float upper = acc[i / 2 * 4 + i % 2], lower = acc[i / 2 * 4 + i % 2 + 2];
+    results[i][0] = fmaf(reversed ? lower : upper, group_scales.x, biases.x);
+    results[i][1] = fmaf(reversed ? upper : lower, group_scales.y, biases.y);
+  }
+  with_plain_format(gemm.out_dtype, [&](auto type) {
+    using Pair = Vec2<type.value>;
+    const auto for_each_token = [&](auto use) {
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        const int token = i / 2 * 8 + i % 2;
+        use(results[i], token < rows,
+            static_cast<Pair*>(gemm.out) + first + int64_t{token} * (gemm.out_pitch / 2));
+      }
+    };
+    // So do these, which the stores would otherwise keep in order.
+    if (gemm.accumulate) {
+      for_each_token([](float (&result)[2], bool exists, const Pair* target) {
+        const Pair existing = exists ? *target : Pair{};
+        result[0] += existing[0], result[1] += existing[1];
+      });
     }
+    for_each_token([](float (&result)[2], bool exists, Pair* target) {
+      if (exists) *target = Pair::round(result);
+    });
   });
 }
 

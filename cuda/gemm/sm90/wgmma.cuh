@@ -69,10 +69,10 @@ __device__ void mma(float (&acc)[kCount], bool accumulate, Inputs... inputs) {
 }
 
 // Keeps the compiler from moving uses of `acc` across the start or end of a batch of wgmmas.
-template <int kCount>
-__device__ void fence_operands(float (&acc)[kCount]) {
+template <class Register, int kCount>
+__device__ void fence_operands(Register (&acc)[kCount]) {
 #pragma unroll
-  for (float& value : acc) cute::warpgroup_fence_operand(value);
+  for (Register& value : acc) cute::warpgroup_fence_operand(value);
 }
 
 // Stores 16 x 16 entries of an accumulator, rounded to 16 bits. Lane i gives the address of row

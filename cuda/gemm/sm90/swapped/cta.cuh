@@ -88,7 +88,7 @@ class SwappedCta {
 
   __device__ __forceinline__ void consume(const SwappedParams& params, auto& queue, int warp) {
     typename Stages::State state;
-    queue.for_each([&](const Tile& posted) {
+    queue.for_each([&](const Tile& posted) __attribute__((always_inline)) {
       const Tile tile = in_registers(posted);
 #pragma unroll 1
       for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
@@ -108,10 +108,12 @@ class SwappedCta {
   }
 
   // Multiplies with the first width that holds the tile's tokens, into the front of `acc`.
+  // If this were not inlined, ptxas would serialise its wgmmas.
   template <int kWidth, int... kWider>
-  __device__ static void multiply(float (&acc)[kRows / 2], const Consumer<Shape>& at,
-                                  const SwappedParams& params, const Tile& tile,
-                                  std::integer_sequence<int, kWidth, kWider...>) {
+  __device__ __forceinline__ static void multiply(float (&acc)[kRows / 2],
+                                                  const Consumer<Shape>& at,
+                                                  const SwappedParams& params, const Tile& tile,
+                                                  std::integer_sequence<int, kWidth, kWider...>) {
     if constexpr (sizeof...(kWider) > 0) {
       if (tile.rows > kWidth) {
         return multiply(acc, at, params, tile, std::integer_sequence<int, kWider...>());

@@ -26,7 +26,7 @@ struct Int4Weights {
                  *reinterpret_cast<const uint16_t*>(scale));
         }
         at.template start<typename FromRegisters<kTokens, 2 * kCount>::Op>(acc, true, rows);
-        at.wait(acc);
+        at.wait(acc, rows);
       });
     });
   }

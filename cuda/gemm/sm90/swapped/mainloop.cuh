@@ -90,11 +90,7 @@ struct Consumer {
                         int first_token = 0) const {
     auto& [upper, lower] = rows;
     const auto& boxes = buffers[state.step.stage].tokens;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      cute::warpgroup_fence_operand(upper[i]);
-      cute::warpgroup_fence_operand(lower[i]);
-    }
+    fence_operands(upper), fence_operands(lower);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kWords; i += 2) {
@@ -105,9 +101,10 @@ struct Consumer {
     cute::warpgroup_commit_batch();
   }
 
-  __device__ static void wait(auto& acc) {
+  // The wgmmas read `rows` until they end. Without a later use, ptxas may reuse those registers.
+  __device__ static void wait(auto& acc, auto& rows) {
     cute::warpgroup_wait<0>();
-    fence_operands(acc);
+    fence_operands(acc), fence_operands(rows[0]), fence_operands(rows[1]);
   }
 
   // Adds a step's products with E4M3 weights, times the tokens' scales and each row's factor, to
@@ -116,7 +113,7 @@ struct Consumer {
   template <int kFirst, int kEnd, int kCount>
   __device__ void multiply_and_promote(float (&acc)[kCount], uint32_t (&rows)[2][8], int step,
                                        float2 factors, auto meanwhile) const {
-    constexpr int kTokens = kEnd - kFirst, kEarlyTokens = std::min(kTokens, 96);
+    constexpr int kTokens = kEnd - kFirst, kEarlyTokens = kTokens <= 96 ? kTokens : 48;
     float partial[kTokens / 2];
     start<typename FromRegisters<DType::kE4M3, kTokens>::Op>(partial, false, rows, kFirst);
     meanwhile();
@@ -126,7 +123,7 @@ struct Consumer {
 #pragma unroll
     for (int i = 0; i < kTokens / 16; ++i) {
       scales[i] = source[4 * i + lane % 4];
-      if (i + 1 == kEarlyTokens / 16) wait(partial);
+      if (i + 1 == kEarlyTokens / 16) wait(partial, rows);
     }
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) {

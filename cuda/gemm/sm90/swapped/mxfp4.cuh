@@ -151,16 +151,20 @@ class Mxfp4Mainloop {
     auto& pipeline = at_.stages.step_pipeline;
     auto& state = at_.state.step;
     pipeline.wait_full(state);
-    Expanded next = expand(0, state.stage);
+    Expanded weights = expand(0, state.stage);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, state.advance()) {
-      Expanded weights = next;
+      Expanded next;
       at_.template multiply_and_promote<0, kTokens>(acc, weights.rows, step, {1.f, 1.f}, [&] {
-        if (step + 1 == steps) return;
-        pipeline.wait_full(state.next());
-        next = expand(step + 1, state.next().stage);
+        if (step + 1 < steps) {
+          pipeline.wait_full(state.next());
+          next = expand(step + 1, state.next().stage);
+        } else {
+          next = {};  // or its registers would be held through the whole loop
+        }
       });
       pipeline.release(state.stage);
+      weights = next;
     }
   }
 
