@@ -11,14 +11,17 @@ from jax_sgmm._src.core.recipes import TrainingFormats
 from jax_sgmm._src.core.routes import Routes
 from jax_sgmm._src.core.specs import Shards
 
+# For each hop of an exchange, the send buffer of its all-to-all, or None if it is an all-gather.
+Slots = tuple[Routes | None, ...]
+
 
 class Exchange(Protocol):
     """How tokens travel to the experts of other devices, and how their results return."""
 
-    def send(self, x: jax.Array, slots: Routes | None) -> jax.Array | Operand:
+    def send(self, x: jax.Array, slots: Slots) -> jax.Array | Operand:
         """What this device receives of the tokens `x` of all devices."""
 
-    def collect(self, results: jax.Array, slots: Routes | None) -> jax.Array:
+    def collect(self, results: jax.Array, slots: Slots) -> jax.Array:
         """For each of this device's tokens, the sum of its `results` on all devices."""
 
 
@@ -92,7 +95,7 @@ class Routing(NamedTuple):
     bounds: jax.Array | None = None  # [G, 2]
     ids: jax.Array | None = None  # [T, k]; with `Layer.batch`, `expert * batch + member`
     first_row: jax.Array | None = None  # where `Layer.window` starts
-    slots: Routes | None = None  # which tokens `Layer.exchange` sends where
+    slots: Slots = ()  # which tokens `Layer.exchange` sends where
 
 
 def has_adapters(projection: Projection) -> bool:

@@ -3,7 +3,7 @@
 Sending and collecting are each other's transposes, so `dy` is sent and `dx` is collected.
 """
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,7 @@ from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8, TrainingFormats
 from jax_sgmm._src.core.routes import Routes, at_choices
-
-# For each hop, the send buffer of its all-to-all, or None if it is an all-gather.
-Slots = tuple[Routes | None, ...]
+from jax_sgmm._src.layers.layer import Slots
 
 
 class MeshExchange(NamedTuple):
@@ -26,11 +24,11 @@ class MeshExchange(NamedTuple):
     hops: tuple[Axes, ...]
     format: Format | None = None  # in which tokens travel, if not as they are
 
-    def send(self, x: jax.Array, slots: object) -> jax.Array | Operand:
+    def send(self, x: jax.Array, slots: Slots) -> jax.Array | Operand:
         """See `Exchange.send`."""
 
         def move(array: jax.Array) -> jax.Array:
-            for axes, buffer in zip(self.hops, cast(Slots, slots), strict=True):
+            for axes, buffer in zip(self.hops, slots, strict=True):
                 if buffer is None:
                     array = collectives.all_gather(array, axes, like=array)
                 else:
@@ -39,9 +37,9 @@ class MeshExchange(NamedTuple):
 
         return jax.tree.map(move, x if self.format is None else ops.quantize_tokens(x, self.format))
 
-    def collect(self, results: jax.Array, slots: object) -> jax.Array:
+    def collect(self, results: jax.Array, slots: Slots) -> jax.Array:
         """See `Exchange.collect`."""
-        for axes, buffer in zip(self.hops[::-1], cast(Slots, slots)[::-1], strict=True):
+        for axes, buffer in zip(self.hops[::-1], slots[::-1], strict=True):
             if buffer is None:
                 results = collectives.sum_scatter(results, axes)
             else:

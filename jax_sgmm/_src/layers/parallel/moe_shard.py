@@ -116,7 +116,7 @@ def _exchange_and_run(
         routing = Routing(
             ids=ids - collectives.first_index(layout.experts, arrays.experts),
             first_row=jnp.int32(next(parts)) * path.window if path.window else None,
-            slots=tuple(slots),  # type: ignore[arg-type]  # which only `route` reads
+            slots=tuple(slots),
         )
         weighted = arrays._replace(router_weights=router_weights)
         return on_tokens(layer, mixture.function, weighted, routing)
