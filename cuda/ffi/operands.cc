@@ -67,8 +67,8 @@ Operand read_operand(const Call& call, const std::string& side, Halves halves) {
   }
   if (halves == Halves::kBAlongN || halves == Halves::kBAlongK) {
     int& halved = halves == Halves::kBAlongN ? operand.rows : operand.k;
-    require(halved % (call.find("hidden") ? 32 : 128) == 0 && halved <= kLongestAxis / 2,
-            "each half of 'b' must be a multiple of 128 long, or with 'hidden' of 32");
+    require(halved % (data.dtype == kE2M1 ? 32 : 128) == 0 && halved <= kLongestAxis / 2,
+            "each half of 'b' must be a multiple of 128 long, or in FP4 of 32");
     halved *= 2;
   }
   operand.scales = read_scales(call, side, operand);

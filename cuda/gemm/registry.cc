@@ -90,7 +90,7 @@ bool accepts_mxfp4(const Gemm& gemm) {
   const bool suits_activation =
       !gemm.hidden.present() || (gemm.out_dtype == kBF16 && gemm.tiled_cols() % 32 == 0);
   const bool suits_halves =
-      gemm.halves == Halves::kNone || (gemm.halves == Halves::kBAlongN && b.rows % 32 == 0);
+      gemm.halves == Halves::kNone || (gemm.halves == Halves::kBAlongN && b.rows % 64 == 0);
   return has_formats && suits_activation && suits_halves && !gemm.dact;
 }
 

@@ -7,7 +7,7 @@ import pytest
 import serving
 from checks import assert_equal
 from inputs import device_sizes
-from oracle import BF16, E2M1, E8M0, F32, F64
+from oracle import BF16, E2M1, E8M0, F16, F32, F64
 
 from jax_sgmm import Quantized, ragged_dot
 
@@ -103,3 +103,22 @@ def test_scales_may_leave_their_range_anywhere_along_k(backend, rng, phase, k, d
     size = np.concatenate([abs(x[:-5][groups == g]) @ abs(value[g]) for g in range(len(sizes))])
     assert (abs(actual[:-5].astype(F64) - expected) <= 2**-8 * abs(expected) + 2**-12 * size).all()
     assert_equal(actual[-5:], 0)
+
+
+@pytest.mark.cpu_every(8)
+@pytest.mark.parametrize("tokens", [40, 300])
+@pytest.mark.parametrize(
+    ("dtype", "inner", "group_scales"), [(F16, 96, False), (BF16, 96, True), (BF16, 128, True)]
+)
+def test_halves_whose_activation_is_not_fused(backend, rng, dtype, inner, group_scales, tokens):
+    layer = serving.Layer("mxfp4", "blockwise", dtype, "swiglu", halves=True, bias=True)
+    given, values = layer.make_inputs(rng, tokens, 2, 4, 352, inner)
+    if group_scales:
+        scales = rng.uniform(0.5, 2, (2, 4)).astype(F32)
+        given["w_in"] = tuple(
+            Quantized(w.data, w.scale, block=(1, 32), group_scale=scale).mT
+            for w, scale in zip(given["w_in"], scales, strict=True)
+        )
+        values["w_in"] *= scales.T.repeat(inner, axis=1)[:, None]
+    ids = rng.integers(-1, 4, (tokens, 2), np.int32)
+    layer.check(backend.run(layer.call, given, ids, launches=["product"]), values, ids)

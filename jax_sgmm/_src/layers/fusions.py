@@ -52,6 +52,12 @@ class FusionRules:
         return bool(is_mxfp4 and self._forward and self._forward.a == BLOCKWISE_1X128)
 
     @property
+    def _has_group_scales(self) -> bool:
+        """Whether a given weight of the up projection has one."""
+        given = (weights.forward for weights in self.call.arrays.up)
+        return any(stored and stored.group_scale is not None for stored in given)
+
+    @property
     def _width_multiple(self) -> int:
         """The up projection's fusions need a width that is a multiple of this."""
         return 32 if self._expands_mxfp4 else TILE
@@ -214,7 +220,9 @@ class FusionRules:
         gate, up = self._weight_types(call.arrays.up)
         if gate != up or call.arrays.up[0].master != call.arrays.up[1].master:
             yield "gate and up differ in their format"
-        is_blockwise = gate.block == (TILE, TILE) and gate.group_scale is None
+        if self._has_group_scales:
+            yield "gate and up each have group scales"
+        is_blockwise = gate.block == (TILE, TILE)
         if not (is_blockwise or self._expands_mxfp4 or (gate.is_plain and not self._forward)):
             yield "the weights are not blockwise, MXFP4 or unquantized"
 
@@ -238,6 +246,8 @@ class FusionRules:
         yield from self._against_epilogue(k, self._width_multiple)
         if fmt != BLOCKWISE_1X128:
             yield "its tokens are not blockwise"
+        if self._expands_mxfp4 and self._has_group_scales:
+            yield "the MXFP4 kernel's activation takes no group scales"
         if self.call.layer.batch > 1:
             yield "the members of a vmap need separate scales, which take a pass of their own"
         if "hidden rows" in saves:

@@ -145,7 +145,6 @@ class StagedEpilogue {
   }
 
   Eight staged_[2][Shape::kTokens][kPitch];
-  Pipeline<1> pipeline_;
 };
 
 }  // namespace sgmm::sm90

@@ -40,7 +40,7 @@ struct Consumer {
   typename Stages::State& state;
   unsigned warp;
   int first_panel;
-  // It is read anew for each tile, or all that derives from it would be kept in registers.
+  // It is read anew for each tile, or every address that derives from it would hold a register.
   unsigned lane = fresh_lane_index();
 
   // Which of the panels in a stage this warp takes, and which of the tile's that is.

@@ -110,8 +110,10 @@ class SwappedStages {
   // Loads a tile's stages. With `waits`, the previous kernel may still be writing the tokens.
   __device__ void load_steps(Buffers* buffers, const SwappedParams& params, const Tile& tile,
                              int first_panel, PipelineState<kStages>& state, bool waits) {
-    if (waits) prefetch(params, tile);
-    if (waits) pdl_wait();
+    if (waits) {
+      prefetch(params, tile);
+      pdl_wait();
+    }
     const int token_bytes = kBoxes * ceil_div(tile.rows, kBoxTokens) * kBoxTokens * kBoxWidthBytes;
     const int rows[] = {params.first_weight_row(tile, first_panel),
                         params.first_weight_row(tile, 1)};

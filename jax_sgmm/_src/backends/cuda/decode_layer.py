@@ -61,9 +61,9 @@ def swaps(
     takes = _SWAPPED.get(pair.a if pair else None, ())
     # A panel of up's columns may not start inside a block of scales.
     up_start = rows_of(weights[0]) // 2 if len(weights) == 2 and spec.activation.gated else 0
-    return all(
-        w.format and w.format[:3] in takes and w.group_scale is None for w in weights
-    ) and not (weights[0].block and up_start % weights[0].block[0])
+    if weights[0].block and up_start % weights[0].block[0]:
+        return False
+    return all(w.format and w.format[:3] in takes and w.group_scale is None for w in weights)
 
 
 def decode_layer(inputs: DecodeInputs, spec: DecodeSpec) -> jax.Array:
