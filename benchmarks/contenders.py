@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_sgmm as sg
-from benchmarks import inference
+from benchmarks import inference, tuning
 from jax_sgmm._src.core.recipes import RECIPES
 
 # Bounds on the error of a sampled row against the unquantized result: about twice what rounding
@@ -24,6 +24,7 @@ SERVED_FORMATS = {  # how weights are stored, the recipe for tokens, and the bou
     "MXFP4 with FP8 tokens": ("mxfp4", "blockwise", FP4_LAYER),
     "INT4": ("int4", None, FP4_LAYER),
 }
+FROZEN_FORMATS = ("block FP8", "MXFP4", "INT4")
 
 
 def _unchanged(*inputs: Any) -> tuple[Any, ...]:
@@ -186,6 +187,12 @@ def _bounded_layer(capacity_factor: float | None, *inputs: Any) -> jax.Array:
     return _routed_layer(*inputs, parallel=parallel)
 
 
+def _tuned(weights: str, adapted: bool) -> Program:
+    stored, _, tolerance = SERVED_FORMATS[weights]
+    prepare = functools.partial(tuning.prepare, stored, adapted)
+    return _training_step(tuning.layer, tolerance)._replace(prepare=prepare)
+
+
 def _served(step: Callable[..., Any], prepare: Callable[..., Any], weights: str) -> Program:
     stored, recipe, tolerance = SERVED_FORMATS[weights]
     return Program(functools.partial(step, recipe), tolerance, functools.partial(prepare, stored))
@@ -288,6 +295,10 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         },
         "SonicMoE": TorchPeer("sonicmoe", "sonic", "layer", BF16),
         "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_layer", BF16),
+    },
+    "frozen moe_layer": {
+        **{weights: _tuned(weights, adapted=False) for weights in FROZEN_FORMATS},
+        **{f"LoRA on {weights}": _tuned(weights, adapted=True) for weights in FROZEN_FORMATS},
     },
     "served layers": {
         **{

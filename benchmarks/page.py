@@ -33,6 +33,7 @@ METHOD = f"""\
 - A `moe_layer` step starts from 8 expert ids and gates for each token, and gives the result and
   every gradient. `SonicMoE` is its `moe_general_routing_inputs` in BF16, with gate and up
   interleaved. Both peers' steps are replayed from a CUDA graph.
+- A tuning step gives the gradients of the tokens, the gates and any adapters, which have rank 16.
 - A served layer's time is its share of one `jit` of 16 layers, or 4 above 128 tokens. It includes a
   router of its own, unless the ids are given: the product that gives the logits, the choice and the
   softmax. One small operation, which is timed, makes each layer wait for the last. `weights alone`
@@ -66,7 +67,7 @@ def write(runs: list[results.Json], path: Path) -> None:
     races = [table for table in tables if table["figure"] == SPEEDUP and table["against"]]
     layers, served, sweeps = (
         [table for table in tables if table["title"].startswith(start)]
-        for start in (("moe_layer", "Forms"), "Serving", "Sweep")
+        for start in (("moe_layer", "Forms", "Tuning"), "Serving", "Sweep")
     )
     others = [table for table in tables if table not in layers + served + sweeps]
     settings = "; ".join(dict.fromkeys(map(_setting, runs)))

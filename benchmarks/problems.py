@@ -305,6 +305,18 @@ class RoutedLayer(Problem):
         return [y[token], dx[token], *Mlp(self.workload).sample_of_weights(dw_in, dw_out)]
 
 
+class TunedLayer(RoutedLayer):
+    """`RoutedLayer` with frozen weights, so only the token's `y` and `dx` are checked."""
+
+    job = "frozen moe_layer"
+
+    def expect(self, *probed: np.ndarray) -> list[np.ndarray]:
+        return super().expect(*probed)[:2]
+
+    def sample(self, result: Any) -> list[Any]:
+        return [array[self._token()[0]] for array in result[:2]]
+
+
 class ServedLayers(Problem):
     """Each layer's `y` from `(x, gates, w_in, w_out)` and any biases. `x` has every layer's tokens.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks import workloads
-from benchmarks.contenders import AXES, CONTENDERS, SERVED_FORMATS
+from benchmarks.contenders import AXES, CONTENDERS, FROZEN_FORMATS, SERVED_FORMATS
 from benchmarks.measure import Entry
 from benchmarks.problems import (
     BatchedMlp,
@@ -20,6 +20,7 @@ from benchmarks.problems import (
     RoutedLayer,
     ServedBlocks,
     ServedLayers,
+    TunedLayer,
     WeightGradient,
     Zeroing,
 )
@@ -92,7 +93,7 @@ class Table(NamedTuple):
 def _flops(problem: Problem) -> int:
     w = problem.workload
     weights_per_unit = 3 if isinstance(problem, Mlp | RoutedLayer) else 1
-    products = 3 if type(problem) in (Mlp, RoutedLayer) else 1
+    products = {Mlp: 3, RoutedLayer: 3, TunedLayer: 2}.get(type(problem), 1)
     return 2 * w.rows * w.k * w.n * weights_per_unit * products
 
 
@@ -173,6 +174,19 @@ class Sections:
             )
         ]
         return Table("Forms of a layer with the same FLOPs", rows, ("base",), figure=COST)
+
+    def tune(self) -> Iterator[Table]:
+        (p,) = self._each(TunedLayer, workloads.MIXTURES[:1])
+        rows = [
+            Row(
+                f"{p.workload.name}, {f}",
+                Entry(p, f"LoRA on {f}"),
+                _flops(p),
+                {"frozen": Entry(p, f)},
+            )
+            for f in FROZEN_FORMATS
+        ]
+        yield Table("Tuning, adapters on frozen experts", rows, ("frozen",), figure=COST)
 
     def serve(self) -> Iterator[Table]:
         qwen, deepseek, gpt_oss = (

@@ -130,6 +130,21 @@ def test_the_benchmark_checks_served_layers_and_stored_weights(cpu, monkeypatch)
     assert [timing.failure for _, timing in measure.measure(entries)] == [None] * 5
 
 
+def test_the_benchmark_notices_a_lost_adapter(cpu, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    from benchmarks import clock, contenders, measure, problems, workloads
+
+    monkeypatch.setattr(clock, "ROUNDS", 1)
+    tuned = contenders.CONTENDERS["frozen moe_layer"]
+    right = tuned["LoRA on MXFP4"]
+    lost = right._replace(step=lambda x, gates, _, *rest: right.step(x, gates, [], *rest))
+    monkeypatch.setitem(tuned, "lost", lost)
+    problem = problems.TunedLayer(workloads.MIXTURES[0].shrunk(64))
+    entries = [measure.Entry(problem, name) for name in ("LoRA on MXFP4", "lost")]
+    passed, failed = (timing.failure for _, timing in measure.measure(entries))
+    assert passed is None and "wrong result" in failed
+
+
 def test_the_page_merges_runs_and_shows_a_failed_row(cpu, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT)
     from benchmarks import measure, page, results, sections
