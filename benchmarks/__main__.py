@@ -26,8 +26,9 @@ DEFAULT_PEERS = {
     "deepgemm": "deep_gemm",
     "torch-fp8": "torch",
     "torch-bf16": "torch",
+    "tokamax": "tokamax",
 }
-SLOW_PEERS = ("lax", "tokamax")
+SLOW_PEERS = ("lax",)
 PACKAGES = (
     "jax",
     "torch",
@@ -48,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
         "--peers",
         nargs="*",
         choices=[*DEFAULT_PEERS, *SLOW_PEERS],
-        help="default: on a GPU, those of the first six that are installed",
+        help="default: on a GPU, all that are installed, but lax",
     )
     add("--only", metavar="NAME", default="", help="only rows whose label contains this")
     add("--shrink", type=int, default=1, metavar="N", help="divide every dimension, 64 for a CPU")

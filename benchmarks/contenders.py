@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_sgmm as sg
-from benchmarks import inference, tuning
+from benchmarks import inference, tuning, unfused
 from jax_sgmm._src.core.recipes import RECIPES
 
 # Bounds on the error of a sampled row against the unquantized result: about twice what rounding
@@ -157,7 +157,7 @@ def _ragged_step(result: str) -> Program:
         y = sg.ragged_dot(x, w, sizes, preferred_element_type=result, recipe=None)
         return y.astype(x.dtype)
 
-    return _training_step(functools.partial(_unfused_mlp, dot), BF16)
+    return _training_step(functools.partial(unfused.mlp, dot), BF16)
 
 
 def _reusing_mlp(x: jax.Array, w_in: jax.Array, w_out: jax.Array, context: Any) -> jax.Array:
@@ -198,19 +198,8 @@ def _served(step: Callable[..., Any], prepare: Callable[..., Any], weights: str)
     return Program(functools.partial(step, recipe), tolerance, functools.partial(prepare, stored))
 
 
-def _tokamax_dot(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-    import tokamax
-
-    return tokamax.ragged_dot(x, w, sizes, implementation="mosaic")
-
-
-def _unfused_mlp(dot: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
-    x, w_in, w_out, sizes = inputs
-    gate, up = jnp.split(dot(x, w_in, sizes), 2, axis=-1)
-    return dot(jax.nn.silu(gate) * up, w_out, sizes)
-
-
-_JAX_DOTS = {"lax": jax.lax.ragged_dot, "tokamax": _tokamax_dot}
+_JAX_DOTS = {"lax": jax.lax.ragged_dot, "tokamax": functools.partial(unfused.tokamax_dot, "mosaic")}
+_LAYER_DOTS = _JAX_DOTS | {"tokamax": functools.partial(unfused.tokamax_dot, "triton")}
 
 _BLOCKWISE = _forward("blockwise", "blockwise", FP8)
 
@@ -264,7 +253,7 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         "bf16 transposed": _transposed_step(None, BF16),
         "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_mlp", BF16),
         **{
-            name: _training_step(functools.partial(_unfused_mlp, dot), BF16)._replace(peer=name)
+            name: _training_step(functools.partial(unfused.mlp, dot), BF16)._replace(peer=name)
             for name, dot in _JAX_DOTS.items()
         },
     },
@@ -295,6 +284,10 @@ CONTENDERS: dict[str, dict[str, Program | TorchPeer]] = {
         },
         "SonicMoE": TorchPeer("sonicmoe", "sonic", "layer", BF16),
         "torch BF16": TorchPeer("torch-bf16", "pytorch", "bf16_layer", BF16),
+        **{
+            name: _training_step(functools.partial(unfused.layer, dot), BF16)._replace(peer=name)
+            for name, dot in _LAYER_DOTS.items()
+        },
     },
     "frozen moe_layer": {
         **{weights: _tuned(weights, adapted=False) for weights in FROZEN_FORMATS},

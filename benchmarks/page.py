@@ -32,7 +32,8 @@ METHOD = f"""\
   gradient. `torch BF16` is `torch._grouped_mm`, in the layers with a compiled SwiGLU and autograd.
 - A `moe_layer` step starts from 8 expert ids and gates for each token, and gives the result and
   every gradient. `SonicMoE` is its `moe_general_routing_inputs` in BF16, with gate and up
-  interleaved. Both peers' steps are replayed from a CUDA graph.
+  interleaved. Both peers' steps are replayed from a CUDA graph. `tokamax` and `lax` sort the tokens
+  in plain JAX, around tokamax's Triton `ragged_dot` and JAX's own.
 - A tuning step gives the gradients of the tokens, the gates and any adapters, which have rank 16.
 - A served layer's time is its share of one `jit` of 16 layers, or 4 above 128 tokens. It includes a
   router of its own, unless the ids are given: the product that gives the logits, the choice and the

@@ -155,7 +155,8 @@ class Sections:
             (" with recipe=None", "bf16"),
         ):
             title = f"moe_layer forward and backward{variant}"
-            yield _race(title, problems, name, LAYER_PEERS)._replace(sizes="residual_bytes")
+            table = _race(title, problems, name, LAYER_PEERS, JAX_PEERS)
+            yield table._replace(sizes="residual_bytes")
         yield self._layer_variants(problems[0])
 
     def _layer_variants(self, whole: Problem) -> Table:

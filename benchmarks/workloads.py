@@ -109,6 +109,7 @@ MIXTURES = (  # 8,192, 32,768 and 24,576 tokens, with a row for each of their ch
     Workload("qwen3-30b 32k", 128, 262144, 2048, 768),
     Workload("sonic-7b", 128, 196608, 1536, 256),
     Workload("deepseek-v3, 32 experts", 32, 32768, 7168, 2048),
+    Workload("512 experts", 512, 65536, 2048, 512),
 )
 # One device of eight, which sees the tokens of all and holds an eighth of the experts.
 SHARE = Workload("qwen3-30b, one share of eight", 16, 65536, 2048, 768, capacity=8)

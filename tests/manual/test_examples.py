@@ -127,7 +127,8 @@ def test_the_benchmark_checks_served_layers_and_stored_weights(cpu, monkeypatch)
     entries.append(
         measure.Entry(problems.ServedBlocks(workloads.GPT_OSS.on(16).shrunk(64)), "BF16")
     )
-    assert [timing.failure for _, timing in measure.measure(entries)] == [None] * 5
+    entries.append(measure.Entry(problems.RoutedLayer(workloads.MIXTURES[-1].shrunk(64)), "lax"))
+    assert [timing.failure for _, timing in measure.measure(entries)] == [None] * 6
 
 
 def test_the_benchmark_notices_a_lost_adapter(cpu, monkeypatch):
