@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import text_file
 from tqdm import tqdm
 
 from jax_sgmm import LoRA, interop
@@ -118,12 +119,7 @@ def tune(model: granite.Model, tokens: list[int], arguments: argparse.Namespace)
 def read_text(path: Path | None, encoding: str) -> str:
     if path is None:
         return "\n".join(dict.fromkeys(pydoc_data.topics.topics.values()))
-    try:
-        return path.expanduser().read_text(encoding=encoding)
-    except OSError as error:
-        raise SystemExit(f"Cannot read --text: {error}") from error
-    except (UnicodeError, LookupError) as error:
-        raise SystemExit(f"Cannot decode {path}: {error}. Give its --encoding.") from error
+    return text_file.read_text(path.expanduser(), encoding)
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:

@@ -29,6 +29,7 @@ from byte_model import (
 )
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from text_file import read_text
 from tqdm import tqdm
 
 from jax_sgmm import Parallel, Recipe
@@ -185,15 +186,6 @@ def make_mesh(shape: str, config: Config, microbatch: int, fsdp: bool) -> Mesh:
             "Set JAX_PLATFORMS=cpu to simulate the mesh."
         )
     return Mesh(np.reshape(devices[: data * expert], (data, expert)), ("data", "expert"))
-
-
-def read_text(path: Path, encoding: str) -> str:
-    try:
-        return path.read_text(encoding=encoding)
-    except OSError as error:
-        raise SystemExit(f"Cannot read --text: {error}") from error
-    except (UnicodeError, LookupError) as error:
-        raise SystemExit(f"Cannot decode {path}: {error}. Give its --encoding.") from error
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
