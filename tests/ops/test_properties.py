@@ -176,6 +176,15 @@ def test_layers(backend, rng, program, draws):
             training.assert_step_within(actual, expected, 6e-2 if recipe else 1e-2)
 
 
+def check_served(platform, rng, draws, layer, kernel, tokens, choices, experts, widths):
+    given, values = layer.make_inputs(rng, tokens, choices, experts, *widths)
+    run = platform.compile(layer.call, given, draw_ids(rng, (tokens, choices), experts))
+    with platform.launching(kernel):
+        for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
+            print(layer, (tokens, choices, experts, *widths), (ids == 0).sum())
+            layer.check(run(given, ids), values, ids)
+
+
 def test_served_layers(platform, rng, program, draws):
     stored = pick(rng, (None, "int4", *RECIPES))
     recipe = stored and pick(rng, (None, "blockwise", "mxfp8"))
@@ -184,12 +193,7 @@ def test_served_layers(platform, rng, program, draws):
     experts = tokens * choices // 9 + int(rng.integers(1, 9))
     widths = 32 * int(rng.integers(1, 24)), 32 * int(rng.integers(1, 12))
     layer = serving.Layer(stored, recipe, dtype, activation, *rng.random(2) < 0.5)
-    given, values = layer.make_inputs(rng, tokens, choices, experts, *widths)
-    run = platform.compile(layer.call, given, draw_ids(rng, (tokens, choices), experts))
-    with platform.launching("decode_layer"):
-        for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
-            print(layer, (tokens, choices, experts, *widths), (ids == 0).sum())
-            layer.check(run(given, ids), values, ids)
+    check_served(platform, rng, draws, layer, "decode_layer", tokens, choices, experts, widths)
 
 
 def test_layers_that_hopper_swaps(gpu, rng, program, draws):
@@ -199,12 +203,7 @@ def test_layers_that_hopper_swaps(gpu, rng, program, draws):
     experts = tokens * choices // pick(rng, (4, 30, 150)) + 1
     widths = 32 * int(rng.integers(1, 40)), 32 * int(rng.integers(1, 12))
     layer = serving.Layer(stored, recipe, BF16, pick(rng, ("swiglu", "gelu")), *rng.random(2) < 0.5)
-    given, values = layer.make_inputs(rng, tokens, choices, experts, *widths)
-    run = gpu.compile(layer.call, given, draw_ids(rng, (tokens, choices), experts))
-    with gpu.launching("product"):
-        for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
-            print(layer, (tokens, choices, experts, *widths), (ids == 0).sum())
-            layer.check(run(given, ids), values, ids)
+    check_served(gpu, rng, draws, layer, "product", tokens, choices, experts, widths)
 
 
 def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):
