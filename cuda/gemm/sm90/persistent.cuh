@@ -46,7 +46,7 @@ constexpr int kScaleWarps = 2;
 template <class Cta>
 constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
 
-// The K from which a tile takes long. A tile that waits for its weights does so sooner.
+// From this K on, a cluster claims only one tile ahead. It is lower for memory-bound kernels.
 template <class Cta>
 constexpr int kLongK = Cta::kDecode    ? 0
                        : Chaining<Cta> ? 1024

@@ -46,7 +46,7 @@ __device__ void store_swapped(float (&acc)[kCount], const Gemm& gemm, const Tile
             static_cast<Pair*>(gemm.out) + first + int64_t{token} * (gemm.out_pitch / 2));
       }
     };
-    // So do these, which the stores would otherwise keep in order.
+    // All loads of the old results come first. A store between two of them would serialise them.
     if (gemm.accumulate) {
       for_each_token([](float (&result)[2], bool exists, const Pair* target) {
         const Pair existing = exists ? *target : Pair{};

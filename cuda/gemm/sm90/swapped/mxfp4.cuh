@@ -32,7 +32,7 @@ __device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 tab
   const uint32_t eights[] = {block.x, block.y, block.z, block.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    // Written in C++, the mask would be applied to each half of the word on its own.
+    // Given a plain `&`, the compiler would mask each half of the word separately.
     const uint32_t codes = eights[i], magnitudes = select_bits(0x77777777u, codes, 0);
     // An odd code's sign is already the top bit of a byte. The shift puts an even code's there.
     const auto four = [&](uint32_t selector, uint32_t sign_bytes) {

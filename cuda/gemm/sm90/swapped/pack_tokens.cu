@@ -87,7 +87,7 @@ class Piece {
     const int own = threadIdx.x % kLanes;
     if constexpr (kTo == kBF16) {
       if (row < 0) return;
-      // Lanes w and w + 4 both have eight number w of each block, and each writes two of its pairs.
+      // Lanes w and w + 4 both hold elements 8w to 8w + 7 of each block. Each writes half of them.
       auto* target =
           reinterpret_cast<uint4*>(packed.box(2 * step + own % 4 / 2, row)) + own % 2 * 4;
 #pragma unroll
@@ -126,7 +126,7 @@ class Piece {
   float scale_;
 };
 
-// CTAs from `packing_ctas` on write the bounds.
+// The first `packing_ctas` CTAs pack. With ids, the remaining ones write the experts' bounds.
 template <DType kFrom, DType kTo>
 __global__ void __launch_bounds__(kThreads)
     pack_tokens(const __grid_constant__ Packing job, int packing_ctas) {
@@ -137,8 +137,8 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_first_lane = threadIdx.x % kLanes == 0;
   if (blockIdx.x == 0 && threadIdx.x < kCounterWords) job.counters[threadIdx.x] = 0;
   if (blockIdx.x >= packing_ctas) {
-    // Each row of lanes finds one edge: an expert's start, or its end, which is the next one's
-    // start.
+    // Each group of eight lanes finds one entry of the bounds. An even entry is an expert's first
+    // row, and an odd one is its end, which is the next expert's first row.
     choices.load(job);
     const int edge = (blockIdx.x - packing_ctas) * kRows + own_row;
     const int row = choices.start_of(job, (edge + 1) / 2);
