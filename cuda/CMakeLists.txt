@@ -30,6 +30,7 @@ install(TARGETS _kernels LIBRARY DESTINATION jax_sgmm)
 add_library(any_gpu OBJECT
   gemm/stream/stream.cu gemm/stream/convert_tokens.cu
   gemm/sm80/portable.cu gemm/sm80/mma_16bit.cu gemm/sm80/mma_fp8.cu gemm/sm80/mma_upcast.cu
+  gemm/sm80/thin.cu
   quantize/dbias.cu quantize/dispatch.cu quantize/grouped.cu
   quantize/hidden_gradient.cu quantize/packed.cu quantize/squares.cu
   routing/combine.cu routing/route.cu routing/sort.cu)
@@ -47,7 +48,9 @@ target_link_libraries(_kernels PRIVATE any_gpu)
 if("90" IN_LIST ARCHITECTURES OR "90-real" IN_LIST ARCHITECTURES)
   add_library(hopper OBJECT
     gemm/sm90/fp8.cu gemm/sm90/16bit.cu gemm/sm90/upcast.cu gemm/sm90/fp8_decode.cu
-    gemm/sm90/fp8_projection.cu gemm/sm90/dact.cu gemm/sm90/prepare.cu gemm/sm90/transposed.cu
+    gemm/sm90/fp8_projection.cu gemm/sm90/dact.cu gemm/sm90/prepare.cu gemm/sm90/fp8_transposed.cu
+    gemm/sm90/16bit_gathered.cu gemm/sm90/converted/upcast.cu
+    gemm/sm90/converted/mxfp4.cu gemm/sm90/converted/mxfp4_passes.cu
     gemm/sm90/swapped/mxfp4.cu gemm/sm90/swapped/fp8.cu
     gemm/sm90/swapped/int4.cu gemm/sm90/swapped/pack_tokens.cu)
   set_target_properties(hopper PROPERTIES

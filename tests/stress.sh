@@ -19,7 +19,7 @@ sanitize() {
     XLA_PYTHON_CLIENT_ALLOCATOR=platform XLA_FLAGS="${XLA_FLAGS:-} --xla_gpu_enable_command_buffer=" \
       compute-sanitizer --error-exitcode 1 --report-api-errors no --print-limit 10 \
       --target-processes application-only "${@:3}" \
-      "${pytest[@]}" tests/backends/test_kernel_variants.py -k "$2" --part "$part/$parts" &
+      "${pytest[@]}" tests/backends/test_kernel_variants*.py -k "$2" --part "$part/$parts" &
     jobs+=($!)
   done
   for job in "${jobs[@]}"; do wait "$job" || status=1; done

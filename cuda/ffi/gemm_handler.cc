@@ -20,6 +20,7 @@ Bounds check_m_grouped(const Call& call, const Operand& a, const Operand& b) {
 // A tiled operand does not record the length of its ragged axis. If both are tiled, this takes the
 // longest axis that has their number of tiles.
 Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
+  require(!is_transposed(b), "a quantized 'b' must be TILED");
   const int groups = call.bounds(0).groups;
   const Bounds bounds =
       call.bounds(a.layout == Layout::kMnMajor   ? a.k
@@ -34,6 +35,39 @@ Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
   }
   require(int64_t{groups} * a.rows <= kLongestAxis, "the result has too many rows");
   return bounds;
+}
+
+// With a gather, the operand's ragged axis is as long as the indices.
+void read_gather(const Buffer* indices, Grouping grouping, Operand& operand) {
+  if (!indices) return;
+  require(operand.planes == 1 && (grouping == Grouping::kM || operand.layout == Layout::kMnMajor),
+          "an operand in planes or tiles cannot be gathered");
+  int& length = grouping == Grouping::kM ? operand.rows : operand.k;
+  require(length > 0, "there must be tokens to gather");
+  operand.gather = {indices->expect({kS32}, {-1}).as<int>(), length};
+  length = indices->shape[0];
+  if (grouping == Grouping::kM) operand.scales.rows = length;
+}
+
+// The group scales of transposed weights follow the stored rows, and so vary along K if at all.
+void read_group_scales(const Call& call, Gemm& gemm) {
+  const int groups = gemm.bounds.groups;
+  const bool along_k = is_transposed(gemm.b);
+  gemm.a.group_scale = read_group_vector(call.find("a_group_scale"), groups, gemm.a.rows);
+  const GroupVector of_b =
+      read_group_vector(call.find("b_group_scale"), groups, along_k ? gemm.b.k : gemm.b.rows);
+  (along_k && of_b.row_stride ? gemm.k_scale : gemm.b.group_scale) = of_b;
+}
+
+LowRank read_low_rank(const Call& call, const Gemm& gemm) {
+  const Buffer* u = call.find("u");
+  if (!u) return {};
+  const int rank = u->expect({kBF16}, {gemm.a.rows, -1}).shape[1];
+  require(gemm.grouping == Grouping::kM && rank > 0 && rank % 8 == 0,
+          "'u' needs an M-grouped GEMM, and a rank that is a multiple of 8");
+  require(!gemm.a.group_scale.values && !gemm.b.group_scale.values,
+          "group scales would multiply the product of 'u' and 'v' too");
+  return {u->data, call.get("v").expect({kBF16}, {gemm.b.batch, gemm.b.rows, rank}).data, rank};
 }
 
 Hidden read_hidden(const Call& call, const Gemm& gemm) {
@@ -124,14 +158,12 @@ std::string_view run_gemm(const Call& call, cudaStream_t stream) {
                            .data;
   }
   Operand &a = gemm.a, &b = gemm.b;
-  if (const Buffer* gather = gemm.grouping == Grouping::kM ? call.find("a_gather") : nullptr) {
-    a.gather = {gather->expect({kS32}, {-1}).as<int>(), a.rows};
-    a.rows = a.scales.rows = gather->shape[0];
-  }
+  read_gather(call.find("a_gather"), gemm.grouping, a);
+  if (gemm.grouping == Grouping::kK) read_gather(call.find("b_gather"), gemm.grouping, b);
   gemm.bounds =
       gemm.grouping == Grouping::kM ? check_m_grouped(call, a, b) : check_k_grouped(call, a, b);
-  a.group_scale = read_group_vector(call.find("a_group_scale"), gemm.bounds.groups, a.rows);
-  b.group_scale = read_group_vector(call.find("b_group_scale"), gemm.bounds.groups, b.rows);
+  read_group_scales(call, gemm);
+  gemm.low_rank = read_low_rank(call, gemm);
   gemm.bias = read_group_vector(call.find("bias"), gemm.bounds.groups, b.rows);
   const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
   gemm.scratch = scratch.as<int>();

@@ -126,13 +126,14 @@ Operand operand_of(const OperandType& type) {
 }
 
 // What a GEMM fuses, in this order: whether `a` is gathered, the name of its `Halves`, the result's
-// dtype, whether it accumulates, whether its activation is gated (None if it has none), and whether
-// it applies that activation's derivative.
+// dtype, whether it accumulates, whether its activation is gated (None if it has none), whether it
+// applies that activation's derivative, and whether it has a low-rank addend.
 using Fusions =
-    std::tuple<bool, std::string_view, std::string_view, bool, std::optional<bool>, bool>;
+    std::tuple<bool, std::string_view, std::string_view, bool, std::optional<bool>, bool, bool>;
 
 void apply(const Fusions& fusions, Gemm& gemm, HiddenGradient& dact) {
-  const auto& [gathered, halves, out_dtype, accumulate, gated, differentiates] = fusions;
+  const auto& [gathered, halves, out_dtype, accumulate, gated, differentiates, adds] = fusions;
+  gemm.low_rank.rank = adds;
   gemm.a.gather.source_rows = gathered;
   gemm.halves = halves_named(halves);
   gemm.out_dtype = dtype_named(out_dtype);
@@ -176,6 +177,8 @@ NB_MODULE(_kernels, module) {
   module.def("swapped_layer_words", sm90::swapped_layer_words);
   module.def("gemm_names", gemm_names);
   module.attr("decode_rows") = kDecodeRows;
+  module.attr("converting_rows") = kConvertingRows;
+  module.attr("thin_rows") = kThinRows;
   module.attr("most_streamed_choices") = kMaxStreamedChoices;
   module.attr("runtime_version") = CUDART_VERSION;
 }

@@ -61,8 +61,8 @@ Operand read_operand(const Call& call, const std::string& side, Halves halves) {
   require(data.shape[2] % std::max(8, 128 / bits_of(data.dtype)) == 0,
           "an operand's last axis must be a multiple of 8 elements and of 16 bytes");
   if (operand.layout == Layout::kMnMajor) {
-    require(bits_of(data.dtype) >= 16 || (side == "b" && bits_of(data.dtype) == 4),
-            "only plain operands and 4-bit weights can have their contracted axis first");
+    require(bits_of(data.dtype) >= 16 || side == "b",
+            "only plain operands and weights can have their contracted axis first");
     std::swap(operand.rows, operand.k);
   }
   if (halves == Halves::kBAlongN || halves == Halves::kBAlongK) {

@@ -47,7 +47,7 @@ struct Operand {
   int batch, rows, k;
   BlockScales scales;
   GroupVector group_scale;  // the scales that are constant along K
-  Gather gather;            // only for the `a` of an M-grouped GEMM
+  Gather gather;            // along the ragged axis
   int planes = 1;           // `data` holds this many planes, one after another; see `PlanePairs`
 };
 
@@ -87,6 +87,22 @@ struct Hidden {
   }
 };
 
+// An adapter's product `u @ v[group].T`, which an M-grouped GEMM adds to its accumulator. `u` is
+// [rows, rank] and `v` is [groups, columns, rank], both in bfloat16.
+struct LowRank {
+  const void* u;
+  const void* v;
+  int rank;
+
+  __host__ __device__ bool present() const { return rank > 0; }
+};
+
+// Whether these are quantized weights that a GEMM contracts across their stored rows, as dgrad
+// does with the copy that the forward GEMM reads.
+inline bool is_transposed(const Operand& b) {
+  return b.layout == Layout::kMnMajor && bits_of(b.dtype) < 16;
+}
+
 // The geometry of an operand's block scales, with no values yet.
 inline BlockScales block_scales_of(const Operand& operand, DType dtype, int block_rows,
                                    int block_k) {
@@ -117,6 +133,8 @@ struct Gemm {
   PlanePairs plane_pairs;
   const HiddenGradient* dact;  // host memory: a fused backward pass, whose `dh` is the result
   int paired_cols;  // if not 0, each tile also takes the columns that lie this much further on
+  LowRank low_rank;
+  GroupVector k_scale;  // for transposed weights, a further scale for each stored row
 
   // The number of columns that are cut into tiles. With a gated activation these are the gate
   // half's. Unless columns are paired, each tile is then followed by the matching tile of the up
@@ -138,6 +156,9 @@ constexpr int kDecodeRows = 32;
 inline bool is_decode(const Gemm& gemm) {
   return gemm.grouping == Grouping::kM && gemm.a.rows <= int64_t{kDecodeRows} * gemm.bounds.groups;
 }
+
+// A thin GEMM has an operand with at most this many rows, such as the factor of an adapter.
+constexpr int kThinRows = 64;
 
 // A bias is indexed like a `GroupVector`, but may be float32, bfloat16 or float16.
 struct Bias {

@@ -9,6 +9,12 @@
 
 namespace sgmm {
 
+// From this many rows a group, on average, Hopper converts quantized weights in shared memory.
+constexpr int kConvertingRows = 128;
+
+// What a kernel reads besides two ordinary operands. No other kernel is asked about such a GEMM.
+enum Reads { kNothingElse = 0, kLowRank = 1, kTransposedWeights = 2 };
+
 // `accepts` and `scratch_words` read only formats, layouts and sizes, so they need no GPU.
 struct Kernel {
   std::string_view name;
@@ -16,6 +22,7 @@ struct Kernel {
   bool (*accepts)(const Gemm&);
   int64_t (*scratch_words)(const Gemm&);
   void (*launch)(const Gemm&, cudaStream_t);
+  int reads = kNothingElse;
 };
 
 // All kernels, in order of preference.

@@ -1,4 +1,4 @@
-// The quantized formats that the mma.sync kernels are compiled for.
+// The quantized formats that the kernels are compiled for.
 #pragma once
 
 #include "gemm/problem.h"
@@ -25,6 +25,14 @@ bool with_stored_format(const Operand& operand, Use use) {
          SGMM_PICK(kE2M1, kE8M0, 32) || SGMM_PICK(kE2M1, kE4M3, 16) || SGMM_PICK(kS4, kBF16, 32) ||
          SGMM_PICK(kS4, kF16, 32) || SGMM_PICK(kS4, kF32, 32);
 #undef SGMM_PICK
+}
+
+// Whether Hopper's converters take these elements with these scales. Scales of more than 8 bits
+// make them round each weight. Outside dgrad they do that for INT4 alone, as its makers do.
+__host__ __device__ constexpr bool converts_to_bfloat16(DType element, DType scale, bool in_dgrad) {
+  using enum DType;
+  if (element == kS4) return scale == kBF16 || (in_dgrad && (scale == kF16 || scale == kF32));
+  return scale == kE8M0 || (element == kE2M1 && scale == kE4M3) || (in_dgrad && scale == kF32);
 }
 
 }  // namespace sgmm

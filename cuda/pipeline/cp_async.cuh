@@ -18,14 +18,15 @@ __device__ void cp_async(void* shared, const void* global, int bytes = kSize) {
                : "memory");
 }
 
-// Copies 16 bytes of row `row`, bypassing L1, or writes zeros if `row >= rows`. The address is
-// computed inside the asm, or the compiler would keep one for each row in registers.
+// Copies 16 bytes of row `row`, bypassing L1, or writes zeros if `row >= rows`. L2 fetches 256
+// bytes around them. The address is computed inside the asm, or the compiler would keep one for
+// each row in registers.
 __device__ inline void cp_async_row(uint32_t shared, const void* first_row, unsigned row_bytes,
                                     unsigned row, unsigned rows) {
   asm volatile(
       "{.reg .pred absent; .reg .b64 source; setp.ge.u32 absent, %3, %4; mad.wide.u32 source, %3, "
       "%2, %1; "
-      "cp.async.cg.shared.global [%0], [source], 16, absent;}" ::"r"(shared),
+      "cp.async.cg.shared.global.L2::256B [%0], [source], 16, absent;}" ::"r"(shared),
       "l"(first_row), "r"(row_bytes), "r"(row), "r"(rows)
       : "memory");
 }

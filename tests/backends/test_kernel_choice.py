@@ -109,8 +109,8 @@ def test_ordinary_inputs_never_warn(capability, rows):
         ("bf16", "f32", PREFILL, ("mma_16bit", "mma_16bit", "hopper_16bit")),
         ("bf16", "128x128", PREFILL, ("mma_upcast", "mma_upcast", "hopper_upcast")),
         ("bf16", "nvfp4", DECODE, ("mma_decode", "mma_decode", "hopper_fp4_decode")),
-        ("bf16", "int4", PREFILL, ("mma_upcast", "mma_upcast", "hopper_upcast")),
-        ("1x128", "mxfp4", PREFILL, ("portable", "portable", "hopper_mxfp4")),
+        ("bf16", "int4", PREFILL, ("mma_upcast", "mma_upcast", "hopper_upcast_prefill")),
+        ("1x128", "mxfp4", PREFILL, ("portable", "portable", "hopper_mxfp4_prefill")),
         ("bf16", "f32", DECODE, ("portable",) * 3),
     ],
 )

@@ -100,20 +100,23 @@ def test_upcast_gemms(gpu_backend, rng, weights):
 
 
 @pytest.mark.parametrize("halves", [False, True])
-def test_layers_of_fp8_tokens_and_mxfp4_weights(gpu_backend, rng, halves):
+@pytest.mark.parametrize(
+    ("tokens", "kernel"), [(70, "hopper_mxfp4"), (190, "hopper_mxfp4_prefill")]
+)
+def test_layers_of_fp8_tokens_and_mxfp4_weights(gpu_backend, rng, halves, tokens, kernel):
     """The scales of `w_out` are too far apart for one window."""
     layer = serving.Layer("mxfp4", "blockwise", BF16, "swiglu", halves, bias=True)
-    given, values = layer.make_inputs(rng, 170, 3, 4, 1184, 288)
+    given, values = layer.make_inputs(rng, tokens, 3, 4, 1184, 288)
     scale = np.array(given["w_out"].scale)
     scale.view(np.uint8)[:, :, 0] -= 20
     given["w_out"] = Quantized(given["w_out"].data, scale, block=(1, 32)).mT
     values["w_out"][:, :32] *= 2.0**-20
-    ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3], np.int32), (170, 3))
-    layer.check(gpu_backend.run(layer.call, given, ids, launches=["hopper_mxfp4"]), values, ids)
+    ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3], np.int32), (tokens, 3))
+    layer.check(gpu_backend.run(layer.call, given, ids, launches=[kernel]), values, ids)
 
 
-@pytest.mark.parametrize("stored", ["mxfp4", "nvfp4", "int4/128"])
-def test_dgrad_through_4_bit_weights(gpu_backend, rng, stored):
+@pytest.mark.parametrize("stored", ["mxfp4", "nvfp4", "int4/128", "blockwise", "rowwise", "mxfp8"])
+def test_dgrad_through_stored_weights(gpu_backend, rng, stored):
     sizes = device_sizes(20, 0, 50, 90, 130)
     w, value = inputs.stored_weights(rng, len(sizes), 288, 648, stored)
     x, dy = (inputs.normal(rng, (sizes.sum(), width), BF16) for width in (288, 648))
@@ -306,7 +309,8 @@ def test_layers_with_fused_dact(gpu_backend, rng, recipe, inner, transposed):
     def as_stored(arrays):
         return {name: x.mT if transposed and x.ndim == 3 else x for name, x in arrays.items()}
 
-    step = training.layer_step(recipe=recipe, transposed=transposed)
+    make_step = training.two_copies_step if recipe else training.layer_step
+    step = make_step(recipe=recipe, transposed=transposed)
     kernel = "hopper_fp8_dact" if recipe else "hopper_16bit_dact"
     actual = as_stored(gpu_backend.run(step, as_stored(arrays), dy, ids, launches=[kernel]))
     expected = training.expected_layer(arrays, dy, ids, recipe=recipe)

@@ -10,6 +10,7 @@ import oracle
 import pytest
 import serving
 import training
+import tuning
 from harness import activated, assert_same_bits, to_host
 from inputs import device_sizes
 from oracle import BF16
@@ -46,11 +47,26 @@ def test_a_long_run_repeats_its_bits_in_flat_memory(backend, rng, stress, groups
 
 
 @pytest.mark.cpu_every(0)
-def test_a_long_run_of_a_whole_layer(backend, rng, stress):
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+def test_a_long_run_of_a_whole_layer(backend, rng, stress, recipe):
     arrays, dy, ids = training.layer_inputs(rng, 160, 2, 3, HIDDEN, 128, BF16)
     routings = [ids, *rng.integers(-2, 3, (ROUTINGS - 1, *ids.shape), np.int32)]
-    expected = training.expected_layer(arrays, dy, ids)
-    assert_repeats(backend, rng, stress, training.layer_step(), (arrays, dy, routings), expected)
+    expected = training.expected_layer(arrays, dy, ids, recipe=recipe)
+    step = training.layer_step(recipe=recipe)
+    assert_repeats(backend, rng, stress, step, (arrays, dy, routings), expected)
+
+
+@pytest.mark.parametrize("stored", ["blockwise", "mxfp4", "int4"])
+def test_a_long_run_of_adapters(gpu, rng, stress, stored):
+    step = tuning.Step(stored, "blockwise", 16)
+    trained, frozen, dy, values = step.make_inputs(rng, 1200, 4, 24, 1024, 512)
+    routings = list(rng.integers(-2, 24, (ROUTINGS, 1200, 4), np.int32))
+    expected = step.expected(values, dy, routings[0])
+
+    def tune(arrays, dy, ids):
+        return step.call({name: arrays[name] for name in trained}, arrays["frozen"], dy, ids)
+
+    assert_repeats(gpu, rng, stress, tune, (trained | {"frozen": frozen}, dy, routings), expected)
 
 
 @pytest.mark.parametrize(

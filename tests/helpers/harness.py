@@ -17,15 +17,19 @@ HOPPER_KERNELS = (
     "hopper_fp8_dact",
     "hopper_16bit",
     "hopper_16bit_dact",
+    "hopper_16bit_gathered",
+    "hopper_fp8_transposed",
     "hopper_mxfp4",
+    "hopper_mxfp4_prefill",
     "hopper_upcast",
+    "hopper_upcast_prefill",
     "hopper_transposed",
     "hopper_fp4_decode",
     "swapped_decode_layer",
 )
 GEMM_KERNELS = (
     *HOPPER_KERNELS,
-    *("mma_decode", "mma_fp8", "mma_upcast", "mma_16bit", "portable", "decode_layer"),
+    *("mma_decode", "mma_fp8", "mma_upcast", "mma_16bit", "mma_thin", "portable", "decode_layer"),
 )
 # The sets of GEMM kernels, by the first compute capability that has each.
 GENERATIONS = {"hopper": 90, "ampere": 80, "ada": 89}

@@ -11,6 +11,8 @@ from jax_sgmm._src.backends import cuda
 _FEATURES = {
     "gather": "gathered",
     "a_gather": "gathered",
+    "b_gather": "gathered",
+    "u": "low rank",
     "b_second": "halves",
     "out_second": "halves",
     "add_to": "add_to",

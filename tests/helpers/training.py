@@ -7,7 +7,7 @@ import oracle
 from checks import assert_groups_close, assert_within
 from oracle import F32
 
-from jax_sgmm import grouped_dense, moe_layer, ragged_dot
+from jax_sgmm import grouped_dense, moe_layer, quantize_weights, ragged_dot
 
 # With quantization between two products, an error of 3e-4 in the first rounds a few of its
 # results the other way, each by a whole step of an element.
@@ -40,6 +40,21 @@ def dense_step(recipe="blockwise", **options):
 
 def layer_step(**options):
     return with_gradients(lambda ids, **arrays: moe_layer(expert_ids=ids, **arrays, **options))
+
+
+def two_copies_step(transposed=False, **options):
+    """`layer_step` with `w_quantized`, so that dgrad has its own copy of each weight."""
+
+    def layer(ids, **arrays):
+        weights = jax.lax.stop_gradient((arrays["w_in"], arrays["w_out"]))
+        pairs = tuple(
+            quantize_weights(w, options["recipe"], transposed=transposed) for w in weights
+        )
+        return moe_layer(
+            expert_ids=ids, w_quantized=pairs, transposed=transposed, **arrays, **options
+        )
+
+    return with_gradients(layer)
 
 
 def expected_layer(arrays, dy, ids, **options):

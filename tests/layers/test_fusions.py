@@ -13,7 +13,7 @@ from training import REQUANTIZED_BOUND, expected_layer, join_halves, layer_step,
 from jax_sgmm import moe_layer, moe_mlp
 
 TOKENS, CHOICES, EXPERTS, HIDDEN = 200, 3, 3, 256
-DACT_KERNELS = {"blockwise": "hopper_fp8_dact", None: "hopper_16bit_dact"}
+DACT_KERNELS = {"blockwise": "hopper_fp8_transposed", None: "hopper_16bit_dact"}
 
 
 def make_inputs(rng, inner=128, dtype=BF16, **options):
@@ -64,9 +64,14 @@ def test_dact_in_the_epilogue_changes_no_bit(gpu_backend, rng, activation, recip
     arrays["gates"] = inputs.normal(rng, ids.shape, F32)
     step = layer_step(recipe=recipe, activation=activation)
     apart = gpu_backend.run(step, arrays, dy, ids, launches=["hidden_gradient"])
-    step = layer_step(recipe=recipe, activation=activation, b_in=arrays.pop("b_in"))
-    fused = gpu_backend.run(step, arrays, dy, ids, launches=[DACT_KERNELS[recipe]])
-    assert_same_bits(fused, {name: apart[name] for name in fused})
+    options = {"recipe": recipe, "activation": activation, "b_in": arrays.pop("b_in")}
+    steps = {DACT_KERNELS[recipe]: layer_step(**options)}
+    if recipe:
+        steps["hopper_fp8_dact"] = training.two_copies_step(**options)
+    for kernel, step in steps.items():
+        with gpu_backend.launching(kernel, never=["hidden_gradient"]):
+            fused = gpu_backend.run(step, arrays, dy, ids)
+        assert_same_bits(fused, {name: apart[name] for name in fused})
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)

@@ -5,17 +5,25 @@ import numpy as np
 import oracle
 import pytest
 import serving
+import tuning
 from checks import assert_equal
 from inputs import device_sizes
 from oracle import BF16, E2M1, E8M0, F16, F32, F64
 
 from jax_sgmm import Quantized, ragged_dot
 
-SIZES, K, N = device_sizes(200, 0, 170, 150), 160, 296
-
-
-# Between them, these groups take every width of the kernel's instruction.
-TILE_HEIGHTS = {"prefill": (1, 33, 65, 97, 129, 170, 0), "decode": (1, 17, 33, 70, 16, 0, 0)}
+K, N = 160, 296
+# Groups that give each of Hopper's two kernels the same rows.
+KERNELS = {
+    "hopper_mxfp4_prefill": device_sizes(200, 0, 170, 150),
+    "hopper_mxfp4": device_sizes(200, 0, 170, 150, *[0] * 7),
+}
+# Between them, these groups take every height of each kernel's tile.
+TILE_HEIGHTS = {
+    "decode": ("hopper_mxfp4", (1, 17, 33, 70, 16, 0, 0)),
+    "short prefill": ("hopper_mxfp4", (1, 33, 65, 97, 129, 170, *[0] * 5)),
+    "prefill": ("hopper_mxfp4_prefill", (1, 65, 129, 193, 0, 530)),
+}
 
 
 def product(x, w, sizes):
@@ -31,63 +39,73 @@ def with_exponents(rng, exponents):
     return Quantized(data, np.exp2(exponents).astype(E8M0), block=(1, 32)).mT, value.mT
 
 
-def one_hot_tokens():
+def one_hot_tokens(sizes):
     """Each row's product is one row of its expert's weights, so no other block can hide it."""
-    columns = np.arange(SIZES.sum()) % K
-    return np.eye(K, dtype=BF16)[columns], np.repeat(np.arange(len(SIZES)), SIZES), columns
+    columns = np.arange(sizes.sum()) % K
+    return np.eye(K, dtype=BF16)[columns], np.repeat(np.arange(len(sizes)), sizes), columns
 
 
-@pytest.mark.cpu_every(4)
+@pytest.mark.cpu_every(7)
 @pytest.mark.parametrize(("low", "high"), [(-100, 100), (-9, 5), (-9, 6), (-4, -4)])
-def test_every_weight_is_exact_at_any_spread_of_scales(backend, rng, low, high):
-    w, value = with_exponents(rng, rng.integers(low, high + 1, (len(SIZES), N, K // 32)))
-    x, groups, columns = one_hot_tokens()
-    actual = backend.run(product, x, w, SIZES, launches=["hopper_mxfp4"])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_weight_is_exact_at_any_spread_of_scales(backend, rng, low, high, kernel):
+    sizes = KERNELS[kernel]
+    w, value = with_exponents(rng, rng.integers(low, high + 1, (len(sizes), N, K // 32)))
+    x, groups, columns = one_hot_tokens(sizes)
+    actual = backend.run(product, x, w, sizes, launches=[kernel])
     assert_equal(actual, value[groups, columns])
 
 
-def test_a_nan_scale_reaches_its_own_column_alone(backend, rng):
-    exponents = rng.integers(-6, 0, (len(SIZES), N, K // 32)).astype(F64)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_a_nan_scale_reaches_its_own_column_alone(backend, rng, kernel):
+    sizes = KERNELS[kernel]
+    exponents = rng.integers(-6, 0, (len(sizes), N, K // 32)).astype(F64)
     exponents[0, 270, 4] = exponents[3, 1, 0] = np.nan
     w, value = with_exponents(rng, exponents)
-    x, groups, columns = one_hot_tokens()
+    x, groups, columns = one_hot_tokens(sizes)
     expected = np.where(np.isnan(value).any(axis=1)[groups], np.nan, value[groups, columns])
     x, expected = x * BF16.type(2**20), expected * 2**20
-    assert_equal(backend.run(product, x, w, SIZES, launches=["hopper_mxfp4"]), expected)
+    assert_equal(backend.run(product, x, w, sizes, launches=[kernel]), expected)
 
 
-def test_blocks_of_zeros_may_have_any_scale(backend, rng):
-    exponents = rng.integers(-6, 0, (len(SIZES), N, K // 32))
-    is_zero = rng.random(exponents.shape) < np.array([0.1, 0.1, 1, 0.9])[:, None, None]
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_blocks_of_zeros_may_have_any_scale(backend, rng, kernel):
+    sizes = KERNELS[kernel]
+    exponents = rng.integers(-6, 0, (len(sizes), N, K // 32))
+    is_zero = rng.random(exponents.shape) < np.resize([0.1, 0.1, 1, 0.9], (len(sizes), 1, 1))
     exponents[is_zero] = rng.choice([-127, 40], is_zero.sum())
     w, value = with_exponents(rng, exponents)
     is_zero = is_zero.repeat(32, axis=2)
     data = np.where(is_zero, 0, np.asarray(w.data).astype(F32)).astype(E2M1)
-    x, groups, columns = one_hot_tokens()
+    x, groups, columns = one_hot_tokens(sizes)
     w = Quantized(data, w.scale, block=(1, 32)).mT
-    actual = backend.run(product, x, w, SIZES, launches=["hopper_mxfp4"])
+    actual = backend.run(product, x, w, sizes, launches=[kernel])
     assert_equal(actual, np.where(is_zero.mT, 0, value)[groups, columns])
 
 
-@pytest.mark.cpu_every(8)
+@pytest.mark.cpu_every(15)
 @pytest.mark.parametrize("inner", [96, 416])
 @pytest.mark.parametrize(
     ("activation", "halves"),
     [("clamped_swiglu", True), ("swiglu", False), ("geglu", True), ("srelu", False)],
 )
-def test_layers_whose_width_is_no_multiple_of_a_tile(backend, rng, activation, halves, inner):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_layers_whose_width_is_no_multiple_of_a_tile(
+    backend, rng, activation, halves, inner, kernel
+):
     layer = serving.Layer("mxfp4", "blockwise", BF16, activation, halves, bias=halves)
-    given, values = layer.make_inputs(rng, 300, 2, 4, 352, inner)
+    given, values = layer.make_inputs(rng, 300, 2, len(KERNELS[kernel]), 352, inner)
     ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3], np.int32), (300, 2))
-    layer.check(backend.run(layer.call, given, ids, launches=["hopper_mxfp4"]), values, ids)
+    layer.check(backend.run(layer.call, given, ids, launches=[kernel]), values, ids)
 
 
-@pytest.mark.cpu_every(6)
+@pytest.mark.cpu_every(8)
 @pytest.mark.parametrize("dtype", [BF16, F32])
 @pytest.mark.parametrize("k", [32, 928, 2880])
 @pytest.mark.parametrize("phase", TILE_HEIGHTS)
 def test_scales_may_leave_their_range_anywhere_along_k(backend, rng, phase, k, dtype):
-    sizes = device_sizes(*TILE_HEIGHTS[phase])
+    kernel, heights = TILE_HEIGHTS[phase]
+    sizes = device_sizes(*heights)
     exponents = rng.integers(-8, -5, (len(sizes), N - 1, k // 32))
     exponents += rng.choice([0, 9, -14, 30], exponents.shape, p=[0.9997, 1e-4, 1e-4, 1e-4])
     w, value = with_exponents(rng, exponents)
@@ -97,7 +115,7 @@ def test_scales_may_leave_their_range_anywhere_along_k(backend, rng, phase, k, d
     def call(x, w, sizes):
         return ragged_dot(x, w, sizes, preferred_element_type=dtype)
 
-    actual = backend.run(call, x.astype(BF16), w, sizes, launches=["hopper_mxfp4"])
+    actual = backend.run(call, x.astype(BF16), w, sizes, launches=[kernel])
     groups = np.repeat(np.arange(len(sizes)), sizes)
     expected = np.concatenate([x[:-5][groups == g] @ value[g] for g in range(len(sizes))])
     size = np.concatenate([abs(x[:-5][groups == g]) @ abs(value[g]) for g in range(len(sizes))])
@@ -122,3 +140,14 @@ def test_halves_whose_activation_is_not_fused(backend, rng, dtype, inner, group_
         values["w_in"] *= scales.T.repeat(inner, axis=1)[:, None]
     ids = rng.integers(-1, 4, (tokens, 2), np.int32)
     layer.check(backend.run(layer.call, given, ids, launches=["product"]), values, ids)
+
+
+@pytest.mark.cpu_every(0)
+@pytest.mark.parametrize("inner", [96, 416])
+def test_a_step_whose_width_is_no_multiple_of_a_tile(backend, rng, inner):
+    """The up GEMM then stores the preactivation too, whose halves meet inside a tile."""
+    step = tuning.Step("mxfp4", "blockwise")
+    trained, frozen, dy, values = step.make_inputs(rng, 300, 2, 4, 352, inner)
+    ids = rng.choice(np.array([-1, 0, 0, 0, 2, 3], np.int32), (300, 2))
+    actual = backend.run(step.call, trained, frozen, dy, ids, launches=["hopper_mxfp4_prefill"])
+    step.check(actual, values, dy, ids)

@@ -11,6 +11,7 @@ import pytest
 import quantize_cases
 import serving
 import training
+import tuning
 from checks import assert_equal
 from gemm_cases import Output, Problem, Side
 from oracle import BF16, E4M3, E5M2, F16, F32, RECIPES
@@ -204,6 +205,27 @@ def test_layers_that_hopper_swaps(gpu, rng, program, draws):
     widths = 32 * int(rng.integers(1, 40)), 32 * int(rng.integers(1, 12))
     layer = serving.Layer(stored, recipe, BF16, pick(rng, ("swiglu", "gelu")), *rng.random(2) < 0.5)
     check_served(gpu, rng, draws, layer, "product", tokens, choices, experts, widths)
+
+
+def test_steps_on_frozen_experts(gpu_backend, rng, program, draws):
+    stored = pick(rng, ("blockwise", "blockwise", "mxfp4", "mxfp4", "nvfp4", "int4", "rowwise"))
+    recipe, rank = (
+        pick(rng, ("blockwise", "blockwise", None)),
+        pick(rng, (0, 16, int(rng.integers(3, 140)))),
+    )
+    activation = pick(rng, ("swiglu", "swiglu", "gelu"))
+    step = tuning.Step(
+        stored, recipe, rank, activation == "swiglu" and rng.random() < 0.4, activation
+    )
+    tokens, choices = int(rng.integers(100, 400)), int(rng.integers(1, 5))
+    experts = tokens * choices // pick(rng, (40, 150, 400)) + 1
+    widths = 32 * int(rng.integers(2, 30)), pick(rng, (128, 384, 32 * int(rng.integers(2, 12))))
+    trained, frozen, dy, values = step.make_inputs(rng, tokens, choices, experts, *widths)
+    run = gpu_backend.compile(step.call, trained, frozen, dy, np.zeros((tokens, choices), np.int32))
+    with gpu_backend.launching("product"):
+        for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
+            print(step, (tokens, choices, experts, *widths), (ids == 0).sum())
+            step.check(run(trained, frozen, dy, ids), values, dy, ids)
 
 
 def test_mlp_results_ignore_dead_rows_and_other_groups(backend, rng, draws):

@@ -11,6 +11,7 @@ from checks import assert_within
 from oracle import BF16, F32, F64
 
 from jax_sgmm import grouped_dense, moe_layer, moe_mlp, ragged_dot
+from jax_sgmm._src.backends import cuda
 
 EXPERTS = 3
 
@@ -96,6 +97,8 @@ def test_a_batch_of_batches(platform, rng):
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.cpu_every(2)
 def test_a_batch_takes_the_memory_of_its_tokens(platform, name, recipe):
+    if platform.on_gpu and not recipe and cuda.capability_of(platform.device) != cuda.HOPPER:
+        pytest.skip("only Hopper's 16-bit wgrad gathers its rows")
     members, rows, experts, hidden, width = 40, 128, 64, 2048, 768
     shapes = {
         "w_in": (experts, hidden, 2 * width),
@@ -110,12 +113,9 @@ def test_a_batch_takes_the_memory_of_its_tokens(platform, name, recipe):
         step = jax.grad(loss, (0, 1))
         return platform.temporary_bytes(step, x, weights, sizes)
 
-    # Unquantized rows that arrive sorted are multiplied where they lie, but a batch has to sort
-    # its members' rows together. That takes a copy of `x` and one of `dy`.
-    has_copies = name != "moe_layer" and recipe is None
-    copies = has_copies * 2 * members * rows * hidden * BF16.itemsize
     loss = loss_of(name, recipe)
-    assert memory(batch_loss(loss), members, rows) < 1.5 * memory(loss, members * rows) + copies
+    routes = 8 * members * rows  # `ragged_dot` alone may have no other temporary
+    assert memory(batch_loss(loss), members, rows) < 1.5 * memory(loss, members * rows) + routes
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -9,10 +9,10 @@ using namespace sm90;
 
 template <bool kAMnMajor, bool kBMnMajor>
 void launch_oriented(const Gemm& gemm, cudaStream_t stream) {
-  constexpr auto kA = kAMnMajor ? gmma::Major::MN : gmma::Major::K;
-  constexpr auto kB = kBMnMajor ? gmma::Major::MN : gmma::Major::K;
-  using Bf16 = Instruction<gmma::MMA_64x128x16_F32BF16BF16_SS<kA, kB>, 2, kAMnMajor, kBMnMajor>;
-  using F16 = Instruction<gmma::MMA_64x128x16_F32F16F16_SS<kA, kB>, 2, kAMnMajor, kBMnMajor>;
+  using Bf16 = Bf16Instruction<kAMnMajor, kBMnMajor>;
+  using F16 =
+      Instruction<gmma::MMA_64x128x16_F32F16F16_SS<major_of(kAMnMajor), major_of(kBMnMajor)>, 2,
+                  kAMnMajor, kBMnMajor>;
   with_format<DType::kBF16, DType::kF16>(gemm.a.dtype, [&](auto type) {
     using Wgmma = std::conditional_t<type.value == DType::kBF16, Bf16, F16>;
     using Mainloop = DirectMainloop<Stages<ThreeSlabs, Wgmma, Scaling::kNone>>;

@@ -13,58 +13,82 @@
 
 namespace sgmm::sm90 {
 
-template <class Shape>
+// With `kRagged`, the width need only be a multiple of 32, so each half's last tile may be
+// narrower.
+template <class Shape, bool kRagged = false>
 class ActivationEpilogue : public StoreEpilogue<Shape> {
   using Base = StoreEpilogue<Shape>;
   using typename Base::Accumulator, typename Base::Staged;
-  static_assert(Shape::kSlabsEach == 1 && Shape::kCols == 128);
+  static_assert(Shape::kSlabsEach <= 2 && Shape::kCols == 128);
   static constexpr DType kOut = DType::kBF16;
   static constexpr int kPairs = Shape::kCols / 4;
 
  public:
   using typename Base::Buffers, typename Base::PendingStore;
 
-  __device__ PendingStore finish(Accumulator (&acc)[1], Buffers& buffers, const Gemm& gemm,
-                                 const Tile& tile, int warp, PipelineState<1>& state) {
+  __device__ PendingStore finish(Accumulator (&acc)[Shape::kSlabsEach], Buffers& buffers,
+                                 const Gemm& gemm, const Tile& tile, int warp,
+                                 PipelineState<1>& state) {
     this->apply_scales_and_bias(acc, gemm, warp, state);
-    const int first_row = Shape::first_row(warp, 0), col = warp_uniform(tile.col);
-    const Span rows{warp_uniform(tile.out_row) + first_row,
-                    warp_uniform(tile.col < gemm.b.rows ? tile.rows : 0) - first_row};
-    if (rows.size <= 0) return {};
-    Staged& staged = buffers.staged[warp][0];
-    const bool gated = gemm.hidden.activation.gated, is_up = gated && col >= gemm.b.rows / 2;
-    const bool by_tma = rows.size >= Base::kWarpRows;
-    if (gemm.out && !by_tma) Base::template store_masked<kOut>(acc[0], gemm, rows, col);
-    Base::wait_for_stores();
-    if (gated && !is_up) {
-      Base::template write_to_smem<kOut>(acc[0], staged);
-    } else {
-      uint32_t hidden[kPairs];
-      with_function(gemm.hidden.activation, [&](auto function) {
-        gated ? stage_and_activate<true>(hidden, acc[0], staged, function)
-              : stage_and_activate<false>(hidden, acc[0], staged, function);
-      });
-      store_quantized(hidden, gemm, rows, is_up ? col - gemm.b.rows / 2 : col);
+    const int live_rows = warp_uniform(tile.col < gemm.b.rows ? tile.rows : 0);
+    PendingStore pending{0, warp_uniform(tile.out_row) + Shape::first_row(warp, 0),
+                         warp_uniform(tile.col)};
+    // Each slab takes its turn in `acc[0]`, or the code of every activation would stand twice.
+#pragma unroll 1
+    for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
+      const Span rows{pending.row + Shape::first_row(0, own_slab),
+                      live_rows - Shape::first_row(warp, own_slab)};
+      if (rows.size <= 0) break;
+      pending.slabs += finish_slab(acc[0], buffers.staged[warp][own_slab], gemm, rows, pending.col);
+#pragma unroll
+      for (int i = 0; i < Shape::kCols / 2; ++i) acc[0][i] = acc[Shape::kSlabsEach - 1][i];
     }
     __syncwarp();
-    return {gemm.out && by_tma, rows.start, col};
+    return pending;
   }
 
  private:
+  // Returns whether TMA has yet to store the staged preactivation.
+  __device__ static bool finish_slab(const Accumulator& acc, Staged& staged, const Gemm& gemm,
+                                     Span rows, int col) {
+    const bool gated = gemm.hidden.activation.gated, is_up = gated && col >= gemm.b.rows / 2;
+    const int hidden_col = is_up ? col - gemm.b.rows / 2 : col;
+    const int cols = kRagged ? gemm.tiled_cols() - hidden_col : Shape::kCols;
+    const bool by_tma = rows.size >= Base::kWarpRows && cols >= Shape::kCols;
+    if (gemm.out && !by_tma) Base::template store_masked<kOut>(acc, gemm, rows, col, cols);
+    Base::wait_for_stores();
+    if (gated && !is_up) {
+      Base::template write_to_smem<kOut>(acc, staged);
+    } else {
+      uint32_t hidden[kPairs];
+      with_function(gemm.hidden.activation, [&](auto function) {
+        gated ? stage_and_activate<true>(hidden, acc, staged, function)
+              : stage_and_activate<false>(hidden, acc, staged, function);
+      });
+      if (cols < Shape::kCols) {
+#pragma unroll
+        for (int i = 0; i < kPairs; ++i) hidden[i] = i / 2 * 8 < cols ? hidden[i] : 0;
+      }
+      store_quantized(hidden, gemm, rows, hidden_col, cols);
+    }
+    return gemm.out && by_tma;
+  }
+
   // Writes `acc` to the staging buffer, after reading the gate half from there, and leaves the
   // activation in `hidden`. Inputs and results are rounded to bfloat16, so that the bits equal
   // those of a separate pass over the stored preactivation.
   template <bool kGated, class Function>
   __device__ static void stage_and_activate(uint32_t (&hidden)[kPairs], const Accumulator& acc,
                                             Staged& staged, Function function) {
+    const int lane = fresh_lane_index();
 #pragma unroll
     for (int first = 0; first < kPairs; first += 4) {
       const auto pair = [&](int i) {
         return downcast_pair<kOut>(acc[2 * (first + i)], acc[2 * (first + i) + 1]);
       };
       const uint4 rounded{pair(0), pair(1), pair(2), pair(3)};
-      const uint4 gate = kGated ? ldmatrix(Base::staged_address(staged, 2 * first)) : rounded;
-      stmatrix(Base::staged_address(staged, 2 * first), rounded);
+      const uint4 gate = kGated ? ldmatrix(Base::staged_address(staged, 2 * first, lane)) : rounded;
+      stmatrix(Base::staged_address(staged, 2 * first, lane), rounded);
       const auto activate = [&](uint32_t gate_pair, uint32_t up_pair) {
         const float2 x = upcast_pair<kOut>(gate_pair), up = upcast_pair<kOut>(up_pair);
         const auto value = [&](float x, float up) {
@@ -82,7 +106,7 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
   // Quantizes and stores a lane's two rows. Four neighbouring lanes (a quad) hold each row's 128
   // columns.
   __device__ static void store_quantized(const uint32_t (&hidden)[kPairs], const Gemm& gemm,
-                                         Span rows, int col) {
+                                         Span rows, int col, int cols) {
     const int pitch = gemm.tiled_cols();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -93,9 +117,11 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
       amax = max_nan(amax, __shfl_xor_sync(kWholeWarp, amax, 1));
       amax = max_nan(amax, __shfl_xor_sync(kWholeWarp, amax, 2));
       const Scale scale = power_of_two_scale(amax, DType::kE4M3, DType::kF32);
-      const int row = lane_index() / 4 + 8 * half;
+      const int lane = fresh_lane_index(), row = lane / 4 + 8 * half;
       const int64_t first = int64_t{rows.start + row} * pitch + col;
-      if (row < rows.size && lane_index() % 4 == 0) gemm.hidden.scales[first / 128] = scale.bits;
+      const int64_t block =
+          kRagged ? int64_t{rows.start + row} * ceil_div(pitch, 128) + col / 128 : first / 128;
+      if (row < rows.size && lane % 4 == 0) gemm.hidden.scales[block] = scale.bits;
 #pragma unroll
       for (int n = 0; n < Shape::kCols / 8; n += 4) {
         const auto codes = [&](int j) {
@@ -104,8 +130,8 @@ class ActivationEpilogue : public StoreEpilogue<Shape> {
         };
         const uint2 vector =
             transpose_in_quad(codes(0) | codes(1) << 16, codes(2) | codes(3) << 16);
-        if (row >= rows.size) continue;
-        reinterpret_cast<uint2*>(gemm.hidden.data + first)[n + lane_index() % 4] = vector;
+        if (row >= rows.size || 8 * n >= cols) continue;
+        reinterpret_cast<uint2*>(gemm.hidden.data + first)[n + lane % 4] = vector;
       }
     }
   }

@@ -21,11 +21,11 @@ class DactEpilogue {
   using Buffers = typename Results::Buffers;
   struct PendingStore {};
 
-  struct Arguments : Params {
+  struct Arguments : StageParams {
     HiddenGradient job;
   };
 
-  static Arguments complete(const Params& params) { return {params, *params.gemm.dact}; }
+  static Arguments complete(const StageParams& params) { return {params, *params.gemm.dact}; }
 
   __device__ void init() { handover_.init(32 * Shape::kWarps, kThreads / 32); }
 
@@ -148,5 +148,11 @@ class DactEpilogue {
 
   Pipeline<1> handover_;
 };
+
+// In FP8, two consumer warpgroups take one slab each, with 128 columns and four stages. A tile thus
+// has 128 rows, exactly those that share a scale in the columnwise results.
+using TwoSlabs = Shape<2, 1, 128, 4>;
+static_assert(TwoSlabs::kRows == kTile);
+using QuantizingEpilogue = DactEpilogue<TwoSlabs, QuantizedResults>;
 
 }  // namespace sgmm::sm90::dact

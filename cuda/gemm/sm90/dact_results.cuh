@@ -24,10 +24,10 @@ __device__ inline uint64_t element_of(const Window& window, int row, unsigned co
   return uint64_t{unsigned(window.row + row)} * pitch + (window.col + col);
 }
 
-template <int kRows>
+template <int kRows, int kRowsInFlight_ = 1>
 class PlainResults {
  public:
-  static constexpr int kRowsInFlight = 1;
+  static constexpr int kRowsInFlight = kRowsInFlight_;
 
   struct Buffers {
     uint4 dh[kRows][kTile / 8];

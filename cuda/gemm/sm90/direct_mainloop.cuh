@@ -24,7 +24,13 @@ struct DirectMainloop {
     for (int own_slab = 0; own_slab < kLiveSlabs; ++own_slab) fence_operands(acc[own_slab]);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, state.advance()) {
-      stages.wait(state);
+      // Holding a stage while the next is late would delay the loads further.
+      const bool starves = step > 0 && !__all_sync(kWholeWarp, stages.has_arrived(state));
+      if (starves) {
+        if constexpr (kLiveSlabs > 0) cute::warpgroup_wait<0>();
+        stages.release(previous_stage);
+      }
+      if (starves || step == 0) stages.wait(state);
       if constexpr (kLiveSlabs > 0) {
         cute::warpgroup_arrive();
 #pragma unroll
@@ -35,7 +41,7 @@ struct DirectMainloop {
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
       }
-      step > 0 ? stages.release(previous_stage) : overlapped_work();
+      if (!starves) step > 0 ? stages.release(previous_stage) : overlapped_work();
       previous_stage = state.stage;
     }
     if constexpr (kLiveSlabs > 0) cute::warpgroup_wait<0>();

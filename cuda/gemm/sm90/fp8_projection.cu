@@ -8,9 +8,9 @@ namespace sgmm {
 
 void launch_hopper_fp8_projection(const Gemm& gemm, cudaStream_t stream) {
   using namespace sm90;
-  using E4m3 = Instruction<Fp8Wgmma<DType::kE4M3, DType::kE4M3, 128>::Op, 1>;
-  using InOrder = PromotingMainloop<Stages<ThreeSlabs, E4m3, Scaling::kWholeTile>>;
-  using Gathering = PromotingMainloop<GatheredStages<ThreeSlabs, E4m3, Scaling::kWholeTile>>;
+  using InOrder = PromotingMainloop<Stages<ThreeSlabs, E4m3Instruction, Scaling::kWholeTile>>;
+  using Gathering =
+      PromotingMainloop<GatheredStages<ThreeSlabs, E4m3Instruction, Scaling::kWholeTile>>;
   using Quantizing = ActivationEpilogue<ThreeSlabs>;
   if (!gemm.a.gather.present()) return GemmCta<InOrder, Quantizing>::launch(gemm, stream);
   if (gemm.hidden.present()) return GemmCta<Gathering, Quantizing>::launch(gemm, stream);

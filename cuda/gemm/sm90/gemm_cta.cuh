@@ -16,14 +16,30 @@ class GemmCta {
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;
   static constexpr bool kDecode = false, kStepScales = OperandStages::Scales::kPresent;
   static constexpr bool kRelaying = requires { &OperandStages::relay; };
-  static constexpr int kProducerRegisters = kRelaying ? 56 : kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kConverterRegisters = OperandStages::kConverterRegisters;
+  // Producers that gather or transpose need more registers.
+  static constexpr int kProducerRegisters = kConverterRegisters ? 32
+                                            : kRelaying         ? 56
+                                            : kWarpgroups == 2  ? 40
+                                                                : 32;
 
-  static void launch(const Gemm& gemm, cudaStream_t stream) {
-    Params params{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0), {}, gemm};
+  static void launch(const Gemm& gemm, cudaStream_t stream, const Passes* passes = nullptr) {
+    StageParams params{{OperandStages::map_a(gemm), OperandStages::map_b(gemm, 0), {}, gemm}};
+    params.passes = passes;
+    if (gemm.low_rank.present()) {
+      require(OperandStages::kAddsLowRank, "this kernel takes no low-rank addend");
+      OperandStages::map_low_rank(params);
+    }
     if (gemm.halves == Halves::kBAlongN || gemm.halves == Halves::kBAlongK) {
       params.second_half = OperandStages::map_b(gemm, 1);
     }
     launch_persistent<GemmCta>(Epilogue::complete(params), stream);
+  }
+
+  __device__ static Tile described(const StageParams& params, const Tile& tile, int first_col)
+    requires requires { &OperandStages::described; }
+  {
+    return OperandStages::described(params, tile, first_col);
   }
 
   __device__ void init() {
@@ -31,7 +47,7 @@ class GemmCta {
     epilogue_.init();
   }
 
-  __device__ void load_operands(const Params& params, auto& queue) {
+  __device__ void load_operands(const StageParams& params, auto& queue) {
     typename OperandStages::State state;
     queue.for_each([&](const Tile& tile) { stages_.load(operands_, params, tile, state); });
   }
@@ -45,11 +61,16 @@ class GemmCta {
     });
   }
 
-  __device__ void relay(auto& queue)
+  __device__ void relay(const Params& params, auto& queue)
     requires kRelaying
   {
     typename OperandStages::State state;
-    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, tile, state); });
+    queue.for_each([&](const Tile& tile) { stages_.relay(operands_, params.gemm, tile, state); });
+  }
+
+  __device__ void convert(const Params& params, auto& queue) {
+    typename OperandStages::State state;
+    queue.for_each([&](const Tile& tile) { stages_.convert(operands_, params.gemm, tile, state); });
   }
 
   __device__ void consume(const auto& params, auto& queue, int warp) {
@@ -68,6 +89,9 @@ class GemmCta {
             Mainloop::template run<live.value>(acc, stages_, operands_, tile, warp, stage_state,
                                                issue_store);
           });
+      if constexpr (OperandStages::kAddsLowRank) {
+        stages_.add_low_rank(acc, operands_, params.gemm, warp, stage_state);
+      }
       pending = epilogue_.finish(acc, results_, params.gemm, tile, warp, epilogue_state);
     });
     issue_store();

@@ -9,8 +9,11 @@
 // Producer warp 2 schedules the tiles, and warp 3 also zeroes the result's dead rows. Every role
 // reads the same sequence of tiles from a `TileQueue`.
 //
-// Some kernels reuse these roles. With a gather, `load_scales` gathers rows too. With dact the last
-// consumer warpgroup multiplies nothing, and runs the epilogue.
+// Some kernels reuse these roles. `load_scales` may also gather rows or transpose weights. With
+// dact the last consumer warpgroup multiplies nothing, and runs the epilogue.
+//
+// A `Converting` CTA has one more warpgroup, between the consumers and the producers. Its role,
+// `convert`, writes the weights into the stages.
 //
 // A small kernel (prepare.h) first zeroes the tile counter, and with `kStepScales` transposes the
 // block scales.
@@ -44,7 +47,19 @@ concept Chaining = Cta::kChaining;
 constexpr int kScaleWarps = 2;
 
 template <class Cta>
-constexpr int kThreads = 128 * (Cta::kWarpgroups + 1);
+concept Converting = Cta::kConverterRegisters > 0;
+
+template <class Cta>
+constexpr int kThreads = 128 * (Cta::kWarpgroups + Converting<Cta> + 1);
+
+// The registers of each consumer thread: a share of what the other warpgroups give up, rounded down
+// to a multiple of 8.
+template <class Cta>
+constexpr int kConsumerRegisters = [] {
+  int pool = 65536 / kThreads<Cta> / 8 * 8 * (kThreads<Cta> / 128) - Cta::kProducerRegisters;
+  if constexpr (Converting<Cta>) pool -= Cta::kConverterRegisters;
+  return pool / Cta::kWarpgroups / 8 * 8;
+}();
 
 // From this K on, a cluster claims only one tile ahead. It is lower for memory-bound kernels.
 template <class Cta>
@@ -64,7 +79,7 @@ concept PersistentCta = requires(Cta cta, const Arguments& params, QueueOf<Cta> 
   cta.load_operands(params, queue);
   requires Chaining<Cta> || requires { cta.load_scales(params, queue); };
   cta.consume(params, queue, warp);
-  requires !Cta::kRelaying || requires { cta.relay(queue); };
+  requires !Cta::kRelaying || requires { cta.relay(params, queue); };
 };
 
 template <class Cta>
@@ -79,14 +94,23 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
   if (warp == 0) {
     shared.cta.load_operands(params, shared.queue);
   } else if (warp == 2) {
-    if (blockIdx.x % Cta::kClusterSize == 0) shared.queue.schedule(gemm, params.claiming);
+    // A `Cta` may add to each tile what all of its roles need to know.
+    const auto described = [&](const Tile& tile, int first_col) {
+      if constexpr (requires { Cta::described(params, tile, first_col); }) {
+        return Cta::described(params, tile, first_col);
+      }
+      return tile;
+    };
+    if (blockIdx.x % Cta::kClusterSize == 0) {
+      shared.queue.schedule(gemm, params.claiming, described);
+    }
   } else {
     if constexpr (Chaining<Cta>) {
       shared.cta.load_scales(params, shared.queue, warp / 2);
     } else if (warp == 1) {
       shared.cta.load_scales(params, shared.queue);
     } else if constexpr (Cta::kRelaying) {
-      shared.cta.relay(shared.queue);
+      shared.cta.relay(params, shared.queue);
     }
     if (warp == 1 || gemm.grouping != Grouping::kM || !gemm.zero_padding) return;
     fill_dead_rows(gemm.bounds, gemm.out, bytes_of(gemm.out_dtype, gemm.out_pitch), 0,
@@ -113,21 +137,17 @@ extern __shared__ __align__(1024) uint8_t shared_memory[];
 template <class Cta, class Arguments>
 __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClusterSize, 1, 1)
     persistent(const __grid_constant__ Arguments params) {
-  // The producer warpgroup gives up registers, and the consumers share them. Counts are for each
-  // thread, and are multiples of 8.
-  constexpr int kPool = 65536 / kThreads<Cta> / 8 * 8 * (Cta::kWarpgroups + 1);
-  constexpr int kProducerRegisters = Cta::kProducerRegisters;
-  constexpr int kConsumerRegisters = (kPool - kProducerRegisters) / Cta::kWarpgroups / 8 * 8;
+  constexpr int kProducer = kThreads<Cta> / 32 - 4;  // the first producer warp
   auto& shared = *reinterpret_cast<Shared<Cta>*>(shared_memory);
   if (threadIdx.x == 0) {
     shared.cta.init();
-    shared.queue.init(4 * Cta::kWarpgroups + 2 + (Cta::kRelaying || Chaining<Cta>));
+    shared.queue.init(kProducer + 2 + (Cta::kRelaying || Chaining<Cta>));
     ptx::fence_mbarrier_init(ptx::sem_release, ptx::scope_cluster);
   }
   const int warp = warp_uniform(threadIdx.x / 32);
   if (warp == 1 && elect_one()) {
     if (Chaining<Cta> || !params.gemm.a.gather.present()) prefetch_tensor_map(params.a);
-    prefetch_tensor_map(params.b);
+    if (Chaining<Cta> || !params.gemm.b.gather.present()) prefetch_tensor_map(params.b);
     if (Chaining<Cta> && params.gemm.paired_cols) prefetch_tensor_map(params.second_half);
   }
   if (Cta::kDecode && warp == 2) prefetch_first_weights<Cta>(params);
@@ -138,11 +158,16 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   // The previous kernel may run until here, so the code above may only prefetch from global memory.
   if (!Chaining<Cta> || !params.chained) pdl_wait();
   if (Chaining<Cta>) pdl_launch_dependents();
-  if (warp >= 4 * Cta::kWarpgroups) {
-    ptx::setmaxnreg_dec(ptx::n32_t<kProducerRegisters>());
+  if (warp >= kProducer) {
+    ptx::setmaxnreg_dec(ptx::n32_t<Cta::kProducerRegisters>());
     produce(shared, params, warp % 4);
+  } else if (Converting<Cta> && warp >= 4 * Cta::kWarpgroups) {
+    if constexpr (Converting<Cta>) {
+      ptx::setmaxnreg_dec(ptx::n32_t<Cta::kConverterRegisters>());
+      shared.cta.convert(params, shared.queue);
+    }
   } else {
-    ptx::setmaxnreg_inc(ptx::n32_t<kConsumerRegisters>());
+    ptx::setmaxnreg_inc(ptx::n32_t<kConsumerRegisters<Cta>>());
     shared.cta.consume(params, shared.queue, warp);
   }
   // No CTA may leave while its peer can still signal it.

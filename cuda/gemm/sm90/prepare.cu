@@ -13,19 +13,21 @@ constexpr int kThreads = 256, kSteps = 16;
 
 struct Transposition {
   BlockScales source;
+  bool by_step;  // the source is [steps, rows] already, and only lacks the pitch
   Gather gather;
   float* target;
   int pitch;
   int64_t patches;
 };
 
-// Reads `steps` scales of a row, a `Vector` at a time.
+// Reads `steps` scales of a row, which are `stride` apart, a `Vector` at a time.
 template <class Vector>
-__device__ void read_row(float (&values)[kSteps], const float* from, int steps) {
+__device__ void read_row(float (&values)[kSteps], const float* from, int steps, int stride = 1) {
   constexpr int kWidth = sizeof(Vector) / sizeof(float);
 #pragma unroll
   for (int i = 0; i < kSteps; i += kWidth) {
-    const Vector vector = i < steps ? *reinterpret_cast<const Vector*>(from + i) : Vector{};
+    const Vector vector =
+        i < steps ? *reinterpret_cast<const Vector*>(from + i * stride) : Vector{};
     memcpy(values + i, &vector, sizeof(vector));
   }
 }
@@ -45,12 +47,15 @@ __device__ void transpose(const Transposition& job, unsigned index, Span live) {
     exists = row < job.gather.source_rows;
   }
   const int steps = min(source.cols - step, kSteps);
+  const int64_t first =
+      job.by_step ? int64_t{step} * source.rows + row : int64_t{row} * source.cols + step;
   const float* from =
-      static_cast<const float*>(source.values) + (matrix * source.rows + row) * source.cols + step;
-  const bool aligned = source.cols % 4 == 0 && reinterpret_cast<uintptr_t>(source.values) % 16 == 0;
+      static_cast<const float*>(source.values) + matrix * source.rows * source.cols + first;
+  const bool aligned =
+      !job.by_step && source.cols % 4 == 0 && reinterpret_cast<uintptr_t>(source.values) % 16 == 0;
   float values[kSteps];
   aligned ? read_row<float4>(values, from, exists ? steps : 0)
-          : read_row<float>(values, from, exists ? steps : 0);
+          : read_row<float>(values, from, exists ? steps : 0, job.by_step ? source.rows : 1);
   float* to = job.target + (matrix * source.cols + step) * job.pitch + target_row;
 #pragma unroll
   for (int i = 0; i < kSteps; ++i) {
@@ -77,8 +82,12 @@ __global__ void __launch_bounds__(kThreads)
 
 Transposition plan(const Operand& operand, float* target) {
   const BlockScales& scales = operand.scales;
-  if (transposed_words(operand) == 0) return {scales, {}, nullptr, pitch_of(scales), 0};
-  return {scales, operand.gather, target, pitch_of(scales),
+  if (transposed_words(operand) == 0) return {scales, false, {}, nullptr, pitch_of(scales), 0};
+  return {scales,
+          is_transposed(operand),
+          operand.gather,
+          target,
+          pitch_of(scales),
           int64_t{operand.batch} * ceil_div(scales.rows, kThreads) * ceil_div(scales.cols, kSteps)};
 }
 

@@ -24,11 +24,12 @@ constexpr int kCounterWords = 4;  // keeps what follows aligned
 inline int pitch_of(const BlockScales& scales) { return ceil_div(scales.rows, 4) * 4; }
 
 // The scratch for an operand's transposed scales. Scales of a single step, as a tiled operand has
-// them, usually need no transposition.
+// them, usually need no transposition. The mainloop takes none but float32 ones.
 inline int64_t transposed_words(const Operand& operand) {
   const BlockScales& scales = operand.scales;
   const bool in_order = scales.cols == 1 && pitch_of(scales) == scales.rows;
-  if (!scales.present() || (in_order && !operand.gather.present())) return 0;
+  if (!scales.present() || scales.dtype != DType::kF32) return 0;
+  if (in_order && !operand.gather.present()) return 0;
   return int64_t{operand.batch} * scales.cols * pitch_of(scales);
 }
 

@@ -20,19 +20,21 @@ class TileQueue {
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
   // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
-  __device__ void schedule(const Gemm& gemm, bool claiming) {
+  __device__ void schedule(const Gemm& gemm, bool claiming, auto described) {
     // The first claim is in flight while the bounds load.
     int claimed = claiming ? claim(gemm.scratch) : blockIdx.x / kClusterSize;
     TileOrder<kRows, kCols * kClusterSize> order(gemm);
     PipelineState<kStages> state;
     for (int round = 1;; ++round) {
       const Tile tile = order.locate(warp_uniform(claimed));
-      post(gemm, tile, 0, state.stage);
-      if (tile.rows == 0) return;
-      if (gemm.hidden.activation.gated && !gemm.paired_cols) {
+      // A gate's tile is followed by the matching tile of the up half.
+#pragma unroll 1
+      for (int first_col = 0;; first_col = gemm.tiled_cols()) {
+        post(gemm, described(tile, first_col), first_col, state.stage);
+        if (tile.rows == 0) return;
+        if (first_col || !gemm.hidden.activation.gated || gemm.paired_cols) break;
         state.advance();
         pipeline_.wait_empty(state);
-        post(gemm, tile, gemm.tiled_cols(), state.stage);
       }
       // Tiles with at least `kLongK` of K are claimed only one ahead, or a slow cluster would end
       // with a long backlog.

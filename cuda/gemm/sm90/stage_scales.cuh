@@ -44,6 +44,14 @@ class alignas(16) StageScales {
       bulk_load(target.b_, b_.first + int64_t{step} * params.scales.b.pitch, b_.bytes, full);
     }
 
+    // The same for weights whose scales are not in memory. `tile_scale` stands in for theirs.
+    __device__ void load(StageScales& target, Barrier& full, const Params& params, int step,
+                         const Tile& tile, float tile_scale) const {
+      target.b_[tile.col / Shape::kCols % 4] = tile_scale;
+      full.arrive_expect_tx(a_.bytes);
+      bulk_load(target.a_, a_.first + int64_t{step} * params.scales.a.pitch, a_.bytes, full);
+    }
+
    private:
     struct Segment {
       const float* first;

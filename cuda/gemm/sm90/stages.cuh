@@ -1,4 +1,7 @@
 // The pipeline of operand stages, for kernels whose wgmmas read both operands from shared memory.
+//
+// A low-rank addend takes further stages after those of K, one for each 64 of its rank. They hold
+// `u` and `v` in place of `a` and `b`, and 16-bit wgmmas add their product to the accumulator.
 #pragma once
 
 #include "gemm/sm90/operand_map.h"
@@ -6,6 +9,13 @@
 #include "gemm/sm90/wgmma.cuh"
 
 namespace sgmm::sm90 {
+
+struct Passes;
+
+struct StageParams : Params {
+  CUtensorMap u, v;      // of the low-rank addend
+  const Passes* passes;  // for MXFP4 weights
+};
 
 // How a CTA's tile is cut into slabs of 64 rows. Slab s belongs to warpgroup s % kWarpgroups, so
 // that the warpgroups share a group's partial last tile evenly. With two warpgroups of two slabs
@@ -49,6 +59,16 @@ struct Instruction {
   static constexpr int kStageK = kBoxWidthBytes / kElementBytes;
 };
 
+constexpr gmma::Major major_of(bool mn_major) {
+  return mn_major ? gmma::Major::MN : gmma::Major::K;
+}
+
+template <bool kAMnMajor, bool kBMnMajor>
+using Bf16Instruction =
+    Instruction<gmma::MMA_64x128x16_F32BF16BF16_SS<major_of(kAMnMajor), major_of(kBMnMajor)>, 2,
+                kAMnMajor, kBMnMajor>;
+using E4m3Instruction = Instruction<Fp8Wgmma<DType::kE4M3, DType::kE4M3, 128>::Op, 1>;
+
 template <class Shape_, class Instruction, Scaling kScaling_>
 class Stages {
  public:
@@ -58,15 +78,24 @@ class Stages {
   using Scales = StageScales<Shape, kScaling>;
   static constexpr int kStageK = Instruction::kStageK;
 
+  static constexpr bool kAddsLowRank =
+      !Instruction::kAMnMajor && (kScaling == Scaling::kWholeTile || kStageK == kBoxWidthBytes / 2);
+  static constexpr int kConverterRegisters = 0;
+
   static CUtensorMap map_a(const Gemm& gemm) { return map(gemm, gemm.a, kSlabRows); }
 
   // The tensor map of `b`. If `b` is split in two arrays, `half` chooses one.
   static CUtensorMap map_b(const Gemm& gemm, int half) {
-    Operand b = gemm.b;
-    if (gemm.halves == Halves::kBAlongN) b.rows /= 2;
-    if (gemm.halves == Halves::kBAlongK) b.k /= 2;
-    if (half == 1) b.data = gemm.second_half;
-    return map(gemm, b, Instruction::kBMnMajor ? kStageK : Shape::kCols);
+    return map(gemm, half_of_b(gemm, half), Instruction::kBMnMajor ? kStageK : Shape::kCols);
+  }
+
+  static void map_low_rank(StageParams& params) {
+    const Gemm& gemm = params.gemm;
+    const auto [u, v, rank] = gemm.low_rank;
+    params.u = map_operand({u, DType::kBF16, Layout::kKMajor, 1, gemm.a.rows, rank}, kBoxWidthBytes,
+                           kSlabRows);
+    params.v = map_operand({v, DType::kBF16, Layout::kKMajor, gemm.b.batch, gemm.b.rows, rank},
+                           kBoxWidthBytes, Shape::kCols);
   }
 
   struct Buffers {
@@ -79,7 +108,7 @@ class Stages {
   }
 
   // Loads a tile's stages, from one producer warp.
-  __device__ void load(Buffers* buffers, const Params& params, const Tile tile, State& state) {
+  __device__ void load(Buffers* buffers, const StageParams& params, const Tile tile, State& state) {
     const int bytes = ceil_div(tile.rows, kSlabRows) * kBoxBytes + sizeof(Buffers::b);
 #pragma unroll 1
     for (int pass = 0; pass < passes_of(tile); ++pass) {
@@ -96,6 +125,7 @@ class Stages {
         load_a(buffers[state.stage], params, tile, k, full, a_plane);
       }
     }
+    load_low_rank(buffers, params, tile, state, [] {});
   }
 
   // Loads a tile's scales, from a second producer warp. One warp could barely issue all of a
@@ -109,6 +139,7 @@ class Stages {
         if (elect_one())
           source.load(scales_[state.stage], pipeline_.full[state.stage], params, step);
       }
+      skip_low_rank(params.gemm, state);
     }
   }
 
@@ -118,6 +149,9 @@ class Stages {
 
   __device__ const Scales& scales(int stage) const { return scales_[stage]; }
   __device__ void wait(State state) { pipeline_.wait_full(state); }
+  __device__ bool has_arrived(State state) {
+    return ptx::mbarrier_test_wait_parity(&pipeline_.full[state.stage].state, state.phase);
+  }
   __device__ void release(int stage) { pipeline_.release_to_peer(stage); }
 
   // Issues the wgmmas of one slab over one stage.
@@ -133,7 +167,101 @@ class Stages {
     }
   }
 
+  // Adds the low-rank addend to this warpgroup's slabs, after the mainloop.
+  __device__ void add_low_rank(typename Shape::Accumulator (&acc)[Shape::kSlabsEach],
+                               const Buffers* buffers, const Gemm& gemm, int warp, State& state) {
+#pragma unroll 1
+    for (int left = gemm.low_rank.rank; left > 0; left -= kRankPerStage, state.advance()) {
+      wait(state);
+#pragma unroll 1
+      for (int step = 0; step < kStepsPerBox && 16 * step < left; ++step) {
+#pragma unroll
+        for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
+          add_low_rank_step(acc[own_slab], buffers, state.stage, Shape::slab_of(warp, own_slab),
+                            step);
+        }
+      }
+      release(state.stage);
+    }
+  }
+
  protected:
+  static constexpr int kRankPerStage = kBoxWidthBytes / 2;
+
+  __device__ static int low_rank_steps(const Gemm& gemm) {
+    return kAddsLowRank ? ceil_div(gemm.low_rank.rank, kRankPerStage) : 0;
+  }
+
+  // An accumulator that is promoted to lies in any registers, which a wgmma cannot use. So the
+  // product then takes the place of a partial sum.
+  __device__ static void add_low_rank_step(typename Shape::Accumulator& acc, const Buffers* buffers,
+                                           int stage, int slab, int step) {
+    const int boxes = stage * int(sizeof(Buffers) / kBoxBytes);
+    typename Shape::Accumulator partial;
+    auto& target = Scales::kPresent ? partial : acc;
+    fence_operands(acc);
+    cute::warpgroup_arrive();
+    mma<Bf16Instruction<false, false>::Op>(
+        target, !Scales::kPresent, smem_descriptor<false>(buffers, boxes + slab, step),
+        smem_descriptor<false>(buffers, boxes + Shape::kSlabs, step));
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+    fence_operands(target);
+    if constexpr (Scales::kPresent) {
+#pragma unroll
+      for (int i = 0; i < Shape::kCols / 2; ++i) acc[i] += partial[i];
+    }
+  }
+
+  // Loads the stages of the low-rank addend. One thread calls `after_copies` for each.
+  __device__ void load_low_rank(Buffers* buffers, const StageParams& params, const Tile& tile,
+                                State& state, auto after_copies) {
+    const int slabs = ceil_div(tile.rows, kSlabRows);
+#pragma unroll 1
+    for (int step = 0; step < low_rank_steps(params.gemm); ++step, state.advance()) {
+      Buffers& smem = buffers[state.stage];
+      Barrier& full = pipeline_.full[state.stage];
+      pipeline_.wait_empty(state);
+      if (!elect_one()) continue;
+      full.arrive_expect_tx(slabs * kBoxBytes + sizeof(Buffers::b));
+      tma_load(smem.b, params.v, {step * kRankPerStage, tile.col, tile.group}, full);
+#pragma unroll 1
+      for (int slab = blockIdx.x % Shape::kClusterSize; slab < slabs; slab += Shape::kClusterSize) {
+        tma_load_multicast<Shape::kClusterSize>(
+            smem.a[slab], params.u, {step * kRankPerStage, tile.row + slab * kSlabRows, 0}, full);
+      }
+      after_copies();
+    }
+  }
+
+  // Those stages have no scales, but their barriers still count the warp that loads scales.
+  __device__ void skip_low_rank(const Gemm& gemm, State& state) {
+#pragma unroll 1
+    for (int steps = low_rank_steps(gemm); steps > 0; --steps, state.advance()) {
+      pipeline_.wait_empty(state);
+      if (elect_one()) pipeline_.full[state.stage].arrive();
+    }
+  }
+
+  // Hands `steps` stages on to the consumers, each once other warps have written it and arrived on
+  // its barrier in `written`. The fence makes their writes visible to the tensor cores.
+  __device__ void publish(Barrier* written, int steps, State& state) {
+#pragma unroll 1
+    for (; steps > 0; --steps, state.advance()) {
+      written[state.stage].wait(state.phase);
+      fence_async_proxy();
+      if (elect_one()) pipeline_.full[state.stage].arrive();
+    }
+  }
+
+  static Operand half_of_b(const Gemm& gemm, int half) {
+    Operand b = gemm.b;
+    if (gemm.halves == Halves::kBAlongN) b.rows /= 2;
+    if (gemm.halves == Halves::kBAlongK) b.k /= 2;
+    if (half == 1) b.data = gemm.second_half;
+    return b;
+  }
+
   // Only 16-bit operands can have several planes.
   static constexpr bool kTakesPlanes = kStageK == kBoxWidthBytes / 2;
 

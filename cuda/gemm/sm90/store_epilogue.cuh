@@ -21,7 +21,7 @@ class StoreEpilogue {
   };
 
   // Adds the tensor maps of the result.
-  static Params complete(Params params) {
+  static StageParams complete(StageParams params) {
     const Gemm& gemm = params.gemm;
     if (!gemm.out || gemm.out_dtype == DType::kF32) return params;
     const auto map = [&](void* out) {
@@ -177,29 +177,31 @@ class StoreEpilogue {
   }
 
   // This lane's address for the stmatrix or ldmatrix of accumulator entries `first` to `first + 7`.
-  __device__ static uint8_t* staged_address(Staged& staged, int first) {
-    const int row = lane_index() % 16, chunk = (first / 4 % 8 + lane_index() / 16) ^ row % 8;
+  __device__ static uint8_t* staged_address(Staged& staged, int first, unsigned lane) {
+    const int row = lane % 16, chunk = (first / 4 % 8 + lane / 16) ^ row % 8;
     return &staged[first / 32][row][16 * chunk];
   }
 
   template <DType kOut>
   __device__ static void write_to_smem(const Accumulator& acc, Staged& staged) {
     if constexpr (kOut != DType::kF32) {
+      const int lane = fresh_lane_index();
 #pragma unroll
       for (int i = 0; i < Shape::kCols / 2; i += 8) {
         const auto pair = [&](int j) { return downcast_pair<kOut>(acc[i + j], acc[i + j + 1]); };
-        stmatrix(staged_address(staged, i), {pair(0), pair(2), pair(4), pair(6)});
+        stmatrix(staged_address(staged, i, lane), {pair(0), pair(2), pair(4), pair(6)});
       }
     }
   }
 
   // Calls `use(pairs, index, entry)` for each pair of this lane's results that lies inside the
   // result. `acc[entry]` and `acc[entry + 1]` belong at pair number `index` from the address
-  // `pairs`.
+  // `pairs`. The tile has no more than `most_cols` columns.
   template <DType kOut, class Use>
-  __device__ static void for_each_pair(const Gemm& gemm, Span rows, int tile_col, Use use) {
-    const int col = col_in_half(gemm, tile_col), cols = gemm.out_pitch - col;
-    const unsigned lane = lane_index();
+  __device__ static void for_each_pair(const Gemm& gemm, Span rows, int tile_col, int most_cols,
+                                       Use use) {
+    const int col = col_in_half(gemm, tile_col), cols = min(gemm.out_pitch - col, most_cols);
+    const unsigned lane = fresh_lane_index();
     auto* out = static_cast<uint8_t*>(col < tile_col ? gemm.second_half : gemm.out);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -216,7 +218,7 @@ class StoreEpilogue {
 
   template <DType kOut>
   __device__ static void add_existing(Accumulator& acc, const Gemm& gemm, Span rows, int col) {
-    for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
+    for_each_pair<kOut>(gemm, rows, col, INT_MAX, [&](void* pairs, int index, int entry) {
       const Vec2<kOut> existing = static_cast<const Vec2<kOut>*>(pairs)[index];
       acc[entry] += existing[0];
       acc[entry + 1] += existing[1];
@@ -224,9 +226,9 @@ class StoreEpilogue {
   }
 
   template <DType kOut>
-  __device__ static void store_masked(const Accumulator& acc, const Gemm& gemm, Span rows,
-                                      int col) {
-    for_each_pair<kOut>(gemm, rows, col, [&](void* pairs, int index, int entry) {
+  __device__ static void store_masked(const Accumulator& acc, const Gemm& gemm, Span rows, int col,
+                                      int most_cols = INT_MAX) {
+    for_each_pair<kOut>(gemm, rows, col, most_cols, [&](void* pairs, int index, int entry) {
       float values[] = {acc[entry], acc[entry + 1]};
       store_result<Vec2<kOut>>(pairs, index, values, false);
     });

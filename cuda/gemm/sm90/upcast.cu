@@ -123,7 +123,7 @@ class UpcastCta {
     });
   }
 
-  __device__ void relay(auto& queue)
+  __device__ void relay(const Params&, auto& queue)
     requires kDecodeTile
   {
     PipelineState<kStages> state;

@@ -130,6 +130,16 @@ class ProjectionInputs(NamedTuple):
     addends: tuple[LowRank | None, ...]
 
 
+class WgradInputs(NamedTuple):
+    """The arrays of a layer's wgrad. An operand that has an index holds tokens, not sorted rows."""
+
+    x: Operand | None  # None if no weight's gradient is wanted
+    gradients: tuple[Operand | None, ...]  # for each weight, or one `[gate | up]` for both
+    bounds: jax.Array
+    token_of_x: jax.Array | None = None  # the token of each sorted row
+    token_of_dy: jax.Array | None = None
+
+
 class DecodeInputs(NamedTuple):
     """The arrays of a whole layer on few tokens."""
 

@@ -85,13 +85,15 @@ def gradients_of_u(
     needed: Sequence[object],
     dtype: np.dtype,
 ) -> PerWeight:
-    """`du` for each adapter for which it is `needed`."""
+    """`du` for each adapter for which it is `needed`. One `dy` for two is `[gate | up]`."""
 
     def gradient(index: int, b: jax.Array) -> jax.Array:
         rowwise = dy[index].rowwise
         assert rowwise is not None
         return gemms.dgrad(rowwise, b, dtype)
 
+    if len(dy) < len(adapters.b) and _present(adapters.b) and any(needed):
+        return _cut_like(adapters.u, gradient(0, _block_diagonal(adapters.b)))
     return [
         gradient(i, b) if b is not None and needed[i] else None for i, b in enumerate(adapters.b)
     ]
@@ -108,7 +110,15 @@ def gradients_of_a(gemms: ThinGemms, x: Operand | None, du: PerWeight, types: Ty
 
 
 def gradients_of_b(gemms: ThinGemms, u: PerWeight, dy: Sequence[Rows], types: Types) -> PerWeight:
-    """`db` for each adapter that has one of `types`."""
+    """`db` for each adapter that has one of `types`. One `dy` for two is `[gate | up]`."""
+    dtypes = [like.dtype for like in types if like is not None]
+    if dtypes and len(dy) < len(types):
+        assert dy[0].columnwise is not None
+        dtype = checks.promote(dtypes[0], dtypes[-1])
+        by_rank = _cut_like(u, gemms.wgrad_of_b(_joined(u), dy[0].columnwise, dtype).mT)
+        return [
+            db if db is None else jnp.split(db.mT, 2, axis=2)[i] for i, db in enumerate(by_rank)
+        ]
 
     def gradient(index: int, like: ShapedArray) -> jax.Array:
         thin, columnwise = u[index], dy[index].columnwise
@@ -137,6 +147,17 @@ def _joined(arrays: PerWeight) -> jax.Array:
     """Those that are present, side by side along the rank, which is their last axis."""
     first, *others = _present(arrays)
     return jnp.concatenate([first, *(meshes.shard_like(x, jax.typeof(first)) for x in others)], -1)
+
+
+def _block_diagonal(b: PerWeight) -> jax.Array:
+    """Gate's and up's `b` as one factor, which takes their joined `u` to `[gate | up]`."""
+    width = _present(b)[0].shape[2]
+    padded = [
+        jnp.pad(half, ((0, 0), (0, 0), (index * width, (1 - index) * width)))
+        for index, half in enumerate(b)
+        if half is not None
+    ]
+    return jnp.concatenate(padded, axis=1)
 
 
 def _cut_like(arrays: PerWeight, joined: jax.Array) -> PerWeight:

@@ -18,14 +18,14 @@ from jax.core import ShapedArray
 from jax_sgmm._src import ops
 from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.activation_math import upcast
-from jax_sgmm._src.core.operands import Operand
-from jax_sgmm._src.core.specs import HiddenInputs, HiddenResult, HiddenSpec, LowRank
+from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.specs import HiddenInputs, HiddenResult, HiddenSpec, LowRank, WgradInputs
 from jax_sgmm._src.layers import adapters, rows
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.forward import Saved
 from jax_sgmm._src.layers.layer import Arrays, Projection, Weights
 from jax_sgmm._src.layers.plan import BackwardPlan, weighs_hidden_rows
-from jax_sgmm._src.layers.rows import Rows
+from jax_sgmm._src.layers.rows import Groups, Rows
 
 
 def backward(call: Call, plan: BackwardPlan, saved: Saved, dy: jax.Array) -> Arrays:
@@ -69,10 +69,10 @@ def _down_backward(
         drouter_weights += dot_with_biases(dy, saved.b_out, ids).astype(drouter_weights.dtype)
 
     hidden = saved.hidden_rows or rows.finished(result.hidden, plan.hidden, groups).columnwise
-    columnwise = (for_wgrad.columnwise,)
-    (dw,) = ops.wgrad_gemm(
-        plan.down_wgrad, hidden, columnwise, groups.bounds, (wanted.w_out,), saved.sharded_like[-1:]
-    )
+    gathers = plan.down_wgrad.gathers
+    of_dy, token_of_dy = _for_gathering(dy, groups) if gathers else (for_wgrad.columnwise, None)
+    inputs = WgradInputs(hidden, (of_dy,), groups.bounds, token_of_dy=token_of_dy)
+    (dw,) = ops.wgrad_gemm(plan.down_wgrad, inputs, (wanted.w_out,), saved.sharded_like[-1:])
     # In each wgrad the thin operand takes the router weights, unless the other one has them.
     u = saved.down_adapters.u
     if weighs_hidden_rows(call):
@@ -101,8 +101,9 @@ def _dgrad_and_dact(
 ) -> HiddenResult:
     step, inputs, spec = plan.down_dgrad, _hidden_inputs(saved), _hidden_spec(call, plan)
     if step.gemms:
+        pair = call.layer.formats and call.layer.formats.dgrad
         a, token_of_row = (
-            rows.for_gathering(dy, saved.groups) if step.gathers else (dy_rows.rowwise, None)
+            rows.for_gathering(dy, saved.groups, pair) if step.gathers else (dy_rows.rowwise, None)
         )
         assert a is not None
         weights = saved.down_weights
@@ -118,12 +119,14 @@ def _up_backward(
 ) -> tuple[jax.Array | None, Projection]:
     """From the gradient of the preactivation to those of `x` and `w_in`."""
     layer, wanted, groups, up = call.layer, call.wanted, saved.groups, call.arrays.up
-    x = saved.sorted_rows
-    if saved.tokens is not None:
+    x, token_of_x = saved.sorted_rows, None
+    if saved.tokens is not None and plan.up_wgrad.gathers:
+        x, token_of_x = _for_gathering(saved.tokens, groups)
+    elif saved.tokens is not None:
         x = rows.dispatched(saved.tokens, plan.x, groups).columnwise
     columnwise = tuple(gradient.columnwise for gradient in dpreactivation)
-    hints = saved.sharded_like[: len(up)]
-    dws = ops.wgrad_gemm(plan.up_wgrad, x, columnwise, groups.bounds, wanted.w_in, hints)
+    inputs = WgradInputs(x, columnwise, groups.bounds, token_of_x)
+    dws = ops.wgrad_gemm(plan.up_wgrad, inputs, wanted.w_in, saved.sharded_like[: len(up)])
     dbiases = [gradient.dbias for gradient in dpreactivation]
     if len(dbiases) < len(up):  # one array holds gate's columns and then up's
         dbiases = [None, None] if dbiases[0] is None else [*jnp.split(dbiases[0], 2, axis=1)]
@@ -160,6 +163,12 @@ def dot_with_biases(dy: jax.Array, bias: jax.Array, ids: jax.Array) -> jax.Array
     dy = jnp.where(live, upcast(dy)[:, None], 0)
     chosen = meshes.take(meshes.replicate(bias), jnp.maximum(ids, 0)).astype(dy.dtype)
     return (dy * jnp.where(live, chosen, 0)).sum(axis=2)
+
+
+def _for_gathering(tokens: jax.Array | Operand, groups: Groups) -> tuple[Operand, jax.Array]:
+    """`rows.for_gathering` for wgrad, which contracts the rows."""
+    plain, token_of_row = rows.for_gathering(tokens, groups, None)
+    return dataclasses.replace(plain, layout=Layout.MN_MAJOR), token_of_row
 
 
 def _dpreactivation(plan: BackwardPlan, saved: Saved, result: HiddenResult) -> tuple[Rows, ...]:

@@ -107,8 +107,15 @@ class Call:
 
     @property
     def repeats_tokens(self) -> bool:
-        """Whether each token becomes several quantized rows, so that tokens are the smaller."""
+        """Whether each token becomes several quantized rows."""
         return self.formats is not None and (self.choices or 0) > 1
+
+    @property
+    def has_smaller_tokens(self) -> bool:
+        """Whether the tokens take no more memory than the sorted rows that wgrad reads."""
+        is_plain = not (self.layer.formats and self.layer.formats.wgrad)
+        has_every_row = self.choices is not None and self.layer.window is None
+        return self.repeats_tokens or (is_plain and has_every_row)
 
     def shards_of(self, is_down: bool) -> Shards:
         """Those of a projection's GEMMs. The up projection's N is the down projection's K."""

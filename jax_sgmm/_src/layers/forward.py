@@ -17,7 +17,7 @@ from jax_sgmm._src.core.specs import DecodeInputs, DecodeSpec
 from jax_sgmm._src.layers import adapters, rows
 from jax_sgmm._src.layers.adapters import Adapters
 from jax_sgmm._src.layers.call import Call
-from jax_sgmm._src.layers.layer import Arrays, Routing
+from jax_sgmm._src.layers.layer import Arrays, Projection, Routing
 from jax_sgmm._src.layers.plan import ForwardPlan
 from jax_sgmm._src.layers.rows import Groups, Rows
 from jax_sgmm._src.layers.weights import Operands, operands_of
@@ -59,16 +59,17 @@ def forward(
     """The layer's result, and what the backward pass needs."""
     (x, router_weights, up, down), layer, wanted = arrays, call.layer, call.wanted
     groups = rows.sort(layer, arrays.experts, routing)
-    up_weights, up_for_dgrad = operands_of(call, up, for_dgrad=wanted.x is not None)
-    down_weights, down_for_dgrad = operands_of(call, down, for_dgrad=wanted.needs_dh)
+    up_weights, up_for_dgrad = _weights(call, up, wanted.x is not None, "w_in" in plan.one_copy)
+    down_weights, down_for_dgrad = _weights(call, down, wanted.needs_dh, "w_out" in plan.one_copy)
 
     tokens, x_rows, activated = None, Rows(), None
     up_adapters = down_adapters = Adapters()
     if up:
         tokens = layer.exchange.send(x, routing.slots) if layer.exchange else x
         x_rows = rows.dispatched(tokens, plan.x, groups)
+        pair = layer.formats and layer.formats.forward
         a, token_of_row = (
-            rows.for_gathering(tokens, groups) if plan.up.gathers else (x_rows.rowwise, None)
+            rows.for_gathering(tokens, groups, pair) if plan.up.gathers else (x_rows.rowwise, None)
         )
         assert a is not None
         biases = tuple(weights.bias for weights in up)
@@ -117,3 +118,13 @@ def forward(
         down_adapters,
         tuple(meshes.sharding_hint(weights.master) for weights in up + down),
     )
+
+
+def _weights(
+    call: Call, projection: Projection, has_dgrad: bool, one_copy: bool
+) -> tuple[Operands, Operands]:
+    """A projection's operands for the forward GEMM, and for any dgrad."""
+    if not one_copy:
+        return operands_of(call, projection, has_dgrad)
+    copy, _ = operands_of(call, projection, for_dgrad=False)
+    return (checkpoint_name(copy, f"{call.layer.name}_weights"),) * 2

@@ -15,7 +15,7 @@ from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8
 from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.fusions import FusionRules
-from jax_sgmm._src.layers.layer import has_adapters, joins_halves
+from jax_sgmm._src.layers.layer import joins_halves
 from jax_sgmm._src.layers.rows import Forms
 from jax_sgmm._src.ops import Gemm, GemmStep, Mode
 
@@ -28,6 +28,7 @@ class ForwardPlan(NamedTuple):
     hidden: Forms  # the pass that activates; empty if `up` does that in its epilogue
     down: GemmStep
     saves: frozenset[str]  # of "tokens", "sorted rows", "preactivation" and "hidden rows"
+    one_copy: frozenset[str]  # of "w_in" and "w_out": those whose forward copy serves dgrad too
 
 
 class BackwardPlan(NamedTuple):
@@ -94,9 +95,7 @@ def _words(step: object) -> str:
 def plan_layer(call: Call) -> LayerPlan:
     """The plan for `call`."""
     rules = FusionRules(call)
-    if has_adapters(call.arrays.up + call.arrays.down):
-        rules.declined.append("fusions in a GEMM that has an adapter: no kernel takes its addend")
-    elif not call.wanted.names and rules.decodes():
+    if not call.wanted.names and rules.decodes():
         return LayerPlan(call, None, None, ())
     forward = _plan_forward(call, rules)
     backward = _plan_backward(call, forward, rules) if call.wanted.names else None
@@ -156,7 +155,7 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
     activation, is_sorted = call.layer.activation, call.choices is None
     saves = set()
     if wanted.needs_x:
-        saves.add("tokens" if call.repeats_tokens else "sorted rows")
+        saves.add("tokens" if call.has_smaller_tokens else "sorted rows")
     # With router weights the backward pass computes the hidden rows anyway, for their gradient.
     # Without, saved ones let wgrad free its copy of `dy` before dgrad runs, which lowers the peak.
     if wanted.needs_hidden and router_weights is None:
@@ -167,9 +166,7 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
 
     # Only what is returned as it is needs zeros in its dead rows.
     up_spec = GemmSpec(call.dtype, zero_padding=is_sorted and not (down or activation))
-    up_step = _gemms(call, Mode.FORWARD, up_spec, is_down=False)
-    if not has_adapters(up):
-        up_step = rules.up_forward(up_step, saves)
+    up_step = rules.up_forward(_gemms(call, Mode.FORWARD, up_spec, is_down=False), saves)
     x = _forms(call, rowwise=up and not up_step.gathers, columnwise="sorted rows" in saves)
     if not down:
         hidden = Forms(QuantizeSpec(plain=True, zero_padding=is_sorted))
@@ -179,7 +176,10 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
     # A row is rounded before its router weight applies, so float16 would not do for it.
     dtype = call.result_dtype if router_weights is None else unweighted_dtype(call.dtype)
     down_step = _gemms(call, Mode.FORWARD, GemmSpec(dtype, zero_padding=is_sorted), is_down=True)
-    return ForwardPlan(x, up_step, hidden, down_step, frozenset(saves))
+    dgrads = ("w_in", wanted.x, False), ("w_out", wanted.needs_dh, True)
+    one_copy = {name for name, runs, is_down in dgrads if runs and rules.keeps_one_copy(is_down)}
+    down_step = rules.down_forward(down_step)
+    return ForwardPlan(x, up_step, hidden, down_step, frozenset(saves), frozenset(one_copy))
 
 
 def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> BackwardPlan:
@@ -190,8 +190,8 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
     if down and wanted.needs_dh:
         spec = GemmSpec(call.dh_dtype, zero_padding=False)
         down_dgrad = _gemms(call, Mode.DGRAD, spec, is_down=True)
-        if not has_adapters(down):
-            down_dgrad = rules.down_dgrad(down_dgrad, [*dpreactivation, hidden])
+        results = [*dpreactivation, hidden]
+        down_dgrad = rules.down_dgrad(down_dgrad, results, "w_out" in forward.one_copy)
         # The kernel `hidden_gradient` leaves some formats to a second pass.
         is_joined = len(dpreactivation) == 1 and (len(up) == 2 or joins_halves(call.layer, up))
         by_kernel = [_for_hidden_kernel(forms, call.width * is_joined) for forms in dpreactivation]
@@ -205,25 +205,28 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
     if up and wanted.x:
         spec = GemmSpec(wanted.x.dtype, zero_padding=call.choices is None)
         up_dgrad = _gemms(call, Mode.DGRAD, spec, is_down=False)
-    if forward.up.joins:
-        up_wgrad, up_dgrad = rules.up_wgrad(up_wgrad), rules.up_dgrad(up_dgrad)
-    reads_dy = bool(down_dgrad.gemms) and not down_dgrad.gathers
+    up_wgrad = rules.up_wgrad(up_wgrad, forward.up.joins, "tokens" in forward.saves)
+    up_dgrad = rules.up_dgrad(up_dgrad, forward.up.joins, "w_in" in forward.one_copy)
+    reads_dy = (down_dgrad.gemms and not down_dgrad.gathers) or wanted.lora_a_out
+    has_sorted_dy = _forms(call, of_gradient=True, rowwise=reads_dy).spec.plain
+    down_wgrad = rules.down_wgrad(_wgrads(call, (wanted.w_out,), is_down=True), has_sorted_dy)
     return BackwardPlan(
-        *_dy_forms(call, rowwise=reads_dy or wanted.lora_a_out is not None),
+        *_dy_forms(call, rowwise=bool(reads_dy), is_gathered=down_wgrad.gathers),
         down_dgrad,
         dact,
         dpreactivation,
         hidden,
-        _wgrads(call, (wanted.w_out,), is_down=True),
-        _forms(call, columnwise="tokens" in forward.saves),
+        down_wgrad,
+        _forms(call, columnwise="tokens" in forward.saves and not up_wgrad.gathers),
         up_wgrad,
         up_dgrad,
     )
 
 
-def _dy_forms(call: Call, rowwise: bool) -> tuple[Forms, Forms, Forms]:
-    """The passes over `dy` for the gradient of `b_out`, for dgrad and for wgrad."""
-    columnwise, dbias = call.wanted.w_out or call.wanted.lora_b_out, call.wanted.b_out
+def _dy_forms(call: Call, rowwise: bool, is_gathered: bool) -> tuple[Forms, Forms, Forms]:
+    """The passes over `dy` for `b_out`'s gradient, for dgrad, and for wgrad unless it gathers."""
+    columnwise = not is_gathered and (call.wanted.w_out or call.wanted.lora_b_out)
+    dbias = call.wanted.b_out
 
     def forms(weighted: bool = False, **needed: object) -> Forms:
         return _forms(call, of_gradient=True, **needed)._replace(weighted=weighted)

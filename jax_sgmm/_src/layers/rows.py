@@ -8,7 +8,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_sgmm._src import ops
 from jax_sgmm._src.core import operands, routes
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import BLOCKWISE_1X128
+from jax_sgmm._src.core.recipes import FormatPair
 from jax_sgmm._src.core.routes import Routes
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.layers.layer import Layer, Routing
@@ -100,11 +100,14 @@ def finished(result: QuantizeResult, forms: Forms, groups: Groups) -> Rows:
     return rows
 
 
-def for_gathering(x: jax.Array | Operand, groups: Groups) -> tuple[Operand, jax.Array]:
-    """What a GEMM takes in place of sorted rows: the quantized tokens, and each row's token."""
+def for_gathering(
+    x: jax.Array | Operand, groups: Groups, pair: FormatPair | None
+) -> tuple[Operand, jax.Array]:
+    """What a GEMM of `pair` takes in place of sorted rows: the tokens, and each row's token."""
     assert groups.routes is not None
-    tokens = x if isinstance(x, Operand) else ops.quantize_tokens(x, BLOCKWISE_1X128)
-    return tokens, groups.routes.token_of_row
+    if not isinstance(x, Operand):
+        x = Operand(x) if pair is None else ops.quantize_tokens(x, pair.a)
+    return x, groups.routes.token_of_row
 
 
 def from_choices(per_choice: jax.Array, groups: Groups) -> jax.Array:

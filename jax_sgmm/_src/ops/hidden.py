@@ -21,7 +21,7 @@ from jax_sgmm._src.core.specs import (
     QuantizeResult,
     QuantizeSpec,
 )
-from jax_sgmm._src.ops.projection import NO_KERNEL_ADDS, GemmStep, unfused_dgrad
+from jax_sgmm._src.ops.projection import GemmStep, unfused_dgrad
 from jax_sgmm._src.ops.quantizer import quantize_forms
 from jax_sgmm._src.transforms.fused import fused
 
@@ -56,7 +56,6 @@ def dgrad_with_dact(
         return _in_steps(inputs._replace(dh=unfused_dgrad(step, dgrad)), spec)
 
     assert step.kernel is not None
-    assert addend is None, NO_KERNEL_ADDS
     launch = functools.partial(cuda.dgrad_with_dact, step.kernel, step.gemms[0].spec, spec)
     dgrad = ProjectionInputs(dy, weights, inputs.bounds, (), token_of_row, (addend,))
     with jax.named_scope("dgrad"):

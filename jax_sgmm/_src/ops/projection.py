@@ -19,14 +19,13 @@ from jax_sgmm._src.core.specs import (
     ProjectionInputs,
     QuantizeInputs,
     QuantizeSpec,
+    WgradInputs,
 )
 from jax_sgmm._src.ops.gemm import Gemm
 from jax_sgmm._src.ops.quantizer import quantize
 from jax_sgmm._src.transforms.fused import fused
 
 Products = tuple[jax.Array, ...]
-
-NO_KERNEL_ADDS = "no fused kernel takes a low-rank addend"
 
 
 class GemmStep(NamedTuple):
@@ -73,7 +72,6 @@ def forward_gemm(
     with jax.named_scope("forward"):
         if step.kernel is None:
             return _forward(step, inputs)
-        assert not any(addends), NO_KERNEL_ADDS
         launch = functools.partial(
             cuda.forward_gemm, step.kernel, step.gemms[0].spec, step.keeps_product
         )
@@ -93,7 +91,6 @@ def dgrad_gemm(
     with jax.named_scope("dgrad"):
         if step.kernel is None:
             return _sum_of_dgrads(step, gradients, weights, addend, bounds, like)
-        assert addend is None, NO_KERNEL_ADDS
         inputs = ProjectionInputs(gradients[0], weights, bounds, (), token_of_row, (addend,))
         launch = functools.partial(cuda.dgrad_gemm, step.kernel, step.gemms[0].spec)
         return fused("fused_dgrad", functools.partial(unfused_dgrad, step), launch, inputs)
@@ -101,19 +98,20 @@ def dgrad_gemm(
 
 def wgrad_gemm(
     step: GemmStep,
-    x: Operand | None,
-    gradients: tuple[Operand | None, ...],
-    bounds: jax.Array,
+    inputs: WgradInputs,
     types: tuple[ShapedArray | None, ...],
     sharded_like: Sequence[jax.Array | None],
 ) -> list[jax.Array | None]:
     """`x.T @ gradient` for each weight that has one of `types`, and None for the others."""
 
-    def each(x: Operand, gradients: tuple[Operand, ...], bounds: jax.Array) -> list:
-        gradients = _halves(gradients[0]) if len(gradients) < len(types) else gradients
-        gemms = iter(step.gemms)
+    def each(inputs: WgradInputs) -> list:
+        assert inputs.x is not None
+        x, gemms = _sorted_rows(inputs.x, inputs.token_of_x), iter(step.gemms)
+        gradients = [dy and _sorted_rows(dy, inputs.token_of_dy) for dy in inputs.gradients]
+        if len(gradients) < len(types) and gradients[0]:
+            gradients = [*_halves(gradients[0])]
         return [
-            like and next(gemms)(x, dy, bounds, sharded_like=hint, like=like)
+            like and dy and next(gemms)(x, dy, inputs.bounds, sharded_like=hint, like=like)
             for dy, like, hint in zip(gradients, types, sharded_like, strict=True)
         ]
 
@@ -121,19 +119,20 @@ def wgrad_gemm(
         return [None] * len(types)
     with jax.named_scope("wgrad"):
         if step.kernel is None:
-            return each(x, gradients, bounds)  # type: ignore[arg-type]
-        launch = functools.partial(cuda.wgrad_of_halves, step.kernel, step.gemms[0].spec)
-        return fused("fused_wgrad", each, launch, x, gradients, bounds)
+            return each(inputs)
+        gemm = step.gemms[0]
+        launch = functools.partial(cuda.wgrad_gemm, step.kernel, gemm.spec, gemm.transposed)
+        return fused("fused_wgrad", each, launch, inputs)
 
 
-def _sorted_rows(inputs: ProjectionInputs) -> Operand:
-    if (index := inputs.token_of_row) is None:
-        return inputs.a
-    return jax.tree.map(lambda leaf: meshes.take(leaf, index), inputs.a)
+def _sorted_rows(matrix: Operand, token_of_row: jax.Array | None) -> Operand:
+    if token_of_row is None:
+        return matrix
+    return jax.tree.map(lambda leaf: meshes.take(leaf, token_of_row), matrix)
 
 
 def _forward(step: GemmStep, inputs: ProjectionInputs) -> tuple[Products, Operand | None]:
-    a, bounds, hidden = _sorted_rows(inputs), inputs.bounds, None
+    a, bounds, hidden = _sorted_rows(inputs.a, inputs.token_of_row), inputs.bounds, None
     per_weight = zip(step.gemms, inputs.weights, inputs.biases, inputs.addends, strict=True)
     products = tuple(
         _sum_of_products([(gemm, a, weight)], addend, bounds, bias=bias)
@@ -151,7 +150,7 @@ def _forward(step: GemmStep, inputs: ProjectionInputs) -> tuple[Products, Operan
 
 def unfused_dgrad(step: GemmStep, inputs: ProjectionInputs) -> jax.Array:
     """What a fused dgrad computes before any epilogue."""
-    gradients, (addend,) = (_sorted_rows(inputs),), inputs.addends
+    gradients, (addend,) = (_sorted_rows(inputs.a, inputs.token_of_row),), inputs.addends
     return _sum_of_dgrads(step, gradients, inputs.weights, addend, inputs.bounds, None)
 
 

@@ -2,6 +2,7 @@
 
 from jax_sgmm._src.backends.cuda.decode_layer import can_stream, decode_layer, streams, swaps
 from jax_sgmm._src.backends.cuda.ffi import (
+    HOPPER,
     TARGETS,
     capability_of,
     launch_counts,
@@ -9,7 +10,7 @@ from jax_sgmm._src.backends.cuda.ffi import (
     target_capability,
     using_capability,
 )
-from jax_sgmm._src.backends.cuda.gemm import k_grouped_gemm, m_grouped_gemm
+from jax_sgmm._src.backends.cuda.gemm import k_grouped_gemm, m_grouped_gemm, transposed_gemm
 from jax_sgmm._src.backends.cuda.hidden import hidden_gradient
 from jax_sgmm._src.backends.cuda.kernel_choice import (
     Fusions,
@@ -17,8 +18,10 @@ from jax_sgmm._src.backends.cuda.kernel_choice import (
     Request,
     choose_fused,
     choose_kernel,
+    converts_weights,
     is_decode,
     most_streamed_choices,
+    most_thin_columns,
     using_kernel,
 )
 from jax_sgmm._src.backends.cuda.packed import quantize_packed
@@ -27,7 +30,7 @@ from jax_sgmm._src.backends.cuda.projection import (
     dgrad_gemm,
     dgrad_with_dact,
     forward_gemm,
-    wgrad_of_halves,
+    wgrad_gemm,
 )
 from jax_sgmm._src.backends.cuda.quantizer import quantize
 from jax_sgmm._src.backends.cuda.routing import (
@@ -38,4 +41,3 @@ from jax_sgmm._src.backends.cuda.routing import (
     sort_by_expert,
 )
 from jax_sgmm._src.backends.cuda.slow_calls import ELEMENTS_THAT_OUTLAST_A_LAUNCH
-from jax_sgmm._src.backends.cuda.transposed import transposed_gemm

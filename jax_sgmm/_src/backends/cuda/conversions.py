@@ -23,6 +23,7 @@ class Conversion(enum.Enum):
     KEEP = "as stored"
     ROW_SCALES = "float32 scales for 1x128 blocks"
     TILE_SCALES = "float32 scales for 128x128 blocks"
+    E8M0_SCALES = "float32 scales that are powers of two, as E8M0"
     UPCAST = "upcast to bfloat16"
     TWO_PLANES = "split into two bfloat16 planes"
     THREE_PLANES = "split into three bfloat16 planes"
@@ -43,6 +44,8 @@ def convert(
 ) -> tuple[Operand, Operand]:
     """Two normalized operands after their `conversions`, padded for the kernels."""
     a, b = map(_with_simple_blocks, map(_converted, (a, b), conversions))
+    if is_transposed(b):  # padding would copy the weights
+        return a, replace(b, group_scale=pad_group_vector(b.group_scale, b.data.shape[1]))
     if m_grouped:
         multiple = max(_alignment(each) for each in (a, b) if each.layout is Layout.K_MAJOR)
         a, b = _pad_k(a, multiple), _pad_k(b, multiple)
@@ -57,18 +60,24 @@ def _converted(operand: Operand, conversion: Conversion) -> Operand:
             return _reblock(operand, 1)
         case Conversion.TILE_SCALES:
             return _reblock(operand, 128)
+        case Conversion.E8M0_SCALES:
+            return _with_e8m0_scales(operand)
         case Conversion.UPCAST:
             return _upcast(operand, jnp.bfloat16)
         case Conversion.TWO_PLANES | Conversion.THREE_PLANES:
             return _split_into_planes(operand, conversion.planes)
 
 
-def with_e8m0_scales(tokens: Operand) -> Operand:
-    """Float32 scales that are powers of two, as E8M0. Such tokens upcast exactly to bfloat16."""
+def _with_e8m0_scales(tokens: Operand) -> Operand:
     assert tokens.scale is not None and tokens.format is not None
     exponent = tokens.scale.view(jnp.uint32) >> jnp.finfo(F32).nmant
     scale = exponent.astype(jnp.uint8).view(E8M0)
     return replace(tokens, scale=scale, format=tokens.format._replace(scale_dtype=E8M0))
+
+
+def is_transposed(weights: Operand) -> bool:
+    """Whether a GEMM contracts quantized weights across their stored rows."""
+    return weights.layout is Layout.MN_MAJOR and not weights.is_plain
 
 
 def rows_of(operand: Operand) -> int:
@@ -101,7 +110,8 @@ def _fold_into_group_scale(operand: Operand) -> Operand:
     if operand.format is None or not operand.format.scale_spans_k:
         return operand
     assert operand.scale is not None and operand.block is not None
-    group_scale = _repeat(operand.scale[..., 0].astype(F32), 1, operand.block[0], rows_of(operand))
+    rows = operand.data.shape[1]
+    group_scale = _repeat(operand.scale[..., 0].astype(F32), 1, operand.block[0], rows)
     if operand.group_scale is not None:
         group_scale *= operand.group_scale
     return replace(

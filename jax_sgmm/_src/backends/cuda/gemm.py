@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import (
     convert,
+    is_transposed,
     normalize,
     pad_group_vector,
     rows_of,
-    with_e8m0_scales,
 )
 from jax_sgmm._src.backends.cuda.kernel_choice import (
     Fusions,
@@ -20,8 +20,8 @@ from jax_sgmm._src.backends.cuda.kernel_choice import (
     Request,
     choose_fused,
     choose_kernel,
+    choose_transposed,
     named_kernel,
-    upcasts_tokens,
 )
 from jax_sgmm._src.backends.cuda.slow_calls import warn_if_slow
 from jax_sgmm._src.core.arithmetic import round_up
@@ -40,10 +40,16 @@ def k_grouped_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     return _gemm(False, inputs, spec)
 
 
+def transposed_gemm(inputs: GemmInputs, spec: GemmSpec) -> jax.Array | None:
+    """See `Backend.transposed_gemm`."""
+    request = Request.of(True, spec, ffi.target_capability())
+    fusions = Fusions(accumulates=inputs.add_to is not None)
+    kernel = choose_transposed(inputs.a, inputs.b, request, fusions)
+    return kernel and launch_gemm(True, inputs, spec, kernel)["out"][0]
+
+
 def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     request = Request.of(m_grouped, spec, ffi.target_capability())
-    if upcasts_tokens(inputs.a, inputs.b, request):
-        inputs = inputs._replace(a=with_e8m0_scales(inputs.a))
     a, b, add_to = inputs.a, inputs.b, inputs.add_to
     if add_to is None:
         kernel = choose_kernel(a, b, request)
@@ -52,11 +58,7 @@ def _gemm(m_grouped: bool, inputs: GemmInputs, spec: GemmSpec) -> jax.Array:
     unpadded = rows_of(b) % 8 == 0 and (m_grouped or rows_of(a) % 8 == 0)
     if unpadded and (in_place := choose_fused(a, b, request, Fusions(accumulates=True))):
         warn_if_slow(a, b, request, in_place)
-        spec, operands = (
-            spec._replace(zero_padding=False),
-            {"add_to": add_to.reshape(-1, rows_of(b))},
-        )
-        return launch_gemm(m_grouped, inputs, spec, in_place, operands=operands)["out"]
+        return launch_gemm(m_grouped, inputs, spec, in_place)["out"]
     product = _gemm(m_grouped, inputs._replace(add_to=None), spec._replace(out_dtype=F32))
     return (product + add_to.astype(F32)).astype(spec.out_dtype)
 
@@ -87,7 +89,7 @@ def launch_gemm(
         if b_second is not None:
             _, b_second = convert(stack, normalize(b_second), kernel.conversions, m_grouped)
         if b_second is not None and b.scale is not None and b_second.scale is not None:
-            axis = 1 if fusions.halves == "b_along_n" else 2
+            axis = 1 if fusions.halves == "b_along_n" or is_transposed(b) else 2
             b = replace(b, scale=jnp.concatenate([b.scale, b_second.scale], axis))
     halves = 2 if fusions.halves == "b_along_n" else 1
     rows, cols = rows_of(inputs.a), halves * rows_of(inputs.b)
@@ -105,6 +107,7 @@ def launch_gemm(
         "bias": pad_group_vector(inputs.bias, halves * rows_of(b)),
         "b_second": None if b_second is None else b_second.data,
         "a_gather": token_of_row,
+        "add_to": None if inputs.add_to is None else inputs.add_to.reshape(-1, cols),
         **(operands or {}),
     }
     options = {
@@ -113,7 +116,13 @@ def launch_gemm(
         **({"halves": fusions.halves} if fusions.halves else {}),
         **(ffi.activation_attributes(fusions.activation) if fusions.activation else {}),
         **(attributes or {}),
-        **gemm_attributes(m_grouped, spec, kernel.name),
+        **ffi.capability_attributes(),
+        "grouping": "m" if m_grouped else "k",
+        "fast_accum": bool(spec.fast_accum),
+        "full_precision": spec.full_precision,
+        "zero_padding": spec.zero_padding and not fusions.accumulates,
+        "kernel": named_kernel() or "",
+        "planned": kernel.name,  # for readers of the program; the handler chooses for its own GPU
     }
     wanted = {name: result for name, result in types.items() if result is not None}
     in_place = {"add_to": "out"} if fusions.accumulates else None
@@ -121,16 +130,3 @@ def launch_gemm(
     if (out := arrays.get("out")) is not None:
         arrays["out"] = out.reshape(batch, -1, out.shape[1])[:, :rows, :cols]
     return arrays
-
-
-def gemm_attributes(m_grouped: bool, spec: GemmSpec, planned: str) -> dict[str, object]:
-    """The attributes of every call of the handler, besides those of its operands."""
-    return {
-        **ffi.capability_attributes(),
-        "grouping": "m" if m_grouped else "k",
-        "fast_accum": bool(spec.fast_accum),
-        "full_precision": spec.full_precision,
-        "zero_padding": spec.zero_padding,
-        "kernel": named_kernel() or "",
-        "planned": planned,  # for readers of the program; the handler chooses for its own GPU
-    }

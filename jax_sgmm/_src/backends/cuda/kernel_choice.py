@@ -6,6 +6,7 @@ that runs the program, so a choice without `Fusions` is served by any other GPU 
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from jax_sgmm._src.backends.cuda.conversions import (
     PROMOTION_K,
     Conversion,
     convert,
+    is_transposed,
     normalize,
     rows_of,
 )
@@ -43,17 +45,23 @@ _named_kernel = jax.make_user_context(None)
 class Fusions(NamedTuple):
     """What a GEMM does besides multiplying."""
 
-    gathers: bool = False  # it takes the rows of `a` by an index
+    gathers: bool = False  # it takes an operand's sorted rows from the tokens, by an index
     halves: str = ""  # what lies in two arrays, gate's and up's: "b_along_n", "b_along_k" or "out"
     activation: Activation | None = None  # its epilogue applies this, and quantizes the result
     differentiates: bool = False  # its epilogue applies the derivative of `activation` instead
     accumulates: bool = False  # it adds its result to an array in place
+    adds: bool = False  # it adds the low-rank product of an adapter to its accumulator
 
     @property
     def names(self) -> list[str]:
         """Each of them in a word or two."""
         epilogue = "dact" if self.differentiates else "the activation"
-        present = {"gathering": self.gathers, "halves": self.halves, epilogue: self.activation}
+        present = {
+            "gathering": self.gathers,
+            "halves": self.halves,
+            epilogue: self.activation,
+            "the adapter's product": self.adds,
+        }
         return [name for name, is_present in present.items() if is_present]
 
 
@@ -88,9 +96,19 @@ def is_decode(rows: int, groups: int) -> bool:
     return ffi.kernels is not None and rows <= ffi.kernels.decode_rows * groups
 
 
+def converts_weights(rows: int, groups: int) -> bool:
+    """Whether a GEMM has the rows for Hopper's kernels that convert weights in shared memory."""
+    return bool(rows >= ffi.extension().converting_rows * groups)
+
+
 def most_streamed_choices() -> int:
     """How many ids the kernels of `decode_layer` can count."""
     return int(ffi.extension().most_streamed_choices)
+
+
+def most_thin_columns() -> int:
+    """How many columns of a bfloat16 operand the thin GEMM multiplies by FP8 rows at once."""
+    return int(ffi.kernels.thin_rows) if ffi.kernels else sys.maxsize
 
 
 def choose_kernel(a: Operand, b: Operand, request: Request) -> KernelChoice:
@@ -104,8 +122,12 @@ def choose_kernel(a: Operand, b: Operand, request: Request) -> KernelChoice:
     select = functools.partial(_select, a, b, request)
     streams_b = request.m_grouped and is_decode(rows_of(a), b.data.shape[0])
     may_copy_b = request.spec.internal or request.kernel is not None or not streams_b
-    planes = _in_bfloat16(a, request), _in_bfloat16(b, request)
-    rounds = _exact_conversions(a, b, may_copy_b), _plane_conversions(a, b, planes, may_copy_b)
+    of_a = Conversion.UPCAST if _upcasts_tokens(a, b, request) else _in_bfloat16(a, request)
+    planes = of_a, _in_bfloat16(b, request)
+    rounds = (
+        _exact_conversions(a, b, request, may_copy_b),
+        _plane_conversions(a, b, planes, may_copy_b),
+    )
     for conversions in rounds:
         tuned = [found for found in map(select, conversions) if found and found.name != UNTUNED]
         if tuned:
@@ -120,6 +142,8 @@ def choose_kernel(a: Operand, b: Operand, request: Request) -> KernelChoice:
 
 def choose_fused(a: Operand, b: Operand, request: Request, fusions: Fusions) -> KernelChoice | None:
     """`choose_kernel` with `fusions`, or None if only a worse kernel has them, or none."""
+    if is_transposed(b):
+        return choose_transposed(a, b, request, fusions)
     unfused = choose_kernel(a, b, request)
     if (fusions.gathers or fusions.halves) and not _OF_SCALES.issuperset(unfused.conversions):
         return None
@@ -127,13 +151,30 @@ def choose_fused(a: Operand, b: Operand, request: Request, fusions: Fusions) -> 
     return fused if fused and (fused.name == unfused.name or fused.name != UNTUNED) else None
 
 
-def upcasts_tokens(a: Operand, b: Operand, request: Request) -> bool:
-    """Whether the library's own `blockwise` tokens meet weights that need them in bfloat16."""
-    is_blockwise = a.format is not None and a.format.power_of_two and a.format.scale_dtype == F32
-    if not (request.m_grouped and is_blockwise) or _promotes(b):
-        return False
-    # A program for a GPU that is not known must not depend on Hopper's MXFP4 kernel.
-    return not (ffi.target_capability() and choose_kernel(a, b, request).name == "hopper_mxfp4")
+def choose_transposed(
+    a: Operand, b: Operand, request: Request, fusions: Fusions = _UNFUSED
+) -> KernelChoice | None:
+    """A kernel for dgrad that reads the quantized `b` as it is stored, or None if none does."""
+    a, b = normalized_types(a, b)
+    _, k, columns = b.data.shape
+    # A scale for each stored row varies along K, so it must go into weights that are then rounded.
+    varies = b.group_scale is not None and b.group_scale.shape[1] > 1
+    if (
+        ffi.target_capability() is None
+        or columns % 32
+        or (varies and request.spec.out_dtype != BF16)
+    ):
+        return None
+    candidates = []
+    if _promotes(a) and _promotes(b) and not varies and k % 16 == 0:
+        candidates.append((Conversion.ROW_SCALES, _promoting_scales(b)))
+    if (_fits_bfloat16(a) or _has_own_scales(a)) and k % 8 == 0 and not fusions.halves:
+        candidates.append((Conversion.UPCAST, Conversion.KEEP))
+    for conversions in candidates:
+        found = _select(a, b, request, conversions, fusions)
+        if found and keeps_elements(a, b, conversions):
+            return found
+    return None
 
 
 def choose_without_copy(a: Operand, b: Operand, request: Request) -> KernelChoice | None:
@@ -172,6 +213,7 @@ def _select(
         fusions.accumulates,
         fusions.activation and fusions.activation.gated,
         fusions.differentiates,
+        fusions.adds,
     )
     types = map(_registry_type, converted, conversions)
     found = ffi.extension().select_gemm(
@@ -191,19 +233,26 @@ def named_kernel() -> str | None:
     return name
 
 
-def _exact_conversions(a: Operand, b: Operand, may_copy_b: bool) -> Iterator[Conversions]:
+def _exact_conversions(
+    a: Operand, b: Operand, request: Request, may_copy_b: bool
+) -> Iterator[Conversions]:
     """The conversions that need one pass of the tensor cores, cheapest first."""
     if _promotes(a) and _promotes(b) and (a.block or b.block):
         yield Conversion.ROW_SCALES, _promoting_scales(b)
-    yield _AS_STORED
-    if not _fits_bfloat16(a):
+    if upcasts := _upcasts_tokens(a, b, request):
+        yield Conversion.E8M0_SCALES, Conversion.KEEP
+    # Only Hopper multiplies such tokens by MXFP4, and a program for an unknown GPU must run on any.
+    if not upcasts or b.is_plain or ffi.target_capability():
+        yield _AS_STORED
+    if not (upcasts or _fits_bfloat16(a)):
         if _promotes(b):
             yield Conversion.KEEP, _promoting_scales(b)
         return
     may_upcast_b = may_copy_b and _fits_bfloat16(b)
     # Plain tokens mean serving, where an upcast copy of the weights might not even fit.
     repays = a.block is not None and rows_of(a) >= ROWS_THAT_REPAY_UPCASTING * b.data.shape[0]
-    if not (may_upcast_b and repays):
+    stays_packed = request.capability == ffi.HOPPER and b.format is not None and b.format.is_packed
+    if stays_packed or not (may_upcast_b and repays):
         yield Conversion.UPCAST, Conversion.KEEP
         if _promotes(b):
             yield Conversion.UPCAST, _promoting_scales(b)
@@ -215,7 +264,7 @@ def _plane_conversions(
     a: Operand, b: Operand, planes: Conversions, may_copy_b: bool
 ) -> Iterator[Conversions]:
     """The conversions that need several passes. Block scales may be too large to multiply out."""
-    if a.is_plain or _fits_bfloat16(a):
+    if a.is_plain or planes[0] is Conversion.UPCAST:
         yield planes[0], Conversion.KEEP
         if may_copy_b and (b.is_plain or _fits_bfloat16(b)):
             yield planes
@@ -227,6 +276,17 @@ def _in_bfloat16(operand: Operand, request: Request) -> Conversion:
         return Conversion.UPCAST
     keeps_all = operand.data.dtype == F32 and request.spec.full_precision
     return Conversion.THREE_PLANES if keeps_all else Conversion.TWO_PLANES
+
+
+def _has_own_scales(operand: Operand) -> bool:
+    """Whether the library made its float32 scales, which are then powers of two."""
+    fmt = operand.format
+    return fmt is not None and fmt.power_of_two and fmt.scale_dtype == F32
+
+
+def _upcasts_tokens(a: Operand, b: Operand, request: Request) -> bool:
+    """Whether such tokens meet weights that may need them in bfloat16, which holds them exactly."""
+    return request.m_grouped and _has_own_scales(a) and not _promotes(b)
 
 
 def _promotes(operand: Operand) -> bool:
@@ -251,5 +311,6 @@ def _registry_type(operand: Operand, conversion: Conversion) -> tuple[Any, ...]:
     batch, *matrix = operand.data.shape
     rows, k = matrix[::-1] if operand.layout is Layout.MN_MAJOR else matrix
     shape = conversion.planes, batch // conversion.planes, rows, k
-    scales = None if operand.scale is None else (operand.scale.dtype.name, *(operand.block or ()))
+    block = (operand.block or ())[:: -1 if operand.layout is Layout.MN_MAJOR else 1]
+    scales = None if operand.scale is None else (operand.scale.dtype.name, *block)
     return operand.data.dtype.name, operand.layout.name, shape, scales

@@ -7,20 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 
-from jax_sgmm._src.backends.cuda import hidden
+from jax_sgmm._src.backends.cuda import ffi, hidden
 from jax_sgmm._src.backends.cuda.conversions import rows_of
 from jax_sgmm._src.backends.cuda.gemm import launch_gemm
 from jax_sgmm._src.backends.cuda.kernel_choice import Fusions, KernelChoice, Request, choose_fused
-from jax_sgmm._src.core.arithmetic import ceil_div
+from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.formats import F32
-from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.specs import (
     GemmInputs,
     GemmSpec,
     HiddenInputs,
     HiddenResult,
     HiddenSpec,
+    LowRank,
     ProjectionInputs,
+    WgradInputs,
 )
 from jax_sgmm._src.core.tiles import TILE
 
@@ -30,8 +32,6 @@ def choose_fused_projection(
 ) -> KernelChoice | None:
     """`choose_fused` for the types of a projection's rows and weights."""
     if dgrad:
-        if any(w.layout is Layout.K_MAJOR and not w.is_plain for w in weights):
-            return None  # its scales lie along the wrong axis, so it must be converted first
         weights = _for_dgrad(weights)
     axis = 2 if dgrad == (weights[0].layout is Layout.K_MAJOR) else 1
 
@@ -55,7 +55,7 @@ def forward_gemm(
         cols = sum(map(rows_of, inputs.weights)) // (2 if activation.gated else 1)
         results["hidden"] = ShapeDtypeStruct((rows, cols), a.data.dtype)
         results["hidden_scale"] = ShapeDtypeStruct((rows, ceil_div(cols, TILE)), F32)
-    arrays = _launch(kernel, spec, inputs, {}, results)
+    arrays = _launch(kernel, spec, inputs._replace(addends=(_joined_addend(inputs),)), {}, results)
     activated = (
         replace(a, data=arrays["hidden"], scale=arrays["hidden_scale"]) if activation else None
     )
@@ -82,14 +82,19 @@ def dgrad_with_dact(
     return hidden.results_of(arrays, inputs, spec)
 
 
-def wgrad_of_halves(
-    kernel: KernelChoice, spec: GemmSpec, x: Operand, gradients: tuple[Operand], bounds: jax.Array
+def wgrad_gemm(
+    kernel: KernelChoice, spec: GemmSpec, transposed: bool, inputs: WgradInputs
 ) -> list[jax.Array]:
-    """See `ops.wgrad_gemm`. The one gradient is `[gate | up]`."""
-    (dy,) = gradients
-    half = ShapeDtypeStruct((len(bounds) * rows_of(x), rows_of(dy) // 2), spec.out_dtype)
+    """See `ops.wgrad_gemm`. With halves, the one gradient is `[gate | up]`."""
+    a, b = swap_if(transposed, inputs.x, *inputs.gradients)
+    assert a is not None and b is not None
+    a_gather, b_gather = swap_if(transposed, inputs.token_of_x, inputs.token_of_dy)
+    gemm, operands = GemmInputs(a, b, inputs.bounds), {"a_gather": a_gather, "b_gather": b_gather}
+    if not kernel.fusions.halves:
+        return [launch_gemm(False, gemm, spec, kernel, operands=operands)["out"]]
+    half = ShapeDtypeStruct((len(inputs.bounds) * rows_of(a), rows_of(b) // 2), spec.out_dtype)
     results = {"out": half, "out_second": half}
-    arrays = launch_gemm(False, GemmInputs(x, dy, bounds), spec, kernel, results=results)
+    arrays = launch_gemm(False, gemm, spec, kernel, operands=operands, results=results)
     return [arrays["out"], arrays["out_second"].reshape(arrays["out"].shape)]
 
 
@@ -101,7 +106,11 @@ def _launch(
     results: Mapping[str, ShapeDtypeStruct | None],
     attributes: Mapping[str, object] | None = None,
 ) -> dict[str, jax.Array]:
-    (first, *second), bias = inputs.weights, None
+    (first, *second), (addend,), bias = inputs.weights, inputs.addends, None
+    assert kernel.fusions.adds == (addend is not None)
+    if addend is not None:
+        u, v = (ffi.pad_axis(x, x.ndim - 1, round_up(x.shape[-1], 8)) for x in addend)
+        operands = {**operands, "u": u, "v": v}
     if any(half is not None for half in inputs.biases):
         zeros = jnp.zeros((len(first.data), rows_of(first)), F32)
         bias = jnp.concatenate([zeros if b is None else b.astype(F32) for b in inputs.biases], 1)
@@ -116,6 +125,23 @@ def _launch(
         results=results,
         attributes=attributes,
     )
+
+
+def _joined_addend(inputs: ProjectionInputs) -> LowRank | None:
+    """The forward addends as one, with the rank last in `v` as dgrad has it.
+
+    Gate's and up's lie side by side along the rank, and each is zero in the other's columns.
+    """
+    present = {half: addend for half, addend in enumerate(inputs.addends) if addend is not None}
+    if not present:
+        return None
+    width, last = rows_of(inputs.weights[0]), len(inputs.weights) - 1
+    factors = [
+        jnp.pad(addend.v.mT, ((0, 0), (half * width, (last - half) * width), (0, 0)))
+        for half, addend in present.items()
+    ]
+    u = jnp.concatenate([addend.u for addend in present.values()], axis=1)
+    return LowRank(u, jnp.concatenate(factors, axis=2))
 
 
 def _for_dgrad(weights: tuple[Operand, ...]) -> tuple[Operand, ...]:
