@@ -12,7 +12,7 @@ from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E4M3, E5M2, F16, F32
 
-from jax_sgmm import moe_layer, scaled_grouped_mm
+from jax_sgmm import grouped_dense, moe_layer, scaled_grouped_mm
 
 # Every count of slabs, an empty group, two tiles in a group, and dead rows.
 SIZES, ROWS = device_sizes(5, 0, 70, 150, 275, 330), 837
@@ -52,6 +52,24 @@ def test_layers_that_train_base_and_adapters(gpu_backend, rng, recipe):
     actual = gpu_backend.run(training.with_gradients(layer), arrays, dy, ids, launches=[kernel])
     expected = training.expected_layer(arrays, dy, ids, recipe=recipe)
     training.assert_step_within(actual, expected, 8e-2 if recipe else 1e-2)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("k", "n"), [(64, 37), (37, 64)])
+@pytest.mark.parametrize("recipe", ["blockwise", None])
+def test_layers_with_adapters_of_a_width_that_is_padded(gpu_backend, rng, recipe, k, n, transposed):
+    spans = oracle.group_rows(SIZES, ROWS)
+    arrays, dy = training.dense_inputs(rng, spans, ROWS, k, n, (BF16, BF16))
+    arrays = with_factors(rng, arrays, 5)
+
+    def layer(sizes, w, **arrays):
+        options = {"group_sizes": sizes, "recipe": recipe, "transposed": transposed}
+        return adapted(grouped_dense)(w=w.mT if transposed else w, **arrays, **options)
+
+    actual = gpu_backend.run(training.with_gradients(layer), arrays, dy, SIZES)
+    training.assert_step_close(
+        actual, training.expected_dense(arrays, dy, spans, recipe=recipe), spans, 6e-3
+    )
 
 
 @pytest.mark.parametrize("stored", ["mxfp4", "nvfp4", "mxfp8", "int4", "int4/128"])

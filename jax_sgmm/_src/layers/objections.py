@@ -43,11 +43,11 @@ class Objections:
         is_mxfp4 = stored and stored.format and stored.format[:3] == MXFP4[:3]
         return bool(is_mxfp4 and self.forward and self.forward.a == BLOCKWISE_1X128)
 
-    def _has_group_scales(self, projection: Projection) -> bool:
+    def _has_group_scales(self, projection: Projection, dgrad: bool = False) -> bool:
         """Whether a scale of one of its weights applies to the whole sum over K."""
         return any(
             w.group_scale is not None or (w.format and w.format.scale_spans_k)
-            for w in self.weight_types(projection)
+            for w in self.weight_types(projection, dgrad)
         )
 
     def _is_plain(self, gemm: str) -> bool:
@@ -165,7 +165,7 @@ class Objections:
             yield "without router weights it would raise the step's peak memory"
         if not (call.layer.activation and call.layer.activation.gated):
             yield "the activation is not gated"
-        if self._has_group_scales(call.arrays.down):
+        if self._has_group_scales(call.arrays.down, dgrad=True):
             yield "the epilogue applies no group scales"
         if fmt != BLOCKWISE_1X128 and formats and formats.dgrad:
             yield "dgrad is neither blockwise nor unquantized"

@@ -110,6 +110,8 @@ def _launch(
     assert kernel.fusions.adds == (addend is not None)
     if addend is not None:
         u, v = (ffi.pad_axis(x, x.ndim - 1, round_up(x.shape[-1], 8)) for x in addend)
+        if first.layout is Layout.MN_MAJOR:  # its columns are padded
+            v = ffi.pad_axis(v, 1, round_up(v.shape[1], 8))
         operands = {**operands, "u": u, "v": v}
     if any(half is not None for half in inputs.biases):
         zeros = jnp.zeros((len(first.data), rows_of(first)), F32)
