@@ -128,6 +128,8 @@ class Objections:
             yield f"the tokens are {self.call.dtype}, not bfloat16"
         if self._has_group_scales(projection) or (formats and not formats.has_local_scales):
             yield "scales of whole rows or groups would multiply it too"
+        if formats and self.call.formats is None:
+            yield "a mesh cuts the scales, so each GEMM quantizes its own operands"
 
     def against_one_copy(self, projection: Projection) -> Reasons:
         call, formats = self.call, self.call.formats
