@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_sgmm LANGUAGES CXX)
 
 option(SGMM_BOUNDED_WAITS "Trap when a Hopper kernel waits at a barrier for seconds" OFF)
+set(SGMM_BLACKWELL OFF CACHE STRING "Build CUTLASS's kernels for 10.x: OFF, ON or STAND_IN")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 include(cmake/dependencies.cmake)
