@@ -22,6 +22,7 @@ nanobind_add_module(_kernels STABLE_ABI
   ffi/operands.cc
   ffi/quantize_handler.cc
   ffi/routing_handlers.cc
+  ffi/swizzled.cc
   gemm/registry.cc
   gemm/sm90/swapped/layer.cc
   pipeline/tensor_map.cc)
@@ -59,6 +60,8 @@ if("90" IN_LIST ARCHITECTURES OR "90-real" IN_LIST ARCHITECTURES)
   target_compile_definitions(hopper PRIVATE $<$<BOOL:${SGMM_BOUNDED_WAITS}>:SGMM_BOUNDED_WAITS>)
   target_link_libraries(_kernels PRIVATE hopper)
 endif()
+
+include(../cmake/blackwell.cmake)
 
 # A static runtime finds the driver only when used, so the module imports without one.
 target_link_libraries(_kernels PRIVATE ${TOOLKIT}/lib/libcudart_static.a rt dl pthread)

@@ -26,8 +26,9 @@ inline int capability_of(int device) {
 }
 
 // Which GPUs a kernel serves. FP8 `mma.sync` is an instruction only on 8.9 and 12.x; elsewhere the
-// compiler emulates it in float16. sm_90a code runs on compute capability 9.0 alone.
-enum class Target { kAnyGpu, kFp8MmaSync, kHopper };
+// compiler emulates it in float16. sm_90a code runs on compute capability 9.0 alone, and sm_100f
+// code on 10.x.
+enum class Target { kAnyGpu, kFp8MmaSync, kHopper, kBlackwell };
 
 inline bool runs_on(Target target, int capability) {
   switch (target) {
@@ -37,6 +38,8 @@ inline bool runs_on(Target target, int capability) {
       return capability == 89 || capability / 10 == 12;
     case Target::kHopper:
       return capability == 90;
+    case Target::kBlackwell:
+      return capability / 10 == 10;
   }
   return false;
 }

@@ -2,6 +2,7 @@
 
 #include "ffi/handlers.h"
 #include "gemm/registry.h"
+#include "gemm/sm100/sm100.h"
 
 namespace sgmm {
 namespace {
@@ -10,7 +11,8 @@ using enum DType;
 
 Bounds check_m_grouped(const Call& call, const Operand& a, const Operand& b) {
   const Bounds bounds = call.bounds(a.rows);
-  require(a.layout == Layout::kKMajor && a.batch == 1, "'a' must be one K_MAJOR matrix");
+  require((a.layout == Layout::kKMajor || a.layout == Layout::kSwizzled) && a.batch == 1,
+          "'a' must be one K_MAJOR or SWIZZLED matrix");
   require(b.layout != Layout::kTiled && b.batch == bounds.groups,
           "'b' must have one matrix for each group");
   require(a.k == b.k, "the contracted axes of 'a' and 'b' must be equally long");
@@ -22,16 +24,19 @@ Bounds check_m_grouped(const Call& call, const Operand& a, const Operand& b) {
 Bounds check_k_grouped(const Call& call, const Operand& a, const Operand& b) {
   require(!is_transposed(b), "a quantized 'b' must be TILED");
   const int groups = call.bounds(0).groups;
+  const int64_t tiles = a.layout == Layout::kSwizzled ? a.k / kTile : a.batch;
   const Bounds bounds =
       call.bounds(a.layout == Layout::kMnMajor   ? a.k
                   : b.layout == Layout::kMnMajor ? b.k
-                                                 : (int64_t{a.batch} - groups + 1) * kTile - 1);
+                                                 : (tiles - groups + 1) * kTile - 1);
   for (const Operand* operand : {&a, &b}) {
     require(operand->layout == Layout::kTiled
                 ? operand->batch == bounds.tiles() && operand->k == kTile
+            : operand->layout == Layout::kSwizzled
+                ? operand->batch == 1 && operand->k == int64_t{bounds.tiles()} * kTile
                 : operand->layout == Layout::kMnMajor && operand->batch == 1 &&
                       operand->k == bounds.rows,
-            "'a' and 'b' must be TILED or MN_MAJOR, over the same ragged axis");
+            "'a' and 'b' must be TILED, SWIZZLED or MN_MAJOR, over the same ragged axis");
   }
   require(int64_t{groups} * a.rows <= kLongestAxis, "the result has too many rows");
   return bounds;
@@ -126,12 +131,17 @@ void read_out(const Call& call, Gemm& gemm) {
         call.get("out_second").expect({out.dtype}, {out.shape[0], out.shape[1]}).data;
 }
 
-// A call may ask for the kernels of an earlier GPU, which this one can run too.
+// A call may ask for the kernels of an earlier GPU, which this one can run too, or for those of
+// Blackwell, if the build has them for this GPU.
 int assumed_capability(const Call& call) {
   const int actual = capability_of(current_device());
-  if (!call.has_attribute("capability")) return actual;
+  // Without its own kernels, Blackwell has those of Ampere.
+  const bool lacks_own = runs_on(Target::kBlackwell, actual) && !sm100::is_built_for(actual);
+  if (!call.has_attribute("capability")) return lacks_own ? 80 : actual;
   const int assumed = call.attribute<int32_t>("capability");
-  require(assumed < 90 && assumed <= actual, "this GPU cannot run the kernels of 'capability'");
+  require(runs_on(Target::kBlackwell, assumed) ? sm100::is_built_for(actual)
+                                               : assumed < 90 && assumed <= actual,
+          "this GPU cannot run the kernels of 'capability'");
   return assumed;
 }
 

@@ -13,6 +13,7 @@
 #include "common/launch.h"
 #include "ffi/handlers.h"
 #include "gemm/registry.h"
+#include "gemm/sm100/sm100.h"
 #include "gemm/sm90/swapped/layer.h"
 #include "gemm/stream/stream.h"
 #include "routing/routing.h"
@@ -176,6 +177,8 @@ NB_MODULE(_kernels, module) {
   module.def("streamed_scratch_words", streamed_scratch_words);
   module.def("swapped_layer_words", sm90::swapped_layer_words);
   module.def("gemm_names", gemm_names);
+  module.def("has_blackwell_code_for", sm100::is_built_for);
+  if (sm100::scale_offset) module.def("cutlass_scale_offset", sm100::scale_offset);
   module.attr("decode_rows") = kDecodeRows;
   module.attr("converting_rows") = kConvertingRows;
   module.attr("thin_rows") = kThinRows;

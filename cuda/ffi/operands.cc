@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "common/errors.h"
+#include "ffi/swizzled.h"
 
 namespace sgmm {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 using enum DType;
 
 BlockScales read_scales(const Call& call, const std::string& side, const Operand& operand) {
+  if (operand.layout == Layout::kSwizzled) return read_swizzled_scales(call, side, operand);
   const Buffer* buffer = call.find(side + "_scale");
   if (!buffer) return {};
   const int block_rows = call.attribute<int32_t>(side + "_block_rows");
@@ -37,6 +39,7 @@ Layout layout_named(std::string_view name) {
   if (name == "K_MAJOR") return Layout::kKMajor;
   if (name == "MN_MAJOR") return Layout::kMnMajor;
   if (name == "TILED") return Layout::kTiled;
+  if (name == "SWIZZLED") return Layout::kSwizzled;
   Call::refuse("layout", name, "is not known");
 }
 

@@ -2,6 +2,7 @@
 
 #include "common/errors.h"
 #include "ffi/handlers.h"
+#include "ffi/swizzled.h"
 #include "quantize/quantize.h"
 
 namespace sgmm {
@@ -108,9 +109,16 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   }
   job.bounds = ragged ? call.bounds(rows) : Bounds{nullptr, batch, rows};
   const int groups = job.bounds.groups;
-  job.outputs[0] = read_output(call, "rowwise", groups, batch, batch, rows, job.cols);
-  job.outputs[1] = read_output(call, "columnwise", groups, ragged ? job.tiles() : batch, groups,
-                               job.cols, ragged ? kTile : rows);
+  if (call.has_attribute("swizzled")) {
+    for (const Axis axis : {kRowwise, kColumnwise}) {
+      job.outputs[axis] = read_swizzled_output(call, job, axis);
+      job.swizzled |= job.outputs[axis].data != nullptr;
+    }
+  } else {
+    job.outputs[0] = read_output(call, "rowwise", groups, batch, batch, rows, job.cols);
+    job.outputs[1] = read_output(call, "columnwise", groups, ragged ? job.tiles() : batch, groups,
+                                 job.cols, ragged ? kTile : rows);
+  }
   require(!ragged || !job.outputs[0].square, "a square block would span groups");
   job.plain = call.optional("plain", {x.dtype}, {batch, rows, job.cols});
   if (const Buffer* dbias = call.find("dbias")) {
@@ -120,6 +128,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   job.zero_padding = call.attribute<bool>("zero_padding");
   call.require_all_read();
   launch_quantize(job, stream);
+  if (job.swizzled) return "quantize_swizzled";
   return gather ? "quantize_gathered" : "quantize";
 }
 

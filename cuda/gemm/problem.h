@@ -16,7 +16,8 @@ enum class Grouping : int32_t { kM, kK };
 //   kKMajor    [batch, rows, k]
 //   kMnMajor   [batch, k, rows]
 //   kTiled     [tiles, rows, kTile], where K is the ragged axis (see common/groups.h)
-enum class Layout : int32_t { kKMajor, kMnMajor, kTiled };
+//   kSwizzled  [batch, rows, k], with the scales and tiles of common/swizzle.h
+enum class Layout : int32_t { kKMajor, kMnMajor, kTiled, kSwizzled };
 
 // A float32 for each group and each row of an operand, such as a bias. With a stride of 0, all
 // groups or all rows share one value.

@@ -1,5 +1,6 @@
 #include "gemm/registry.h"
 
+#include "gemm/sm100/sm100.h"
 #include "gemm/sm90/converted/mxfp4_passes.h"
 #include "gemm/sm90/swapped/swapped.h"
 #include "gemm/stored_formats.h"
@@ -235,14 +236,20 @@ constexpr Kernel kKernels[] = {
     {"hopper_16bit_dact", kHopper, accepts_16bit_dact, one_word, launch_hopper_16bit_dact,
      kLowRank},
     {"mma_decode", kAnyGpu, accepts_mma_decode, converted_token_words, launch_mma_decode},
+    {"cutlass_mxfp8", kBlackwell, sm100::accepts_mxfp8, sm100::scratch_words, sm100::launch_gemm},
+    {"cutlass_mxfp4", kBlackwell, sm100::accepts_mxfp4, sm100::scratch_words, sm100::launch_gemm},
+    {"cutlass_nvfp4", kBlackwell, sm100::accepts_nvfp4, sm100::scratch_words, sm100::launch_gemm},
     {"mma_fp8", kFp8MmaSync, accepts_mma_fp8, one_word, launch_mma_fp8},
     {"mma_upcast", kAnyGpu, accepts_mma_upcast, one_word, launch_mma_upcast},
+    {"cutlass_bf16", kBlackwell, sm100::accepts_bf16, sm100::scratch_words, sm100::launch_gemm},
     {"mma_16bit", kAnyGpu, accepts_mma_16bit, one_word, launch_mma_16bit},
     {"portable", kAnyGpu, accepts_portable, one_word, launch_portable},
 };
 
 bool reads_all_of(const Gemm& gemm, const Kernel& kernel) {
   const bool adds = kernel.reads & kLowRank && !gathers(gemm);
+  const bool is_swizzled = gemm.a.layout == Layout::kSwizzled || gemm.b.layout == Layout::kSwizzled;
+  if (is_swizzled && kernel.target != kBlackwell) return false;
   return is_transposed(gemm.b) == bool(kernel.reads & kTransposedWeights) &&
          (adds || !gemm.low_rank.present());
 }

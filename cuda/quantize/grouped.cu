@@ -174,7 +174,7 @@ void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) 
 void launch_quantize(const Quantization& whole, cudaStream_t stream) {
   require(int64_t{whole.tiles()} * ceil_div(whole.cols, kTile) < (int64_t{1} << 31),
           "the input has more than 2^31 tiles");
-  const Quantization job = launch_dispatch(whole, stream);
+  const Quantization job = whole.swizzled ? whole : launch_dispatch(whole, stream);
   if (!job.outputs[kRowwise].data && !job.outputs[kColumnwise].data && !job.plain && !job.dbias)
     return;
   if (launch_squares(job, stream)) return;
@@ -189,7 +189,7 @@ void launch_quantize(const Quantization& whole, cudaStream_t stream) {
         "cudaMemsetAsync");
   }
   if (job.outputs[kRowwise].group_scale || job.outputs[kColumnwise].group_scale) pass(true);
-  pass(false);
+  job.swizzled ? launch_swizzling(job, stream) : pass(false);
   for (const Output& output : job.outputs) {
     if (!output.group_scale) continue;
     launch<finish_group_scales>(ceil_div(output.group_scale_count, 256), 256, 0, stream, output);

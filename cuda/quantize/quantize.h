@@ -60,6 +60,7 @@ struct Quantization {
   float* dbias;       // its column sums in each group
   float* tile_sums;   // scratch for dbias, [tiles, cols]
   bool zero_padding;
+  bool swizzled;  // the outputs lie as common/swizzle.h describes
 
   __host__ __device__ int tiles_per_matrix() const { return ceil_div(bounds.rows, kTile); }
   __host__ __device__ int tiles() const {
@@ -126,6 +127,9 @@ Quantization launch_dispatch(Quantization job, cudaStream_t stream);
 
 // Launches the kernel of squares.cu, and returns true, if it can do all of `job`.
 bool launch_squares(const Quantization& job, cudaStream_t stream);
+
+// Launches the kernel of swizzled.cu, which only a build with SGMM_BLACKWELL has.
+[[gnu::weak]] void launch_swizzling(const Quantization& job, cudaStream_t stream);
 
 void launch_hidden_gradient(const HiddenGradient& job, cudaStream_t stream);
 
