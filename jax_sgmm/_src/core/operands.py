@@ -22,6 +22,7 @@ class Layout(enum.Enum):
     K_MAJOR = enum.auto()  # [..., R, K]
     MN_MAJOR = enum.auto()  # [..., K, R]; if quantized, a weight's copy for dgrad
     TILED = enum.auto()  # [tiles, R, TILE]
+    SWIZZLED = enum.auto()  # K-major, with the scales and tiles of `swizzle.py`
 
 
 @jax.tree_util.register_dataclass

@@ -74,6 +74,7 @@ class QuantizeSpec(NamedTuple):
     plain: bool = False
     dbias: bool = False
     zero_padding: bool = True  # False may leave dead rows and unused tiles unwritten
+    swizzled: bool = False  # the results of a ragged bfloat16 matrix lie as in `swizzle.py`
 
     @classmethod
     def of_weights(

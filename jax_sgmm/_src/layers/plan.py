@@ -17,6 +17,7 @@ from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.fusions import FusionRules
 from jax_sgmm._src.layers.layer import joins_halves
 from jax_sgmm._src.layers.rows import Forms
+from jax_sgmm._src.layers.swizzling import swizzled, swizzles
 from jax_sgmm._src.ops import Gemm, GemmStep, Mode
 
 
@@ -78,7 +79,7 @@ class LayerPlan:
 def _words(step: object) -> str:
     """A field of a plan as it is printed, or "" for a step that does nothing."""
     if isinstance(step, Forms):
-        names = ("rowwise", "columnwise", "plain", "dbias")
+        names = ("rowwise", "columnwise", "plain", "dbias", "swizzled")
         words = ", ".join(name for name in names if getattr(step.spec, name))
         return (
             words + " (weighted)" * step.weighted + " (via plain rows)" * step.via_plain
@@ -99,7 +100,38 @@ def plan_layer(call: Call) -> LayerPlan:
         return LayerPlan(call, None, None, ())
     forward = _plan_forward(call, rules)
     backward = _plan_backward(call, forward, rules) if call.wanted.names else None
-    return LayerPlan(call, forward, backward, tuple(rules.declined))
+    return LayerPlan(call, *_with_swizzling(call, forward, backward), tuple(rules.declined))
+
+
+def _with_swizzling(
+    call: Call, forward: ForwardPlan, backward: BackwardPlan | None
+) -> tuple[ForwardPlan, BackwardPlan | None]:
+    """The plans in which the quantizer writes what block-scaled GEMMs read, if they are used."""
+    up_steps = (backward.up_dgrad, backward.up_wgrad) if backward else ()
+    down_steps = (backward.down_dgrad, backward.down_wgrad) if backward else ()
+    if not swizzles(call, (forward.up, *up_steps), (forward.down, *down_steps)):
+        return forward, backward
+
+    def of_tokens(forms: Forms) -> Forms:
+        """Tokens from other devices may be FP8 already, which another kernel sorts."""
+        return forms if call.layer.exchange else swizzled(forms)
+
+    forward = forward._replace(x=of_tokens(forward.x), hidden=swizzled(forward.hidden))
+    if backward is None:
+        return forward, None
+    backward = backward._replace(
+        dy_for_bias=of_tokens(backward.dy_for_bias),
+        dy_for_dgrad=of_tokens(backward.dy_for_dgrad),
+        dy_for_wgrad=of_tokens(backward.dy_for_wgrad),
+        x=of_tokens(backward.x),
+    )
+    # A joined gradient of two weights is cut in halves, which swizzled scales cannot be.
+    if backward.dact == "quantizer" and not forward.up.joins:
+        dpreactivation = tuple(map(swizzled, backward.dpreactivation))
+        backward = backward._replace(
+            dpreactivation=dpreactivation, hidden=swizzled(backward.hidden)
+        )
+    return forward, backward
 
 
 def weighs_hidden_rows(call: Call) -> bool:

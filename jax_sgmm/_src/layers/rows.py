@@ -6,7 +6,7 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_sgmm._src import ops
-from jax_sgmm._src.core import operands, routes
+from jax_sgmm._src.core import operands, routes, swizzle
 from jax_sgmm._src.core.operands import Layout, Operand
 from jax_sgmm._src.core.recipes import FormatPair
 from jax_sgmm._src.core.routes import Routes
@@ -97,6 +97,9 @@ def finished(result: QuantizeResult, forms: Forms, groups: Groups) -> Rows:
         rows = rows._replace(rowwise=operands.from_rows(rowwise, spec.rowwise, groups.scale_bounds))
     if columnwise and spec.columnwise:
         rows = rows._replace(columnwise=operands.from_tiles(columnwise, spec.columnwise))
+    if spec.swizzled:
+        of_rows, of_columns = (x and swizzle.marked(x) for x in rows[:2])
+        rows = rows._replace(rowwise=of_rows, columnwise=of_columns)
     return rows
 
 

@@ -20,17 +20,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export, lax
 
-from jax_sgmm._src.backends import xla
+from jax_sgmm._src.backends import cuda, xla
 from jax_sgmm._src.backends.protocol import Backend
-from jax_sgmm._src.core import checks, meshes, operands, routes, tiles
-from jax_sgmm._src.core.formats import F32
+from jax_sgmm._src.core import checks, meshes, operands, routes, swizzle, tiles
+from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.operands import Layout, Operand, swap_if
 from jax_sgmm._src.core.recipes import FormatPair, TrainingFormats
 from jax_sgmm._src.core.specs import GemmInputs, GemmSpec, QuantizeInputs, QuantizeSpec, Shards
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops import relayout
-from jax_sgmm._src.ops.shards import quantize_shard
+from jax_sgmm._src.ops.shards import has_shared_scales, quantize_shard
 from jax_sgmm._src.transforms import primitive
+from jax_sgmm._src.transforms.fused import fused
 from jax_sgmm._src.transforms.operation import Labels, Operation, Result, Split
 
 _gemm_p = primitive.define("jax_sgmm_product")
@@ -66,7 +67,7 @@ def _operand_labels(operand: Operand, labels: list[str], groups: int) -> list[st
 
 def _features(operand: Operand) -> int:
     """The length of the axis that a K-grouped GEMM does not contract."""
-    return operand.data.shape[0 if operand.layout is Layout.K_MAJOR else 1]
+    return operand.data.shape[0 if operand.layout in (Layout.K_MAJOR, Layout.SWIZZLED) else 1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +102,35 @@ class Gemm(Operation[GemmInputs]):
         if self.unreduced and meshes.mesh_of((a, b)).auto_axes:
             gemm = dataclasses.replace(self, unreduced=frozenset())
         inputs = GemmInputs(a, b, bounds, **optional)
+        if Layout.SWIZZLED in (a.layout, b.layout):
+            definition = functools.partial(self._unswizzled, like=like)
+            return fused(self.scope, definition, functools.partial(self.run, cuda, {}), inputs)
         return primitive.apply(_gemm_p, gemm, inputs, batched=batched, like=like)
+
+    def _unswizzled(self, inputs: GemmInputs, like: jax.core.ShapedArray | None) -> jax.Array:
+        """The primitive has no labels for swizzled operands, so this is their definition."""
+        a, b = (swizzle.unswizzled(x, inputs.bounds, self.mode is Mode.WGRAD) for x in inputs[:2])
+        return self(**inputs._replace(a=a, b=b)._asdict(), like=like)
+
+    def is_block_scaled(self, inputs: GemmInputs, spec: GemmSpec) -> bool:
+        """Whether this GPU multiplies the operands, once quantized, on a block-scaled kernel."""
+        a, b, pair, capability = inputs.a, inputs.b, self.format_pair, cuda.target_capability()
+        if pair is None or not cuda.has_blackwell_gemms(capability):
+            return False
+        *_, rows, columns = self.results(inputs).shape
+        if self.mode is Mode.WGRAD:
+            layout, shapes = Layout.TILED, ((1, rows, TILE), (1, columns, TILE))
+            is_along_k = all(x.is_plain or x.layout is layout for x in (a, b))
+        else:
+            k = a.data.shape[1]
+            layout, shapes = Layout.K_MAJOR, ((1, rows, k), (len(b.data), columns, k))
+            is_along_k = b.is_plain or self._data_labels(a, b)[1][-1] == self.mode.value
+        formats = a.format or pair.a, b.format if self.frozen else b.format or pair.b
+        left, right = (
+            operands.type_of(*each, BF16, layout) for each in zip(formats, shapes, strict=True)
+        )
+        request = cuda.Request.of(self.mode is not Mode.WGRAD, spec, capability)
+        return is_along_k and cuda.choose_block_scaled(left, right, request) is not None
 
     def __repr__(self) -> str:
         return f"{self.scope}({self.formats.name if self.formats else None})"
@@ -112,13 +141,14 @@ class Gemm(Operation[GemmInputs]):
 
     @property
     def couples_rows(self) -> bool:
-        pair = self._formats()
+        pair = self.format_pair
         return pair is not None and pair.a.has_group_scale
 
     def unreduced_axes(self, split: Split) -> frozenset[str]:
         return self.unreduced & frozenset(split.get(self.mode.value, ()))
 
-    def _formats(self) -> FormatPair | None:
+    @property
+    def format_pair(self) -> FormatPair | None:
         if self.formats is None:
             return None
         _, forward, dgrad, wgrad = self.formats
@@ -130,7 +160,7 @@ class Gemm(Operation[GemmInputs]):
             return [["m", self.mode.value], weights]
         m = "m!" if Layout.TILED in (a.layout, b.layout) else "m"
         return [
-            {Layout.TILED: ["_", f, "_"], Layout.MN_MAJOR: [m, f], Layout.K_MAJOR: [f, m]}[x.layout]
+            {Layout.TILED: ["_", f, "_"], Layout.MN_MAJOR: [m, f]}.get(x.layout, [f, m])
             for x, f in ((a, "k"), (b, "n"))
         ]
 
@@ -202,9 +232,10 @@ class Gemm(Operation[GemmInputs]):
         side: int,
         labels: list[str],
         bounds: jax.Array | None,
+        may_swizzle: bool = False,
     ) -> Operand:
         """Quantize a plain operand along the contracted axis, if the recipe applies to it."""
-        pair = self._formats()
+        pair = self.format_pair
         if pair is None or not x.is_plain or (side == 1 and self.frozen):
             return x
         rows, columns = (label.rstrip("!") for label in labels[-2:])
@@ -214,22 +245,24 @@ class Gemm(Operation[GemmInputs]):
             split.get(label, ()) + getattr(self.shards, label) for label in (rows, columns)
         )
         axes = (along_rows, along_columns)
+        if may_swizzle and x.data.dtype == BF16 and x.data.shape[1] % 16 == 0:
+            spec = spec._replace(swizzled=not has_shared_scales(spec, axes))
         with jax.named_scope("quantize"):
             result = quantize_shard(backend, axes, QuantizeInputs(x.data, bounds=bounds), spec)
         parts = result.rowwise or result.columnwise
         assert parts is not None
         if bounds is None:
             return operands.from_stack(parts, fmt)
-        if rowwise:
-            return operands.from_rows(parts, fmt, bounds)
-        return operands.from_tiles(parts, fmt)
+        x = operands.from_rows(parts, fmt, bounds) if rowwise else operands.from_tiles(parts, fmt)
+        return swizzle.marked(x) if spec.swizzled else x
 
     def _m_grouped(
         self, backend: Backend, split: Split, inputs: GemmInputs, spec: GemmSpec
     ) -> jax.Array:
         a, b, bounds = inputs.a, inputs.b, inputs.bounds
         of_a, of_b = self._data_labels(a, b)
-        a = self._quantize(backend, split, a, 0, of_a, bounds)
+        may_swizzle = backend is cuda and self.is_block_scaled(inputs, spec)
+        a = self._quantize(backend, split, a, 0, of_a, bounds, may_swizzle)
         layout = Layout.K_MAJOR if of_b[-1] == self.mode.value else Layout.MN_MAJOR
         b = self._quantize(backend, split, dataclasses.replace(b, layout=layout), 1, of_b, None)
         if b.layout is Layout.MN_MAJOR and not b.is_plain:
@@ -249,9 +282,10 @@ class Gemm(Operation[GemmInputs]):
             # Tiles were placed by the global group number, which the backend does not see.
             bounds += TILE * len(bounds) * lax.axis_index(split["g"])
         of_a, of_b = self._data_labels(a, b)
-        a = relayout.split_by_groups(self._quantize(backend, split, a, 0, of_a, bounds), bounds)
-        b = relayout.split_by_groups(self._quantize(backend, split, b, 1, of_b, bounds), bounds)
-        a, b = swap_if(self.transposed, a, b)
+        may_swizzle = backend is cuda and self.is_block_scaled(inputs, spec)
+        a = self._quantize(backend, split, a, 0, of_a, bounds, may_swizzle)
+        b = self._quantize(backend, split, b, 1, of_b, bounds, may_swizzle)
+        a, b = (relayout.split_by_groups(x, bounds) for x in swap_if(self.transposed, a, b))
         return backend.k_grouped_gemm(inputs._replace(a=a, b=b, bounds=bounds), spec)
 
     def _derivative(

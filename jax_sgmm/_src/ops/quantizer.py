@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_sgmm._src.backends import xla
+from jax_sgmm._src.backends import cuda, xla
 from jax_sgmm._src.backends.protocol import Backend
-from jax_sgmm._src.core import activation_math, meshes, operands, tiles
+from jax_sgmm._src.core import activation_math, meshes, operands, swizzle, tiles
 from jax_sgmm._src.core.formats import F32, Format
 from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Operand, Parts
@@ -20,6 +20,7 @@ from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.ops.gemm import sum_groups
 from jax_sgmm._src.ops.shards import has_shared_scales, quantize_shard
 from jax_sgmm._src.transforms import primitive
+from jax_sgmm._src.transforms.fused import fused
 from jax_sgmm._src.transforms.operation import Labels, Operation, Result, Split
 
 NOT_DIFFERENTIABLE = (
@@ -51,10 +52,23 @@ def quantize_across(
 
 def quantize_forms(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:
     """`quantize`, without a pass for nothing. With no activation, `plain` is `x` as it is."""
+    if spec.swizzled:
+        definition, launch = (
+            functools.partial(f, spec=spec) for f in (quantize_unfused, cuda.quantize)
+        )
+        return fused("quantize_swizzled", definition, launch, inputs)
     as_it_is = spec.plain and spec.activation is None
     spec = spec._replace(plain=spec.plain and not as_it_is)
     result = QuantizeResult() if spec.is_empty else quantize(inputs, spec)
     return result._replace(plain=inputs.x) if as_it_is else result
+
+
+def quantize_unfused(inputs: QuantizeInputs, spec: QuantizeSpec) -> QuantizeResult:
+    """`quantize_forms`, in which plain JAX does any swizzling."""
+    result = quantize_forms(inputs, spec._replace(swizzled=False))
+    if inputs.bounds is None or not spec.swizzled:
+        return result
+    return swizzle.swizzled_result(result, spec, inputs.bounds)
 
 
 def quantize_tokens(x: jax.Array, fmt: Format) -> Operand:

@@ -13,7 +13,7 @@ from jax_sgmm._src.core.formats import BF16
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.routes import Routes, at_rows
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
-from jax_sgmm._src.ops.quantizer import quantize_forms
+from jax_sgmm._src.ops.quantizer import quantize_unfused
 from jax_sgmm._src.transforms.fused import fused
 
 
@@ -33,12 +33,12 @@ def dispatch(inputs: DispatchInputs, spec: QuantizeSpec) -> QuantizeResult:
         x = dequantize(x, BF16) if isinstance(x, Operand) else x
         rows = meshes.take(x, routes.token_of_row)
         if router_weights is None:
-            return quantize_forms(QuantizeInputs(rows, bounds=bounds), spec)
+            return quantize_unfused(QuantizeInputs(rows, bounds=bounds), spec)
         weighted = upcast(rows)
         weighted *= at_rows(router_weights, routes).astype(weighted.dtype)[:, None]
         rounded = QuantizeInputs(weighted.astype(x.dtype), bounds=bounds)
-        sums = quantize_forms(rounded._replace(x=weighted), QuantizeSpec(dbias=spec.dbias)).dbias
-        return quantize_forms(rounded, spec._replace(dbias=False))._replace(dbias=sums)
+        sums = quantize_unfused(rounded._replace(x=weighted), QuantizeSpec(dbias=spec.dbias)).dbias
+        return quantize_unfused(rounded, spec._replace(dbias=False))._replace(dbias=sums)
 
     kernels = functools.partial(cuda.dispatch, spec=spec)
     return fused("dispatch", gather_then_quantize, kernels, inputs)

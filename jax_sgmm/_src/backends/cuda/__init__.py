@@ -5,6 +5,8 @@ from jax_sgmm._src.backends.cuda.ffi import (
     HOPPER,
     TARGETS,
     capability_of,
+    has_blackwell_gemms,
+    is_blackwell,
     launch_counts,
     obstacle,
     target_capability,
@@ -16,6 +18,7 @@ from jax_sgmm._src.backends.cuda.kernel_choice import (
     Fusions,
     KernelChoice,
     Request,
+    choose_block_scaled,
     choose_fused,
     choose_kernel,
     converts_weights,
@@ -40,4 +43,7 @@ from jax_sgmm._src.backends.cuda.routing import (
     route,
     sort_by_expert,
 )
-from jax_sgmm._src.backends.cuda.slow_calls import ELEMENTS_THAT_OUTLAST_A_LAUNCH
+from jax_sgmm._src.backends.cuda.slow_calls import (
+    ELEMENTS_THAT_OUTLAST_A_LAUNCH,
+    INSTALL_FOR_BLACKWELL,
+)

@@ -180,7 +180,7 @@ def _pad_k(operand: Operand, multiple: int) -> Operand:
     axis = 1 if operand.layout is Layout.MN_MAJOR else 2
     k = round_up(operand.data.shape[axis], multiple)
     scale = operand.scale
-    if scale is not None:
+    if scale is not None and operand.layout is not Layout.SWIZZLED:  # those are padded already
         scale = pad_axis(scale, 2, ceil_div(k, _block(operand)[1]))
     return replace(operand, data=pad_axis(operand.data, axis, k), scale=scale)
 

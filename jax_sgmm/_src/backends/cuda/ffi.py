@@ -62,7 +62,10 @@ def _local_gpus() -> list[jax.Device]:
 
 
 def using_capability(capability: int) -> contextlib.AbstractContextManager[Any]:
-    """A scope in which this thread takes the GEMMs of an earlier GPU, 80 or 89, to test them."""
+    """A scope in which this thread takes the GEMMs of another GPU, to test them.
+
+    Any later GPU runs those of 80 and 89. Those of 100 need a build with `SGMM_BLACKWELL`.
+    """
     return _assumed_capability(capability)
 
 
@@ -84,6 +87,18 @@ def target_capability() -> int | None:
     if not capabilities and device and re.search(r"\bG?H[128]00\b", device.device_kind):
         return HOPPER
     return capabilities.pop() if len(capabilities) == 1 else None
+
+
+def has_blackwell_gemms(capability: int | None) -> bool:
+    """Whether a call for this GPU may be planned with CUTLASS's kernels, which are optional."""
+    if kernels is None or capability is None or not is_blackwell(capability):
+        return False
+    return bool(_assumed_capability.value or kernels.has_blackwell_code_for(capability))
+
+
+def is_blackwell(capability: int) -> bool:
+    """Whether it is 10.x, which alone has the tensor cores of those kernels."""
+    return capability // 10 == 10
 
 
 def obstacle(dtypes: Iterable[np.dtype] = ()) -> str | None:

@@ -91,6 +91,9 @@ def launch_gemm(
         if b_second is not None and b.scale is not None and b_second.scale is not None:
             axis = 1 if fusions.halves == "b_along_n" or is_transposed(b) else 2
             b = replace(b, scale=jnp.concatenate([b.scale, b_second.scale], axis))
+        if kernel.is_cutlass and a.group_scale is not None:  # it reads one for each row
+            each_row = jnp.broadcast_to(a.group_scale, (len(a.group_scale), rows_of(a)))
+            a = replace(a, group_scale=each_row)
     halves = 2 if fusions.halves == "b_along_n" else 1
     rows, cols = rows_of(inputs.a), halves * rows_of(inputs.b)
     rows, padded_rows = (rows, rows_of(a)) if token_of_row is None else (len(token_of_row),) * 2

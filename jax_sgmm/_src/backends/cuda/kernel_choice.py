@@ -76,6 +76,11 @@ class KernelChoice(NamedTuple):
     scratch_words: int
     fusions: Fusions
 
+    @property
+    def is_cutlass(self) -> bool:
+        """Whether it is one of the optional kernels for compute capability 10.x."""
+        return self.name.startswith("cutlass_")
+
 
 class Request(NamedTuple):
     """What the choice depends on besides the operands' types."""
@@ -118,6 +123,8 @@ def choose_kernel(a: Operand, b: Operand, request: Request) -> KernelChoice:
     several. Among each, the kernel wins that comes first in the registry. What no tuned kernel
     accepts goes to the untuned one as it is.
     """
+    if found := choose_block_scaled(a, b, request):
+        return found
     names, (a, b) = ffi.extension().gemm_names(), normalized_types(a, b)
     select = functools.partial(_select, a, b, request)
     streams_b = request.m_grouped and is_decode(rows_of(a), b.data.shape[0])
@@ -138,6 +145,15 @@ def choose_kernel(a: Operand, b: Operand, request: Request) -> KernelChoice:
         f"kernel {request.kernel!r} cannot multiply {a} by {b} at compute capability "
         f"{request.capability / 10}; the kernels are {', '.join(names)}"
     )
+
+
+def choose_block_scaled(a: Operand, b: Operand, request: Request) -> KernelChoice | None:
+    """A kernel whose tensor cores apply the scales of both operands, or None if none does."""
+    if not ffi.has_blackwell_gemms(request.capability) or a.is_plain or b.is_plain:
+        return None
+    of_a, of_b = (Conversion.E8M0_SCALES if _has_own_scales(x) else Conversion.KEEP for x in (a, b))
+    found = _select(*normalized_types(a, b), request, (of_a, of_b))
+    return found if found and found.is_cutlass else None
 
 
 def choose_fused(a: Operand, b: Operand, request: Request, fusions: Fusions) -> KernelChoice | None:
@@ -216,8 +232,12 @@ def _select(
         fusions.adds,
     )
     types = map(_registry_type, converted, conversions)
+    # Without its own kernels, Blackwell has those of Ampere.
+    capability = request.capability
+    if ffi.is_blackwell(capability) and not ffi.has_blackwell_gemms(capability):
+        capability = ffi.LEAST_CAPABILITY
     found = ffi.extension().select_gemm(
-        request.capability, request.kernel or "", request.m_grouped, *types, features
+        capability, request.kernel or "", request.m_grouped, *types, features
     )
     return found and KernelChoice(found[0], conversions, found[1], fusions)
 

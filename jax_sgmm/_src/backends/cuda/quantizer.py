@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct
 
 from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.ffi import pad_axis
+from jax_sgmm._src.core import swizzle
 from jax_sgmm._src.core.activations import HALVES
 from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.formats import F32, Format
@@ -105,6 +106,11 @@ def launch_quantize(
     results = _results("rowwise", spec.rowwise, rowwise, groups) | _results(
         "columnwise", spec.columnwise, columnwise, groups
     )
+    if spec.swizzled:
+        results |= _swizzled("rowwise", spec.rowwise, (rows, cols), tiles)
+        results |= _swizzled(
+            "columnwise", spec.columnwise, (cols, tiles * TILE), ceil_div(cols, TILE)
+        )
     if spec.plain:
         results["plain"] = ShapeDtypeStruct((batch, rows, wide), x.dtype)
     if spec.dbias:
@@ -119,10 +125,14 @@ def launch_quantize(
         },
         results,
         {"for_up": spec.half == "up", "zero_padding": spec.zero_padding}
+        | ({"swizzled": True} if spec.swizzled else {})
         | ffi.activation_attributes(spec.activation)
         | _format_attributes("rowwise", spec.rowwise)
         | _format_attributes("columnwise", spec.columnwise),
     )
+    if spec.swizzled:
+        of_rows, of_columns = _whole(arrays, "rowwise"), _whole(arrays, "columnwise")
+        return QuantizeResult(of_rows, of_columns, dbias=arrays.get("dbias"))
     index = slice(None) if bounds is None else 0
     return QuantizeResult(
         _parts(arrays, "rowwise", spec.rowwise, index, rows, cols),
@@ -152,6 +162,22 @@ def _results(
             shape = (batch, ceil_div(out_rows, height), ceil_div(length, width))
             results[f"{axis}_scale"] = ShapeDtypeStruct(shape, fmt.scale_dtype)
     return results
+
+
+def _swizzled(
+    axis: str, fmt: Format | None, shape: tuple[int, int], atom_rows: int
+) -> dict[str, ShapeDtypeStruct]:
+    """What replaces the elements and block scales of `_results`, as in `core/swizzle.py`."""
+    if fmt is None:
+        return {}
+    scale = swizzle.scale_type(fmt, atom_rows, shape[1])
+    return {axis: ShapeDtypeStruct(shape, fmt.element), f"{axis}_scale": scale}
+
+
+def _whole(arrays: dict[str, jax.Array], axis: str) -> Parts | None:
+    if axis not in arrays:
+        return None
+    return Parts(arrays[axis], arrays[f"{axis}_scale"], arrays.get(f"{axis}_group_scale"))
 
 
 def _parts(
