@@ -2,11 +2,13 @@
 
 import warnings
 
+from jax_sgmm._src.backends.cuda import ffi
 from jax_sgmm._src.backends.cuda.conversions import rows_of
 from jax_sgmm._src.backends.cuda.kernel_choice import (
     UNTUNED,
     KernelChoice,
     Request,
+    choose_kernel,
     keeps_elements,
     normalized_types,
 )
@@ -18,6 +20,7 @@ from jax_sgmm._src.core.warning import SlowPathWarning
 ELEMENTS_THAT_OUTLAST_A_LAUNCH = 1 << 22
 # With more rows a group, a copy of the weights takes less time than their GEMM.
 _ROWS_THAT_HIDE_A_COPY = 256
+INSTALL_FOR_BLACKWELL = "pip install . -Ccmake.define.SGMM_BLACKWELL=ON"
 
 
 def warn_if_slow(a: Operand, b: Operand, request: Request, kernel: KernelChoice) -> None:
@@ -35,6 +38,13 @@ def warn_if_slow(a: Operand, b: Operand, request: Request, kernel: KernelChoice)
 
 
 def _cause(a: Operand, b: Operand, request: Request, kernel: KernelChoice) -> str | None:
+    if _lacks_blackwell_kernel(a, b, request):
+        return (
+            "runs on mma.sync, since this build leaves out the kernels for this GPU's own tensor "
+            "cores. Those have not yet run on any such GPU. To try them, run "
+            f"`{INSTALL_FOR_BLACKWELL}` in jax_sgmm's source, and then `python -m jax_sgmm`, "
+            "which checks them"
+        )
     if kernel.name == UNTUNED:
         return f"has no tuned kernel, and takes up to ten times as long as others; {_remedy(a, b)}"
     if any(conversion.planes > 1 for conversion in kernel.conversions):
@@ -50,6 +60,13 @@ def _cause(a: Operand, b: Operand, request: Request, kernel: KernelChoice) -> st
             return "pads its weights in every call; pad their axes to multiples of 32 beforehand"
         return "upcasts its weights in every call; pass both operands in the same recipe"
     return None
+
+
+def _lacks_blackwell_kernel(a: Operand, b: Operand, request: Request) -> bool:
+    if not ffi.is_blackwell(request.capability) or ffi.has_blackwell_gemms(request.capability):
+        return False
+    with ffi.using_capability(request.capability):
+        return choose_kernel(a, b, request).is_cutlass
 
 
 def _remedy(a: Operand, b: Operand) -> str:
