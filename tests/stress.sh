@@ -35,7 +35,7 @@ racecheck() { sanitize 7 "" --tool racecheck --kernel-name kns=sgmm; }
 # the host, and the layers run on the other GEMMs, with a joined weight: for halves, XLA would
 # copy their unwritten dead rows, as it does in the test of the FP8 dispatch.
 initcheck() {
-  sanitize 4 "not (layers or dispatch_of) or (joined and not hopper)" \
+  sanitize 4 "not (layers or dispatch_of) or (joined and not (hopper or blackwell))" \
     --tool initcheck --check-api-memory-access no
 }
 

@@ -138,7 +138,7 @@ def read_table():
     return {heading: [line.strip() for line in lines] for heading, *lines in sections}
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
 @pytest.mark.parametrize("name", CALLS)
 def test_the_launches(request, name, capability):
     heading, found = f"{name} on {capability / 10}", launches(capability, *layer(**CALLS[name]))

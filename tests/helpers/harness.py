@@ -27,12 +27,17 @@ HOPPER_KERNELS = (
     "hopper_fp4_decode",
     "swapped_decode_layer",
 )
+BLACKWELL_KERNELS = ("cutlass_mxfp8", "cutlass_mxfp4", "cutlass_nvfp4", "cutlass_bf16")
 GEMM_KERNELS = (
     *HOPPER_KERNELS,
+    *BLACKWELL_KERNELS,
     *("mma_decode", "mma_fp8", "mma_upcast", "mma_16bit", "mma_thin", "portable", "decode_layer"),
 )
 # The sets of GEMM kernels, by the first compute capability that has each.
 GENERATIONS = {"hopper": 90, "ampere": 80, "ada": 89}
+# A build with SGMM_BLACKWELL has one more set, for 10.x or as a stand-in on Hopper.
+if cuda.ffi.kernels and any(map(cuda.ffi.kernels.has_blackwell_code_for, (90, 100))):
+    GENERATIONS["blackwell"] = 100
 NAN_BYTE = 0xFF  # NaN in every float format that has one
 HUGE_BYTE = 0x7B  # a large finite number in every format
 
@@ -117,8 +122,9 @@ class Backend:
         yield
         launched = set(collections.Counter(cuda.launch_counts()) - before)
         assert launched.isdisjoint(never)
-        if self.name in ("ampere", "ada"):
+        if self.name in ("ampere", "ada", "blackwell"):
             assert launched.isdisjoint(HOPPER_KERNELS)
+        assert self.name in ("blackwell", "gpu") or launched.isdisjoint(BLACKWELL_KERNELS)
         assert self.name != "ampere" or "mma_fp8" not in launched
         for kernel in kernels:
             assert launched & self._servers(kernel), f"{kernel} was not among {launched}"
@@ -126,6 +132,8 @@ class Backend:
     def _servers(self, kernel):
         if kernel == "product" or (kernel in HOPPER_KERNELS and self.name != "hopper"):
             return set(GEMM_KERNELS)
+        if self.name == "blackwell" and kernel in ("quantize", "quantize_gathered"):
+            return {kernel, "quantize_swizzled"}
         return {kernel, "swapped_decode_layer"} if kernel == "decode_layer" else {kernel}
 
 
@@ -134,7 +142,10 @@ def _gpu_for(name):
         pytest.skip("needs an NVIDIA GPU")
     device = jax.devices()[0]
     capability, needed = cuda.capability_of(device), GENERATIONS.get(name, 80)
-    if capability < needed or (name == "hopper" and capability > needed):
+    if name == "blackwell":
+        if not cuda.ffi.kernels.has_blackwell_code_for(capability):
+            pytest.skip("this build's kernels for Blackwell do not run on this GPU")
+    elif capability < needed or (name == "hopper" and capability > needed):
         pytest.skip(f"needs compute capability {needed / 10}, not {capability / 10}")
     return device
 
@@ -143,7 +154,7 @@ def _gpu_for(name):
 def activated(name):
     """Make a backend the default, or skip the test if this machine lacks it."""
     device = jax.devices("cpu")[0] if name == "cpu" else _gpu_for(name)
-    is_forced = name in ("ampere", "ada")
+    is_forced = name in ("ampere", "ada", "blackwell")
     kernels = cuda.using_capability(GENERATIONS[name]) if is_forced else contextlib.nullcontext()
     with jax.default_device(device), kernels:
         yield Backend(name, device)

@@ -43,6 +43,8 @@ def _described(call):
         features.insert(0, "dact" if is_gradient else "activation")
     if "swapped = true" in text:
         features.append("swapped")
+    if "swizzled = true" in text:
+        features.append("swizzled")
     if words.get("grouping") == "k":
         features.insert(0, "wgrad")
     return words.get("planned", target) + (f"({', '.join(features)})" if features else "")

@@ -117,10 +117,13 @@ def test_gate_and_up_as_a_tuple(backend, rng, recipe, inner):
 def test_w_quantized_gives_the_same_results(backend, rng, as_tuple):
     arrays, dy = make_inputs(rng, dtype=BF16)
     arrays = split_halves(arrays) if as_tuple else arrays
+    # On Blackwell, given weights with float scales take other kernels, which add in another order.
+    recipe = "mxfp8" if backend.name == "blackwell" else "blockwise"
 
     def both(arrays, dy, sizes):
-        prepared = tuple(quantize_weights(arrays[name]) for name in ("w_in", "w_out"))
-        return mlp_step()(arrays, dy, sizes), mlp_step(w_quantized=prepared)(arrays, dy, sizes)
+        prepared = tuple(quantize_weights(arrays[name], recipe) for name in ("w_in", "w_out"))
+        steps = mlp_step(recipe=recipe), mlp_step(recipe=recipe, w_quantized=prepared)
+        return [step(arrays, dy, sizes) for step in steps]
 
     jax.tree.map(np.testing.assert_array_equal, *backend.run(both, arrays, dy, SIZES))
 
