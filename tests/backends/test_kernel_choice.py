@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct
 from oracle import BF16, E2M1, E4M3, E5M2, E8M0, F16, F32, INT4
 
 from jax_sgmm import SlowPathWarning
-from jax_sgmm._src.backends.cuda import Request, choose_kernel, ffi
+from jax_sgmm._src.backends.cuda import Request, choose_kernel, ffi, using_capability
 from jax_sgmm._src.backends.cuda.conversions import Conversion
 from jax_sgmm._src.backends.cuda.slow_calls import warn_if_slow
 from jax_sgmm._src.core.formats import Format
@@ -95,8 +95,8 @@ def test_ordinary_inputs_never_warn(capability, rows):
     pairs += [("f16", name) for name in weights[1:] if rows == DECODE]
     for a, b in pairs:
         found, warning = plan(a, b, rows, capability)
-        assert warning is None
-        assert capability == 90 or found.name.startswith("mma_")
+        assert warning is None or (capability == 100 and "SGMM_BLACKWELL" in warning)
+        assert capability == 90 or found.name.startswith("mma_") or found.is_cutlass
 
 
 @pytest.mark.parametrize(
@@ -151,3 +151,27 @@ def test_what_the_registry_does_not_know_is_refused_by_name():
         plan("bf16", "bf16", capability=75)
     with pytest.raises(ValueError, match="float8_e4m3fnuz"):
         plan(np.dtype(jnp.float8_e4m3fnuz), "bf16")
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 103, 110, 120])
+@pytest.mark.parametrize("rows", [DECODE, PREFILL])
+def test_only_10_x_takes_cutlass_and_not_in_decode(capability, rows):
+    request, served = Request(True, capability), set()
+    with using_capability(capability):
+        for name in FORMATS:
+            a, b = operand(name, (rows, 1024)), operand(name, (GROUPS, 1024, 1024))
+            if choose_kernel(a, b, request).is_cutlass:
+                served.add(name)
+    # The scales of "1x128" and "128x128" are any floats.
+    expected = {"bf16", "e8m0", "mxfp8", "mxfp4", "nvfp4"}
+    assert served == (expected if capability in (100, 103) and rows == PREFILL else set())
+
+
+@pytest.mark.parametrize("name", ["bf16", "mxfp8", "nvfp4", "128x128"])
+def test_a_build_without_cutlass_gives_the_command_on_10_x(monkeypatch, name):
+    monkeypatch.setattr(ffi.kernels, "has_blackwell_code_for", lambda capability: False)
+    found, warning = plan(name, name, capability=100)
+    assert found.name.startswith("mma_")
+    assert ("SGMM_BLACKWELL=ON" in (warning or "")) == (name != "128x128")
+    assert plan(name, name, DECODE, 100)[1] is None
+    assert plan(name, name, capability=120)[1] is None
