@@ -1,4 +1,4 @@
-// The handlers of the router, of the sort by expert and of the combination.
+// The handlers of the router, of its balance loss, of the sort by expert and of the combination.
 #include "common/errors.h"
 #include "ffi/handlers.h"
 #include "routing/routing.h"
@@ -6,6 +6,10 @@
 namespace sgmm {
 
 using enum DType;
+
+static Scoring read_scoring(const Call& call) {
+  return call.choice<Scoring>("scoring", {"softmax", "sigmoid", "sqrtsoftplus"});
+}
 
 std::string_view run_route(const Call& call, cudaStream_t stream) {
   const Buffer& logits = call.get("logits").expect({kF32, kBF16, kF16}, {-1, -1});
@@ -22,7 +26,7 @@ std::string_view run_route(const Call& call, cudaStream_t stream) {
                       call.optional<float>("bias", {kF32}, {experts}),
                       call.optional<int>("replayed", {kS32}, {tokens, k}),
                       call.optional<int>("mask", {kS32}, {tokens}),
-                      call.choice<Scoring>("scoring", {"softmax", "sigmoid", "sqrtsoftplus"}),
+                      read_scoring(call),
                       call.attribute<int32_t>("groups"),
                       call.attribute<int32_t>("top_groups"),
                       call.attribute<int32_t>("group_best"),
@@ -40,6 +44,30 @@ std::string_view run_route(const Call& call, cudaStream_t stream) {
   call.require_all_read();
   launch_route(router, stream);
   return "route";
+}
+
+std::string_view run_balance(const Call& call, cudaStream_t stream) {
+  const Buffer& logits = call.get("logits").expect({kF32, kBF16, kF16}, {-1, -1});
+  const int tokens = logits.shape[0], experts = logits.shape[1];
+  require(experts <= kMostRoutedExperts, "the router has too many experts");
+  const Buffer& ids = call.get("ids").expect({kS32}, {tokens, -1});
+  const Balance job{
+      logits.data,
+      logits.dtype,
+      tokens,
+      experts,
+      ids.shape[1],
+      ids.as<int>(),
+      read_scoring(call),
+      {call.get("counts").expect({kS32}, {experts}).as<int>(),
+       call.get("shares").expect({kF32}, {experts}).as<float>(),
+       call.get("live_tokens").expect({kS32}, {1}).as<int>()},
+      call.get("largest").expect({kF32}, {tokens}).as<float>(),
+      call.get("total").expect({kF32}, {tokens}).as<float>(),
+      call.get("scratch").expect({kS32}, {balance_scratch_words(tokens, experts)}).as<int>()};
+  call.require_all_read();
+  launch_balance(job, stream);
+  return "balance";
 }
 
 std::string_view run_sort(const Call& call, cudaStream_t stream) {

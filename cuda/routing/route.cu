@@ -5,16 +5,12 @@
 #include "common/launch.h"
 #include "common/vectors.cuh"
 #include "pipeline/pdl.cuh"
-#include "routing/routing.h"
+#include "routing/scores.cuh"
 
 namespace sgmm {
 namespace {
 
 constexpr int kWarps = 4;
-// Below this, softplus(x) equals exp(x) in float32.
-constexpr float kSoftplusTail = -20.f;
-
-__device__ float softplus(float x) { return fmaxf(x, 0.f) + log1pf(expf(-fabsf(x))); }
 
 // An integer that orders as the number does. Both zeros are equal, and NaN is the largest.
 __device__ uint32_t key_of(float value) {
@@ -74,13 +70,6 @@ __device__ float score_of(float logit, Scoring scoring, const Softmax& softmax) 
   if (scoring == Scoring::kSoftmax) return softmax(logit);
   if (scoring == Scoring::kSigmoid) return 1.f / (1.f + expf(-logit));
   return logit < kSoftplusTail ? expf(logit / 2) : sqrtf(softplus(logit));
-}
-
-// The score's logarithm, up to a constant. A softmax of these normalizes with no underflow.
-__device__ float log_score_of(float logit, Scoring scoring) {
-  if (scoring == Scoring::kSoftmax) return logit;
-  if (scoring == Scoring::kSigmoid) return -softplus(-logit);
-  return (logit < kSoftplusTail ? logit : logf(softplus(logit))) / 2;
 }
 
 // Gives each group the key of the sum of its best scores. Four lanes share a group.
@@ -157,8 +146,8 @@ __global__ void __launch_bounds__(32 * kWarps) route(const __grid_constant__ Rou
   with_plain_format(router.dtype, [&](auto type) {
 #pragma unroll 4
     for (int expert = lane_index(); expert < experts; expert += 32) {
-      const float logit = read_number<type.value>(router.logits, token * experts + expert);
-      logits[expert] = logit == INFINITY ? FLT_MAX : logit;  // or a softmax would give NaN
+      logits[expert] =
+          without_infinity(read_number<type.value>(router.logits, token * experts + expert));
     }
   });
   // Without a bias or groups the logits are ranked. They have no ties from underflow.

@@ -62,7 +62,29 @@ struct Router {
   float* weights;
 };
 
+// Sums over the live tokens, which are those with a valid id and a logit above minus infinity.
+struct LoadSums {
+  int* counts;    // how often each expert was chosen
+  float* shares;  // each expert's scores, after each token's were divided by their sum
+  int* live_tokens;
+};
+
+// What the balance loss and its derivative need of a routing.
+struct Balance {
+  const void* logits;  // [tokens, experts]
+  DType dtype;
+  int tokens, experts, k;
+  const int* ids;  // [tokens, k]
+  Scoring scoring;
+  LoadSums sums;
+  // A token's share of an expert is exp(log score - largest) / total. Both are 0 unless it is live.
+  float *largest, *total;
+  int* scratch;
+};
+
 void launch_route(const Router& router, cudaStream_t stream);
+int64_t balance_scratch_words(int tokens, int experts);
+void launch_balance(const Balance& job, cudaStream_t stream);
 int64_t sort_scratch_words(int count, int experts);
 void launch_sort(const Sort& sort, cudaStream_t stream);
 void launch_combine(const Combination& job, cudaStream_t stream);

@@ -157,6 +157,41 @@ def test_a_replay_under_a_mask(platform, rng, scoring, normalize):
     assert not gates[3:].any() and not gradient[3:].any()
 
 
+@pytest.mark.parametrize(
+    ("scoring", "normalize"), [("softmax", False), ("sigmoid", True), ("sqrtsoftplus", True)]
+)
+def test_first_and_second_derivatives_in_both_modes(platform, rng, scoring, normalize):
+    logits, step = rng.normal(size=(2, 12, EXPERTS)).astype(F32)
+    ids, weights = np.argsort(-logits)[:, :3], np.array([1, -2, 4], F32)
+
+    def loss(logits):
+        chosen, gates = route(logits, 3, scoring=scoring, normalize=normalize, scale=1.5)
+        return (gates**2 * weights).sum() + 30 * balance_loss(logits, chosen, scoring=scoring)
+
+    def exact(distance):
+        moved = logits + distance * step.astype(F64)
+        gates = np.take_along_axis(np.array([SCORES[scoring](row) for row in moved]), ids, axis=1)
+        gates *= 1.5 / (gates.sum(axis=1, keepdims=True) if normalize else 1)
+        return (gates**2 * weights).sum() + 30 * reference_balance(moved, ids, scoring)
+
+    def run(logits, step):
+        return jax.jvp(loss, (logits,), (step,))[1], *jax.jvp(jax.grad(loss), (logits,), (step,))
+
+    slope, gradient, curvature = platform.run(run, logits, step, launches=["route", "balance"])
+    before, at, after = map(exact, (-1e-4, 0, 1e-4))
+    assert [slope, (gradient * step).sum()] == pytest.approx([(after - before) / 2e-4] * 2, 1e-3)
+    assert (curvature * step).sum() == pytest.approx((after - 2 * at + before) / 1e-8, 1e-3)
+
+
+def test_no_array_has_tokens_by_choices_by_experts():
+    def loss(logits):
+        ids, gates = route(logits, 3)
+        return (gates**2).sum() + balance_loss(logits, ids)
+
+    program = jax.jit(jax.value_and_grad(loss)).lower(np.zeros((50, 7), F32)).as_text()
+    assert "<50x7x" in program and "<50x3x7x" not in program
+
+
 def test_a_nan_logit_is_not_hidden(cpu):
     assert np.isnan(cpu.run(lambda x: route(x, 2)[1], np.full(4, np.nan, F32))).all()
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_sgmm._src import ops
-from jax_sgmm._src.core import checks, collectives, groups, meshes, router
+from jax_sgmm._src.core import checks, collectives, groups, meshes
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.router import RouterSpec, Scoring
@@ -135,29 +135,20 @@ def balance(
     axis_name: Hashable | None,
 ) -> tuple[jax.Array, jax.Array]:
     """`balance_loss`, and how often each expert was chosen."""
-    wide = router.widen(_checked_logits(logits, scoring))
-    experts, tokens = wide.shape[-1], range(wide.ndim - 1)
-    is_choice = router.is_choice(_checked_ids(expert_ids, wide), experts)
-    is_choice &= router.has_scores(wide)[..., None]
-    live = is_choice.any(axis=(-2, -1))[..., None]
-    log_scores = router.log_scores(jnp.where(live, wide, 0), scoring)
-    shares = jnp.where(live, jax.nn.softmax(log_scores), 0)
-    sums = (
-        is_choice.sum(axis=(*tokens, -2), dtype=jnp.int32),
-        shares.sum(axis=tuple(tokens)),
-        live.sum(dtype=jnp.int32),
-    )
+    logits = _checked_logits(logits, scoring)
+    local = ops.load_sums(logits, _checked_ids(expert_ids, logits), scoring)
     axes = meshes.axes_of(tuple(axis_name) if isinstance(axis_name, list) else axis_name)
     if not all(map(collectives.is_bound, axes)):
         raise ValueError(
             f"axis_name={axis_name!r} is not an axis of an enclosing shard_map; under jit alone "
             "the means span all devices already, so leave it out"
         )
-    sums = meshes.vary_together(sums)
+    sums = meshes.vary_together((local.counts, local.shares, local.live_tokens))
     axes = tuple(axis for axis in axes if axis not in collectives.invariant_axes(axes, sums[0]))
     counts, scores, total = lax.psum(sums, axes) if axes else sums
-    load = counts.astype(F32) / jnp.maximum(counts.astype(F32).sum(), 1)
-    return experts * (load * scores).sum() / jnp.maximum(total.astype(F32), 1), counts
+    load = counts.astype(F32)
+    pairs = jnp.maximum(load.sum() * total.astype(F32), 1)  # of a choice and a token
+    return logits.shape[-1] * (load * scores).sum() / pairs, counts
 
 
 def _checked_logits(logits: ArrayLike, scoring: Scoring) -> jax.Array:
@@ -181,8 +172,9 @@ def _checked_ids(
     else:
         why += f" and k={k}"
     checks.check_shape("expert_ids", ids.shape, (*logits.shape[:-1], k), why)
-    ids = jnp.asarray(groups.clip_to_int32(ids, -1, logits.shape[-1]))
-    return meshes.shard_rows_like(ids, logits)
+    if ids.dtype != jnp.int32:
+        ids = groups.clip_to_int32(ids, -1, logits.shape[-1])
+    return meshes.shard_rows_like(jnp.asarray(ids), logits)
 
 
 def _checked_mask(mask: ArrayLike | Integers, logits: jax.Array) -> jax.Array:

@@ -28,6 +28,20 @@ class RouterSpec(NamedTuple):
     shared: int  # every token also gets this many ids after the last expert's, with gates of 1
 
 
+class LoadSums(NamedTuple):
+    """What the balance loss and its derivative need of a routing.
+
+    A token is live if one of its ids names an expert, and one of its logits is above minus
+    infinity. Its share of an expert is `exp(log_score - largest) / total`.
+    """
+
+    counts: jax.Array  # int32 [E]: how often live tokens chose each expert
+    shares: jax.Array  # float32 [E]: the sum of their shares
+    live_tokens: jax.Array  # int32 []
+    largest: jax.Array  # float32 [...], with no derivative; 0 for a token that is not live
+    total: jax.Array  # float32 [...]; likewise 0
+
+
 def with_shared_choices(
     ids: jax.Array, gates: jax.Array, shared_gates: jax.Array, shared_ids: range
 ) -> tuple[jax.Array, jax.Array]:
@@ -77,6 +91,21 @@ def log_scores(logits: jax.Array, scoring: Scoring) -> jax.Array:
     return jnp.where(in_tail, logits, jnp.log(jax.nn.softplus(jnp.where(in_tail, 0, logits)))) / 2
 
 
-def is_choice(ids: jax.Array, count: int) -> jax.Array:
-    """The one-hot mask `[..., k, count]`. A masked sum, unlike a gather, needs no scatter in AD."""
-    return jax.nn.one_hot(ids, count, dtype=bool)
+def is_expert(ids: jax.Array, experts: int) -> jax.Array:
+    """Whether each id names one of the `experts`."""
+    return (ids >= 0) & (ids < experts)
+
+
+def one_hot_choices(ids: jax.Array, count: int) -> list[jax.Array]:
+    """A mask `[..., count]` for each of the k choices in `ids [..., k]`."""
+    return [jax.nn.one_hot(column, count, dtype=bool) for column in jnp.unstack(ids, axis=-1)]
+
+
+def take_chosen(values: jax.Array, ids: jax.Array) -> jax.Array:
+    """`values [..., E]` at `ids [..., k]`, and 0 for an id that names no expert.
+
+    A gather's transpose would add with atomics. That of k masked sums is a chain of k selects,
+    which XLA fuses into one elementwise pass.
+    """
+    masks = one_hot_choices(ids, values.shape[-1])
+    return jnp.stack([jnp.where(mask, values, 0).sum(axis=-1) for mask in masks], axis=-1)

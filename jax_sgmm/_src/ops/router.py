@@ -1,14 +1,18 @@
-"""The router, as a fused operation with a derivative."""
+"""The router and the sums of its balance loss, as fused operations with derivatives.
+
+Each derivative is plain JAX on the operation's own results, so it has derivatives in turn.
+"""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_sgmm._src.backends import cuda, xla
-from jax_sgmm._src.core import meshes
-from jax_sgmm._src.core.router import RouterSpec
+from jax_sgmm._src.core import meshes, router
+from jax_sgmm._src.core.router import LoadSums, RouterSpec, Scoring
 from jax_sgmm._src.transforms.fused import fused
 
 Choice = tuple[jax.Array, jax.Array]  # the ids and the router weights
@@ -16,13 +20,32 @@ Options = tuple[jax.Array | None, jax.Array | None, jax.Array | None]  # bias, i
 
 
 def route(logits: jax.Array, options: Options, spec: RouterSpec) -> Choice:
-    """See `xla.route`. Past the kernel's limit of experts, XLA runs that on a GPU too."""
-    if logits.shape[-1] > cuda.MOST_ROUTED_EXPERTS or meshes.is_partitioned(logits):
+    """See `xla.route`."""
+    if not _suits_kernels(logits):
         return xla.route(logits, *options, spec)
-    logits = logits.astype(jnp.float32) if logits.dtype == jnp.float64 else logits
-    logits, options = meshes.vary_together((logits, lax.stop_gradient(options)))
+    logits, options = meshes.vary_together((_at_most_32_bits(logits), lax.stop_gradient(options)))
     ids, weights = _route(spec, lax.stop_gradient(logits), options)
     return ids, _with_derivative(spec, weights, logits, ids[..., : spec.k])
+
+
+def load_sums(logits: jax.Array, ids: jax.Array, scoring: Scoring) -> LoadSums:
+    """See `xla.load_sums`."""
+    if not _suits_kernels(logits):
+        return xla.load_sums(logits, ids, scoring)
+    logits, ids = meshes.vary_together((_at_most_32_bits(logits), ids))
+    twin, kernels = (functools.partial(b.load_sums, scoring=scoring) for b in (xla, cuda))
+    sums = fused("load_sums", twin, kernels, lax.stop_gradient(logits), ids)
+    shares, total = _shares_with_derivative(scoring, sums.shares, sums.total, sums.largest, logits)
+    return sums._replace(shares=shares, total=total)
+
+
+def _suits_kernels(logits: jax.Array) -> bool:
+    """Past the kernels' limit of experts, XLA runs the definitions on a GPU too."""
+    return logits.shape[-1] <= cuda.MOST_ROUTED_EXPERTS and not meshes.is_partitioned(logits)
+
+
+def _at_most_32_bits(logits: jax.Array) -> jax.Array:
+    return logits.astype(jnp.float32) if logits.dtype == jnp.float64 else logits
 
 
 def _route(spec: RouterSpec, logits: jax.Array, options: Options) -> Choice:
@@ -41,11 +64,55 @@ def _with_derivative(
 
 @_with_derivative.defjvp
 def _replayed_jvp(spec: RouterSpec, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    _, logits, ids = primals
-    _, tangent = jax.jvp(
-        lambda logits: xla.route(logits, None, ids, None, spec)[1], (logits,), (tangents[1],)
-    )
-    return _with_derivative(spec, *primals), tangent
+    (_, logits, ids), (_, logits_dot, _) = primals, tangents
+    weights = _with_derivative(spec, *primals)
+    # Unlike `any`, this fuses into the elementwise pass.
+    live = functools.reduce(jnp.maximum, jnp.unstack(ids, axis=-1))[..., None] >= 0
+    values = router.log_scores if spec.normalize else router.scores
+    _, values_dot = _jvp_of_live(values, spec.scoring, live, logits, logits_dot)
+    chosen_dot = router.take_chosen(values_dot, ids)
+    if spec.normalize:  # the derivative of a softmax over the choices
+        shares = weights[..., : spec.k] / (spec.scale or 1)
+        chosen_dot = shares * (chosen_dot - (shares * chosen_dot).sum(axis=-1, keepdims=True))
+    padding = [(0, 0)] * (weights.ndim - 1) + [(0, spec.shared)]
+    return weights, jnp.pad(spec.scale * chosen_dot, padding)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _shares_with_derivative(
+    scoring: Scoring, shares: jax.Array, total: jax.Array, largest: jax.Array, logits: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """`shares` and `total` of a `LoadSums`, with the derivatives of their definition."""
+    return shares, total
+
+
+@_shares_with_derivative.defjvp
+def _shares_jvp(scoring: Scoring, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (*_, largest, logits), logits_dot = primals, tangents[-1]
+    shares, total = _shares_with_derivative(scoring, *primals)
+    live = total[..., None] != 0
+    log_scores, log_scores_dot = _jvp_of_live(router.log_scores, scoring, live, logits, logits_dot)
+    powers = jnp.where(live, jnp.exp(log_scores - largest[..., None]), 0)
+    inverse = 1 / jnp.where(live, total[..., None], 1)
+    total_dot = (powers * log_scores_dot).sum(axis=-1)
+    each_dot = powers * inverse * (log_scores_dot - total_dot[..., None] * inverse)
+    return (shares, total), (each_dot.sum(axis=tuple(range(logits.ndim - 1))), total_dot)
+
+
+def _jvp_of_live(
+    function: Callable[[jax.Array, Scoring], jax.Array],
+    scoring: Scoring,
+    live: jax.Array,
+    logits: jax.Array,
+    logits_dot: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """`function` and its tangent. A token that is not `live` may hold NaN, and gets logits of 0."""
+
+    def of_live(logits: jax.Array) -> jax.Array:
+        return function(jnp.where(live, router.widen(logits), 0), scoring)
+
+    values, values_dot = jax.jvp(of_live, (logits,), (logits_dot,))
+    return values, values_dot
 
 
 def _as_more_tokens(

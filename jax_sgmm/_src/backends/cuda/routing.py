@@ -1,4 +1,4 @@
-"""The router, the sort by expert, the dispatch and the combination as FFI calls."""
+"""The router, its load, the sort by expert, the dispatch and the combination as FFI calls."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax_sgmm._src.core.arithmetic import round_up
 from jax_sgmm._src.core.dequantization import dequantize
 from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.operands import Operand
-from jax_sgmm._src.core.router import RouterSpec
+from jax_sgmm._src.core.router import LoadSums, RouterSpec, Scoring
 from jax_sgmm._src.core.routes import Routes, at_rows
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
 
@@ -49,6 +49,28 @@ def route(
     }
     ids, weights = ffi.call(ffi.ROUTE, operands, results, attributes).values()
     return ids.reshape(*leading, choices), weights.reshape(*leading, choices)
+
+
+def load_sums(logits: jax.Array, ids: jax.Array, scoring: Scoring) -> LoadSums:
+    """See `xla.load_sums`."""
+    leading, rows = logits.shape[:-1], logits.reshape(-1, logits.shape[-1])
+    tokens, experts = rows.shape
+    results = {
+        "counts": ShapeDtypeStruct((experts,), jnp.int32),
+        "shares": ShapeDtypeStruct((experts,), F32),
+        "live_tokens": ShapeDtypeStruct((1,), jnp.int32),
+        "largest": ShapeDtypeStruct((tokens,), F32),
+        "total": ShapeDtypeStruct((tokens,), F32),
+        "scratch": ShapeDtypeStruct(
+            (ffi.extension().balance_scratch_words(tokens, experts),), jnp.int32
+        ),
+    }
+    operands = {"logits": rows, "ids": ids.reshape(tokens, -1)}
+    arrays = ffi.call(ffi.BALANCE, operands, results, {"scoring": scoring})
+    counts, shares, live_tokens, largest, total, _ = arrays.values()
+    return LoadSums(
+        counts, shares, live_tokens.reshape(()), largest.reshape(leading), total.reshape(leading)
+    )
 
 
 def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:

@@ -1,11 +1,13 @@
-"""The router's choice of experts, and their gates."""
+"""The router's choice of experts, their gates, and the sums of the balance loss."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_sgmm._src.core import router
-from jax_sgmm._src.core.router import RouterSpec
+from jax_sgmm._src.core.router import LoadSums, RouterSpec, Scoring
 
 
 def route(
@@ -27,7 +29,7 @@ def route(
     if expert_ids is None:
         ids = _choose(lax.stop_gradient(wide), bias, spec)
     else:
-        ids = jnp.where((expert_ids >= 0) & (expert_ids < experts), expert_ids, -1)
+        ids = jnp.where(router.is_expert(expert_ids, experts), expert_ids, -1)
     if mask is not None:
         ids = jnp.where(mask[..., None], ids, -1)
     if mask is not None or expert_ids is not None:
@@ -35,11 +37,32 @@ def route(
         wide = jnp.where((ids >= 0).any(axis=-1, keepdims=True), wide, 0)
 
     values = (router.log_scores if spec.normalize else router.scores)(wide, spec.scoring)
-    gates = jnp.where(router.is_choice(ids, experts), values[..., None, :], 0).sum(axis=-1)
+    gates = router.take_chosen(values, ids)
     if spec.normalize:
         gates = router.softmax(jnp.where(ids >= 0, gates, -jnp.inf))
     ones, shared_ids = jnp.ones_like(gates[..., :1]), range(experts, experts + spec.shared)
     return router.with_shared_choices(ids, spec.scale * gates, ones, shared_ids)
+
+
+def load_sums(logits: jax.Array, ids: jax.Array, scoring: Scoring) -> LoadSums:
+    """The sums for `logits [..., E]` of any float dtype and int32 `ids [..., k]`."""
+    wide, experts, tokens = router.widen(logits), logits.shape[-1], tuple(range(logits.ndim - 1))
+    live = router.is_expert(ids, experts).any(axis=-1, keepdims=True) & router.has_scores(wide)
+    log_scores = router.log_scores(jnp.where(live, wide, 0), scoring)
+    largest = jnp.where(live, lax.stop_gradient(log_scores).max(axis=-1, keepdims=True), 0)
+    powers = jnp.where(live, jnp.exp(log_scores - largest), 0)
+    total = powers.sum(axis=-1, keepdims=True)
+    masks = router.one_hot_choices(jnp.where(live, ids, -1), experts)
+    times_chosen = functools.reduce(
+        jnp.add, (mask.astype(jnp.int32) for mask in masks), jnp.zeros_like(wide, jnp.int32)
+    )
+    return LoadSums(
+        times_chosen.sum(axis=tokens, dtype=jnp.int32),
+        (powers / jnp.where(live, total, 1)).sum(axis=tokens),
+        live.sum(dtype=jnp.int32),
+        largest.squeeze(-1),
+        total.squeeze(-1),
+    )
 
 
 def _choose(logits: jax.Array, bias: jax.Array | None, spec: RouterSpec) -> jax.Array:
@@ -67,7 +90,7 @@ def _within_best_groups(ranked: jax.Array, count: int, kept: int, group_best: in
     *leading, experts = ranked.shape
     grouped = ranked.reshape(*leading, count, experts // count)
     worth = lax.top_k(grouped, group_best)[0].sum(axis=-1)
-    is_kept = router.is_choice(_best(worth, kept), count).any(axis=-2)
+    is_kept = jax.nn.one_hot(_best(worth, kept), count, dtype=bool).any(axis=-2)
     # An expert of a kept group comes before all others, even if its bias is minus infinity.
     grouped = jnp.maximum(grouped, -router.LARGEST)
     return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(ranked.shape)
