@@ -8,16 +8,17 @@ namespace {
 using enum DType;
 using Result = HiddenGradient::Result;
 
-// Reads an E4M3 result with `cols` columns. Its scales' dtype tells the length of a block.
+// Reads an E4M3 or upcast result with `cols` columns. Its scales' dtype tells a block's length.
 LocalOutput read_local(const Call& call, const std::string& name, const Bounds& bounds, int cols,
                        Axis axis) {
   const Buffer* data = call.find(name);
   if (!data) return {};
-  const Buffer& scales = call.get(name + "_scale");
-  const int block = scales.dtype == kF32 ? kTile : 32;
   const int batch = axis == kRowwise ? 1 : bounds.tiles();
   const int rows = axis == kRowwise ? bounds.rows : cols, length = axis == kRowwise ? cols : kTile;
-  data->expect({kE4M3}, {batch, rows, length});
+  data->expect({kE4M3, kBF16}, {batch, rows, length});
+  if (data->dtype == kBF16) return {data->as<uint8_t>(), nullptr, cols, 32};
+  const Buffer& scales = call.get(name + "_scale");
+  const int block = scales.dtype == kF32 ? kTile : 32;
   scales.expect({kF32, kE8M0}, {batch, rows, ceil_div(length, block)});
   return {data->as<uint8_t>(), scales.data, cols, block};
 }
@@ -34,7 +35,8 @@ Result second_half_of(Result result, const HiddenGradient& job) {
   const auto skip = [](LocalOutput& output, int64_t elements) {
     if (!output.data) return;
     require(elements % output.block == 0, "the halves of a joined gradient must hold whole blocks");
-    output.data += elements;
+    output.data += output.is_upcast() ? 2 * elements : elements;
+    if (output.is_upcast()) return;
     output.scales = static_cast<uint8_t*>(output.scales) +
                     elements / output.block * (output.block == kTile ? 4 : 1);
   };
@@ -70,8 +72,9 @@ HiddenGradient read_hidden_gradient(const Call& call) {
   job.results[kGateGradient] = read_result(call, job, "dx", x.shape[1]);
   if (up) job.results[kUpGradient] = read_result(call, job, "dup", job.cols);
   if (joined) job.results[kUpGradient] = second_half_of(job.results[kGateGradient], job);
-  require(!job.results[kUpGradient].rowwise.data ||
-              job.results[kUpGradient].rowwise.block == job.results[kGateGradient].rowwise.block,
+  const LocalOutput &of_gate = job.results[kGateGradient].rowwise,
+                    &of_up = job.results[kUpGradient].rowwise;
+  require(!of_up.data || (of_up.block == of_gate.block && of_up.is_upcast() == of_gate.is_upcast()),
           "both halves of the gradient must have the same rowwise format");
   job.results[kHidden] = read_result(call, job, "hidden", job.cols);
   if (const Buffer* dbias = call.find("dbias")) {

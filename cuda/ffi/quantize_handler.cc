@@ -1,4 +1,5 @@
 #include <climits>
+#include <utility>
 
 #include "common/errors.h"
 #include "ffi/handlers.h"
@@ -32,6 +33,8 @@ Source read_source(const Call& call, const Buffer& x, int& cols) {
 // Whether the output is that of a recipe which quantize/outputs.cuh implements.
 bool is_known(const Output& output) {
   const bool fp8 = is_fp8(output.element), blocks = output.scales && !output.square;
+  if (output.element == kBF16)
+    return output.rule == Rule::kPowerOfTwo && !output.scales && !output.group_scale;
   switch (output.rule) {
     case Rule::kPowerOfTwo:
       return !output.group_scale && output.scales &&
@@ -54,9 +57,10 @@ Output read_output(const Call& call, const std::string& axis, int groups, int ba
   const Buffer* data = call.find(axis);
   if (!data) return {};
   const int pitch = ceil_div(length, 16) * 16;
-  data->expect({kE4M3, kE5M2, kE2M1}, {batch, out_rows, pitch});
+  data->expect({kE4M3, kE5M2, kE2M1, kBF16}, {batch, out_rows, pitch});
   Output output{data->data, data->dtype,
                 call.choice<Rule>(axis + "_rule", {"power_of_two", "amax", "two_level"}), pitch};
+  if (output.element == kBF16) output.block = 32;
   if (const Buffer* scales = call.find(axis + "_scale")) {
     output.block = call.attribute<int32_t>(axis + "_block");
     output.square = call.attribute<bool>(axis + "_square");
@@ -78,6 +82,24 @@ Output read_output(const Call& call, const std::string& axis, int groups, int ba
   }
   require(is_known(output), "the elements, rule and scales of an output make no known recipe");
   return output;
+}
+
+// Divides the buffer "scratch", which a call has if an output takes its scales from amax values.
+void read_scratch(const Call& call, Quantization& job) {
+  const auto amax_words = [](const Output& output) {
+    return output.rule == Rule::kAmax ? output.group_scale_count : 0;
+  };
+  const int64_t maxima = amax_words(job.outputs[kRowwise]) + amax_words(job.outputs[kColumnwise]);
+  if (maxima == 0) return;
+  const int64_t counters = 2 + 2 * job.items();
+  job.scratch_words = counters + maxima;
+  const int64_t words = job.scratch_words + job.source.gather.source_rows;
+  job.counters = call.get("scratch").expect({kS32}, {words}).as<unsigned>();
+  float* next = reinterpret_cast<float*>(job.counters + counters);
+  for (Output& output : job.outputs) {
+    if (amax_words(output)) output.amax = std::exchange(next, next + amax_words(output));
+  }
+  job.token_amax = next;
 }
 
 }  // namespace
@@ -125,6 +147,10 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream) {
     job.dbias = dbias->expect({kF32}, {groups, job.cols}).as<float>();
     job.tile_sums = call.get("tile_sums").expect({kF32}, {job.tiles(), job.cols}).as<float>();
   }
+  read_scratch(call, job);
+  job.source.rounds_to_bf16 = call.attribute<bool>("rounds_to_bf16");
+  require(!job.source.rounds_to_bf16 || (x.dtype == kF32 && !gather && !job.source.is_activated()),
+          "only float32 that is neither gathered nor activated can be rounded as it is read");
   job.zero_padding = call.attribute<bool>("zero_padding");
   call.require_all_read();
   launch_quantize(job, stream);

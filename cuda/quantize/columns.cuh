@@ -2,8 +2,8 @@
 // instructions than the general code of outputs.cuh.
 #pragma once
 
-#include "quantize/encode.cuh"
 #include "quantize/quantize.h"
+#include "quantize/upcast_codes.cuh"
 
 namespace sgmm {
 
@@ -50,6 +50,7 @@ __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& 
         largest[j] = largest[j].larger_magnitudes(pairs[j][i]);
       largest[j] = largest_in_lanes<block.value / kFragmentSize>(largest[j]);
     }
+    // A warp has 16 columns, so its lanes return together.
     if (col >= window.cols) return;
     uint32_t scales[4];
 #pragma unroll
@@ -59,9 +60,13 @@ __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& 
 #pragma unroll
       for (int i = 0; i < kFragmentSize; ++i) values[i] = pairs[j / 2][i][j % 2];
       const uint64_t at = (first_column + j) * kFragmentsPerRow + fragment;
+      const uint4 codes = encode_as<DType::kE4M3>(values, local.scale.inverse);
+      if (block.value < kTile && output.is_upcast()) {
+        store_upcast_block(codes, local.scale.bits, output.data, at / 2 * block.value, block.value);
+        continue;
+      }
       // A streaming store, which leaves L2 to the rows that are still being read.
-      __stcs(reinterpret_cast<uint4*>(output.data) + at,
-             encode_as<DType::kE4M3>(values, local.scale.inverse));
+      __stcs(reinterpret_cast<uint4*>(output.data) + at, codes);
       if (block.value < kTile && fragment % 2 == 0) local.store(output, at / 2);
       scales[j] = local.scale.bits;
     }

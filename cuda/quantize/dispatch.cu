@@ -19,7 +19,8 @@ __device__ auto stored_scale(const Quantization& job, int64_t token, unsigned co
 }
 
 // Each warp reads 512 columns of one token, and writes them to each of the token's rows. It
-// quantizes them rowwise in blocks of `kBlock`, unless that is 0 or the token is E4M3 already.
+// quantizes them rowwise in blocks of `kBlock`, unless the token is E4M3 already. With a `kBlock`
+// of 0 it writes upcast MXFP8 if `output` is that, and else plain rows.
 template <DType kType, int kBlock>
 __global__ void __launch_bounds__(32 * kWarps)
     scatter_rows(const __grid_constant__ Quantization job, const LocalOutput output) {
@@ -69,12 +70,24 @@ __global__ void __launch_bounds__(32 * kWarps)
           vectors[i] = Vec8<kType>::load(source.x, int64_t{token} * job.cols + col(i));
       }
       if constexpr (kBlock == 0) {
-        for_each_row([&](int64_t row) {
+        const auto write_vectors = [&](const auto& values, void* data) {
+          for_each_row([&](int64_t row) {
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            if (col(i) < job.cols) vectors[i].store(job.plain, row * job.cols + col(i));
-          }
-        });
+            for (int i = 0; i < 2; ++i) {
+              if (col(i) < job.cols) values[i].store(data, row * job.cols + col(i));
+            }
+          });
+        };
+        if (!output.is_upcast()) {
+          write_vectors(vectors, job.plain);
+          continue;
+        }
+        // Four neighbouring lanes hold a block of 32 of each vector.
+        const auto amax =
+            largest_in_lanes<4>(Vec2<kType>::round({vectors[0].amax(), vectors[1].amax()}));
+        const Vec8<DType::kBF16> upcast[] = {through_mxfp8(vectors[0], fabsf(amax[0])),
+                                             through_mxfp8(vectors[1], fabsf(amax[1]))};
+        write_vectors(upcast, output.data);
       } else {
         Fragment values;
 #pragma unroll
@@ -160,6 +173,8 @@ bool is_local_e4m3(const Output& output) {
          !output.square;
 }
 
+bool is_upcast(const Output& output) { return output.data && output.element == DType::kBF16; }
+
 LocalOutput as_local(const Output& output, int cols) {
   return {static_cast<uint8_t*>(output.data), output.scales, cols, output.block};
 }
@@ -197,7 +212,7 @@ Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
   // If each token has only one row, the general quantizer reads less, since it serves both axes at
   // once.
   if (job.source.rows_per_token == 1 && rows.data && columns.data && !quantized) return job;
-  if (is_local_e4m3(columns) && bits_of(job.source.dtype) <= 16) {
+  if ((is_local_e4m3(columns) || is_upcast(columns)) && bits_of(job.source.dtype) <= 16) {
     const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
     with_format<DType::kBF16, DType::kF16, DType::kE4M3>(job.source.dtype, [&](auto type) {
       launch<gather_columns<type.value>>(capped_grid(items), kQuantizeThreads, 0, stream, job,
@@ -206,8 +221,10 @@ Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
     columns = {};
   }
   if (!job.source.scatter) return job;
-  if (is_local_e4m3(rows)) {
-    const auto scatter = rows.block == kTile ? launch_scatter<kTile> : launch_scatter<32>;
+  if (is_local_e4m3(rows) || is_upcast(rows)) {
+    const auto scatter = is_upcast(rows)       ? launch_scatter<0>
+                         : rows.block == kTile ? launch_scatter<kTile>
+                                               : launch_scatter<32>;
     scatter(job, as_local(rows, job.cols), stream);
     rows = {};
   }

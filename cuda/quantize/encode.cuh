@@ -20,6 +20,11 @@ __device__ inline float block_amax(const Fragment& values, int block) {
   return amax;
 }
 
+// The largest `amax` of the warp. Non-negative floats have the order of their bits.
+__device__ inline float amax_in_warp(float amax) {
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(amax)));
+}
+
 // The largest `amax` of the whole CTA, which may use `warp_maxima` again after its next barrier.
 __device__ inline float amax_in_cta(float amax, unsigned* warp_maxima) {
   constexpr int kWarps = kQuantizeThreads / 32;

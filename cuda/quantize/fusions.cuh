@@ -1,4 +1,5 @@
-// Fills a tile with the value to quantize: the input, its activation, or its gradient.
+// Reads the value to quantize, into a tile or into registers: the input, its activation, or its
+// gradient.
 #pragma once
 
 #include "common/activations.cuh"
@@ -16,6 +17,59 @@ __device__ float fuse(Function function, float x, float up, float dy) {
   const ValueAndSlope up_factor = clip_up(function, up);
   if constexpr (!kGradient) return gate.value * up_factor.value;
   return (kForUp ? gate.value * up_factor.slope : gate.slope * up_factor.value) * dy;
+}
+
+// Rounds float32 values as `Source::rounds_to_bf16` says.
+template <DType kType>
+__device__ void round_input(Vec8<kType>& x, const Source& source) {
+  if constexpr (kType == DType::kF32) {
+    if (!source.rounds_to_bf16) return;
+    float values[8];
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[j] = x[j];
+    const auto narrow = Vec8<DType::kBF16>::round(values);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[j] = narrow[j];
+    x = Vec8<kType>::round(values);
+  }
+}
+
+// Reads the input or its activation into registers. Vector i is zero unless `exists(i)`, and starts
+// at element `offset(i)` of the input.
+template <bool kActivated, DType kType, int kCount, class Exists, class Offset>
+__device__ void load_values(Vec8<kType> (&values)[kCount], const Source& source, Exists exists,
+                            Offset offset) {
+  constexpr int kInFlight = kActivated ? 4 / Vec8<kType>::kChunks : kCount;
+  const bool gated = kActivated && source.activation.gated;
+#pragma unroll
+  for (int first = 0; first < kCount; first += kInFlight) {
+    Vec8<kType> up[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      values[first + i] = {};
+      if (!exists(first + i)) continue;
+      values[first + i] = Vec8<kType>::load(source.x, offset(first + i));
+      if (gated) up[i] = Vec8<kType>::load(source.up, offset(first + i));
+    }
+    if constexpr (kActivated) {
+      with_function(source.activation, [&](auto function) {
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (!exists(first + i)) continue;
+          float activated[8];
+#pragma unroll
+          for (int j = 0; j < 8; ++j) {
+            const float factor = gated ? clip_up(function, up[i][j]).value : 1.f;
+            activated[j] = function(values[first + i][j]).value * factor;
+          }
+          values[first + i] = Vec8<kType>::round(activated);
+        }
+      });
+    } else {
+#pragma unroll
+      for (auto& vec : values) round_input(vec, source);
+    }
+  }
 }
 
 template <DType kType, bool kActivated, bool kGated, bool kGradient, bool kForUp = false>
@@ -41,6 +95,7 @@ __device__ void fill_fused(SharedTile<kType>& tile, const Source& source, const 
     }
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
+      if constexpr (!kActivated) round_input(x[i], source);
       float values[8];
 #pragma unroll
       for (int j = 0; j < 8; ++j) values[j] = x[i][j];

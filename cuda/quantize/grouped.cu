@@ -2,9 +2,9 @@
 // into shared memory, applying any activation on the way, and writes it rowwise, columnwise or
 // both.
 //
-// A scale for a whole group or row needs an amax over many tiles. Those recipes take three
-// launches: one measures the amax values, one quantizes, and `finish_group_scales` turns them into
-// scales.
+// A scale for a whole group or row needs an amax over many tiles. Where amax_rows.cu and
+// amax_groups.cu do not apply, that takes three launches: one measures the amax values, one
+// quantizes, and `finish_group_scales` turns them into scales.
 #include "quantize/dbias.cuh"
 #include "quantize/outputs.cuh"
 #include "quantize/schedule.cuh"
@@ -21,13 +21,6 @@ struct Shared {
   unsigned warp_maxima[kQuantizeThreads / 32];
 };
 
-// One work item: 128 columns of one tile of rows.
-struct Item {
-  int tile, group;
-  int row_in_matrix;
-  Window window;
-};
-
 __device__ Item locate(const Quantization& job, int tile, int col) {
   const int cols = min(job.cols - col, kTile);
   if (job.bounds.spans) {
@@ -37,22 +30,6 @@ __device__ Item locate(const Quantization& job, int tile, int col) {
   const int matrix = tile / job.tiles_per_matrix(), row = tile % job.tiles_per_matrix() * kTile;
   const int rows = min(job.bounds.rows - row, kTile);
   return {tile, matrix, row, {int64_t{matrix} * job.bounds.rows + row, rows, col, cols}};
-}
-
-__device__ Destination destination_of(const Quantization& job, const Item& item, Axis axis) {
-  const Window& window = item.window;
-  if (axis == kRowwise) {
-    return {item.group, window.row, item.tile, window.row, window.rows, window.col, window.cols};
-  }
-  // Columnwise, each tile of a ragged matrix is a matrix of its own, and is written whole.
-  const int64_t matrix = job.bounds.spans ? item.tile : item.group;
-  return {item.group,
-          matrix * job.cols + window.col,
-          matrix * ceil_div(job.cols, kTile) + window.col / kTile,
-          int64_t{item.group} * job.cols + window.col,
-          window.cols,
-          item.row_in_matrix,
-          job.bounds.spans ? kTile : window.rows};
 }
 
 // Skips the tiles of a buffer's dead head and tail, unless they have to be written.
@@ -105,7 +82,7 @@ template <DType kType, bool kGathering>
 __global__ void __launch_bounds__(kQuantizeThreads, kType == DType::kF32 ? 3 : 4)
     quantize(const __grid_constant__ Quantization job, const bool measuring) {
   auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
-  const bool zeroing = job.zero_padding && job.bounds.spans && !measuring;
+  const bool zeroing = job.zeroes_dead_rows() && !measuring;
   if (zeroing && blockIdx.x < kZeroingCtas) {
     const Worker worker = warp_among_ctas(kZeroingCtas);
     zero_padding_rows(job.bounds, job.outputs[kRowwise], worker);
@@ -172,9 +149,11 @@ void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) 
 }  // namespace
 
 void launch_quantize(const Quantization& whole, cudaStream_t stream) {
-  require(int64_t{whole.tiles()} * ceil_div(whole.cols, kTile) < (int64_t{1} << 31),
-          "the input has more than 2^31 tiles");
-  const Quantization job = whole.swizzled ? whole : launch_dispatch(whole, stream);
+  require(whole.items() < (int64_t{1} << 31), "the input has more than 2^31 tiles");
+  const Quantization job =
+      whole.swizzled
+          ? whole
+          : launch_amax_groups(launch_amax_rows(launch_dispatch(whole, stream), stream), stream);
   if (!job.outputs[kRowwise].data && !job.outputs[kColumnwise].data && !job.plain && !job.dbias)
     return;
   if (launch_squares(job, stream)) return;

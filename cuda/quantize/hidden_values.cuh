@@ -46,6 +46,12 @@ __device__ void write_rowwise(const Vec8<kType> (&values)[HiddenGradient::kValue
   for (int half = 0; half < 2; ++half) {
     const LocalOutput& output = job.results[half].rowwise;
     if (!exists || !output.data) return;
+    if (kBlock < kTile && output.is_upcast()) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i)
+        through_mxfp8(values[half][i], fabsf(largest[half])).store(output.data, element + 8 * i);
+      continue;
+    }
     const LocalScale<kBlock> local(fabsf(largest[half]));
     struct alignas(8 * kVectors) Codes {
       uint2 vectors[kVectors];

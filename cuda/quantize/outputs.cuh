@@ -4,24 +4,11 @@
 
 #include <type_traits>
 
-#include "quantize/encode.cuh"
 #include "quantize/fusions.cuh"
+#include "quantize/items.cuh"
+#include "quantize/upcast_codes.cuh"
 
 namespace sgmm {
-
-// Where a tile goes in one output. The output's rows run along the quantized axis, so columnwise
-// they are the tile's columns.
-struct Destination {
-  int group;
-  int64_t row, square_row, group_scale_row;  // its first row in the data and in each kind of scale
-  int rows;
-  int position, length;  // its first element within a row, and how many it has
-};
-
-// Non-negative floats have the same order as their bits, with NaN above them all.
-__device__ inline void atomic_max(float* amax, float value) {
-  atomicMax(reinterpret_cast<unsigned*>(amax), __float_as_uint(value));
-}
 
 // The amax of the whole tile. Every thread of the CTA must call it.
 template <DType kType>
@@ -146,10 +133,24 @@ __device__ void write_fp4(const SharedTile<kType>& tile, Axis axis, const Output
                          PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
 }
 
+template <DType kType>
+__device__ void write_upcast(const SharedTile<kType>& tile, Axis axis, const Output& output,
+                             const Destination& destination) {
+  constexpr int kBlock = 32;
+  const int offset = threadIdx.x % kFragmentsPerRow / 2 * kBlock;
+  tile.for_each_fragment(axis, [&](int row, int, const Fragment& values) {
+    const Scale scale = PowerOfTwoBlocks<DType::kE4M3, DType::kE8M0, kBlock>{}(values, row);
+    store_upcast_block(encode_as<DType::kE4M3>(values, scale.inverse), scale.bits, output.data,
+                       (destination.row + row) * output.pitch + destination.position + offset,
+                       row < destination.rows ? destination.length - offset : 0);
+  });
+}
+
 // `square_amax` is the tile's largest magnitude, where the output has square blocks.
 template <DType kType>
 __device__ void write_rows(const SharedTile<kType>& tile, Axis axis, const Output& output,
                            const Destination& destination, float square_amax) {
+  if (output.element == DType::kBF16) return write_upcast(tile, axis, output, destination);
   with_format<DType::kE4M3, DType::kE5M2, DType::kE2M1>(output.element, [&](auto element) {
     if constexpr (is_fp8(element.value)) {
       write_fp8<element.value>(tile, axis, output, destination, square_amax);

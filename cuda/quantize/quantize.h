@@ -28,6 +28,11 @@ struct Source {
   // Tokens that are E4M3 already come with scales and a block length, as in a `LocalOutput`.
   const void* scales;
   int block;
+  // Float32 values are rounded to bfloat16 as they are read. Only without an activation or a
+  // gather.
+  bool rounds_to_bf16;
+
+  bool is_activated() const { return activation.family != Activation::Family::kNone; }
 };
 
 enum class Rule : int32_t { kPowerOfTwo, kAmax, kTwoLevel };
@@ -35,18 +40,19 @@ enum class Rule : int32_t { kPowerOfTwo, kAmax, kTwoLevel };
 // One quantized result, whose rows run along the quantized axis.
 struct Output {
   void* data;
-  DType element;
+  DType element;  // bfloat16 stands for upcast MXFP8, as in a `LocalOutput`
   Rule rule;
   int pitch;
   void* scales;  // one for every `block` elements of a row, or of 128 rows if `square`
   DType scale_dtype;
   int block, scale_pitch;
   bool square;
-  // A scale for each group, or each of a group's rows. Until the last kernel of a call it holds the
-  // amax values instead.
+  // A scale for each group, or each of a group's rows. In grouped.cu it holds the amax values
+  // instead, until the last kernel of a call.
   float* group_scale;
   bool group_scale_per_row;
   int64_t group_scale_count;
+  float* amax;  // under `Rule::kAmax`, scratch with the shape of `group_scale`
 };
 
 struct Quantization {
@@ -61,11 +67,18 @@ struct Quantization {
   float* tile_sums;   // scratch for dbias, [tiles, cols]
   bool zero_padding;
   bool swizzled;  // the outputs lie as common/swizzle.h describes
+  // Under `Rule::kAmax`, scratch of `scratch_words`: 2 + 2 * items() counters, and then the
+  // outputs' `amax`. With a gather, a word for each token follows.
+  unsigned* counters;
+  int64_t scratch_words;
+  float* token_amax;
 
+  __host__ __device__ bool zeroes_dead_rows() const { return zero_padding && bounds.spans; }
   __host__ __device__ int tiles_per_matrix() const { return ceil_div(bounds.rows, kTile); }
   __host__ __device__ int tiles() const {
     return bounds.spans ? bounds.tiles() : bounds.groups * tiles_per_matrix();
   }
+  __host__ __device__ int64_t items() const { return int64_t{tiles()} * ceil_div(cols, kTile); }
 };
 
 // MXFP8 quantization of a batch of matrices with different shapes. They are packed one after
@@ -86,6 +99,9 @@ struct LocalOutput {
   void* scales;
   int pitch;  // the columns of the matrix that was quantized
   int block;
+
+  // MXFP8 without scales: `data` holds the values in bfloat16, as upcast_codes.cuh explains.
+  __host__ __device__ bool is_upcast() const { return data && !scales; }
 };
 
 // The dtype of an expert's rows before their router weight applies. In float16 they could overflow.
@@ -121,9 +137,11 @@ struct HiddenGradient {
   __host__ __device__ int bias_cols() const { return activation.gated ? 2 * cols : cols; }
 };
 
-// Launches the kernels of dispatch.cu for the outputs that they can write. Returns `job` without
-// those.
+// Each of these launches the kernels of its file for the outputs that they can write, and returns
+// `job` without those.
 Quantization launch_dispatch(Quantization job, cudaStream_t stream);
+Quantization launch_amax_rows(Quantization job, cudaStream_t stream);
+Quantization launch_amax_groups(Quantization job, cudaStream_t stream);
 
 // Launches the kernel of squares.cu, and returns true, if it can do all of `job`.
 bool launch_squares(const Quantization& job, cudaStream_t stream);

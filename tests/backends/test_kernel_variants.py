@@ -17,9 +17,9 @@ from gemm_cases import Output, Problem, Side, run_and_check
 from inputs import device_sizes
 from oracle import BF16, E4M3, E5M2, F16, F32
 from quantize_cases import Case
-from routers import MODELS
+from routers import MODELS, SCORES, reference_balance
 
-from jax_sgmm import Quantized, quantize, ragged_dot, route, scaled_grouped_mm
+from jax_sgmm import Quantized, balance_loss, quantize, ragged_dot, route, scaled_grouped_mm
 from jax_sgmm._src import ops
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core.dequantization import dequantize
@@ -148,6 +148,23 @@ def test_routers(gpu, rng, experts, k, dtype):
             assert_within(gates[token], np.array(list(expected.values())), 1e-5, name)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "experts", "k", "dtype"),
+    [(7, 8, 2, F32), (4200, 160, 3, BF16), (70, 288, 36, F16), (21, 1024, 9, F32)],
+    ids=str,
+)
+def test_balance_losses(gpu, rng, tokens, experts, k, dtype):
+    logits = rng.normal(0, 2, (tokens, experts)).astype(dtype)
+    ids = rng.integers(-1, experts + 1, (tokens, k), np.int32)
+    ids[3], logits[3] = -1, np.nan
+
+    def run(logits, ids):
+        return {scoring: balance_loss(logits, ids, scoring=scoring) for scoring in SCORES}
+
+    for scoring, loss in gpu.run(run, logits, ids, launches=["balance"]).items():
+        assert loss == pytest.approx(reference_balance(logits, ids, scoring), 1e-5)
+
+
 @pytest.mark.parametrize("scale_dtype", [BF16, F16, F32], ids=str)
 def test_upcast_of_int4(gpu, rng, scale_dtype):
     """A row's 37 scales start at every alignment."""
@@ -243,6 +260,9 @@ def test_quantizers(gpu, rng, dtype, stack):
         Case("mxfp8", E5M2, fusion="gradient+dbias", activation="swiglu", dtype=dtype),
         Case("rowwise", fusion="gradient+dbias", activation="srelu", dtype=dtype),
         Case("tensorwise", activation="gelu", dtype=dtype),
+        Case("rowwise", dtype=dtype),
+        Case("rowwise", axes=(-1,), dtype=dtype),
+        Case("rowwise", axes=(-1,), activation="swiglu", dtype=dtype),
         Case("mxfp4", activation="reglu", dtype=dtype),
         Case("nvfp4", dtype=dtype),
     ]
@@ -254,6 +274,12 @@ def test_quantizers(gpu, rng, dtype, stack):
     results = gpu.run(run, data, sizes, launches=["quantize"])
     outcomes = [(result, *arrays, sizes) for result, arrays in zip(results, data, strict=True)]
     check_each(cases, outcomes, lambda one, outcome: quantize_cases.check(one, *outcome))
+
+
+def test_a_matrix_of_more_tiles_than_run_at_once(gpu, rng):
+    """No CTA can wait for its scales, so a second kernel writes every tile."""
+    cases = [Case(recipe, dtype=BF16) for recipe in ("rowwise", "tensorwise")]
+    quantize_cases.run_and_check(gpu, rng, cases, (1, 128 * 600, 16))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
@@ -279,7 +305,9 @@ def test_the_packed_quantizer(gpu, rng, dtype):
         ("blockwise", BF16, "srelu", 256, "joined"),
         ("blockwise", F16, "reglu", 144, "joined"),
         ("mxfp8", F32, "clamped_swiglu", 96, "halves"),
+        ("mxfp8", BF16, "swiglu", 160, "joined"),
         ("rowwise", BF16, "gelu", 80, "joined"),
+        ("tensorwise", BF16, "swiglu", 144, "joined"),
         (None, BF16, "swiglu", 128, "halves"),
         (None, BF16, "silu", 256, "joined"),
     ],

@@ -6,12 +6,14 @@ import jax
 from jax.ad_checkpoint import checkpoint_name
 
 from jax_sgmm._src import ops
+from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core import operands, routes, swizzle
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import FormatPair
+from jax_sgmm._src.core.recipes import MXFP8, UPCAST_MXFP8, FormatPair
 from jax_sgmm._src.core.routes import Routes
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
-from jax_sgmm._src.layers.layer import Layer, Routing
+from jax_sgmm._src.layers.call import Call
+from jax_sgmm._src.layers.layer import Layer, Routing, has_adapters
 
 
 class Groups(NamedTuple):
@@ -35,6 +37,15 @@ class Forms(NamedTuple):
             return self.spec
         return self.spec._replace(rowwise=None, columnwise=None, plain=True)
 
+    def upcast(self, columnwise: bool = True) -> "Forms":
+        """The same forms with `UPCAST_MXFP8` in place of MXFP8: rowwise, and also `columnwise`."""
+        spec = self.spec
+        if spec.rowwise == MXFP8:
+            spec = spec._replace(rowwise=UPCAST_MXFP8)
+        if columnwise and spec.columnwise == MXFP8:
+            spec = spec._replace(columnwise=UPCAST_MXFP8)
+        return self._replace(spec=spec)
+
 
 class Rows(NamedTuple):
     """A matrix of sorted rows. Its dead rows hold garbage, so only the operations may read it."""
@@ -43,6 +54,17 @@ class Rows(NamedTuple):
     columnwise: Operand | None = None  # for wgrad
     plain: jax.Array | None = None
     dbias: jax.Array | None = None  # the sum of each group's rows
+
+
+def upcasts_rows(call: Call) -> bool:
+    """Whether all GEMMs would upcast MXFP8 rows first.
+
+    Some of those for decode, for adapters and for frozen weights read the rows in FP8.
+    """
+    weights = call.arrays.up + call.arrays.down
+    if cuda.is_decode(call.rows, call.arrays.experts) or has_adapters(weights):
+        return False
+    return call.capability == cuda.HOPPER and not (call.obstacle or any(w.frozen for w in weights))
 
 
 def sort(layer: Layer, experts: int, routing: Routing) -> Groups:

@@ -50,6 +50,7 @@ def buffers(
         ):
             if fmt is not None:
                 results[f"{name}_{axis}"] = ShapeDtypeStruct(shape, fmt.element)
+            if fmt is not None and fmt.block is not None:
                 results[f"{name}_{axis}_scale"] = ShapeDtypeStruct(
                     fmt.scale_shape(shape), fmt.scale_dtype
                 )
@@ -79,8 +80,8 @@ def results_of(
 
     def result(name: str, forms: QuantizeSpec) -> QuantizeResult:
         def parts(axis: str, index: int | slice) -> Parts:
-            data, scale = arrays[f"{name}_{axis}"], arrays[f"{name}_{axis}_scale"]
-            return Parts(data[index], scale[index], None)
+            data, scale = arrays[f"{name}_{axis}"], arrays.get(f"{name}_{axis}_scale")
+            return Parts(data[index], None if scale is None else scale[index], None)
 
         first = cols if name == "dup" else 0
         return QuantizeResult(

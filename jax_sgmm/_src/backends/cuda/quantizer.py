@@ -116,6 +116,10 @@ def launch_quantize(
     if spec.dbias:
         results["dbias"] = ShapeDtypeStruct((groups, wide), F32)
         results["tile_sums"] = ShapeDtypeStruct((tiles, wide), F32)
+    if maxima := _amax_count(spec, results):
+        # Counters, the amax values, and one for each token, as `Quantization` lays them out.
+        words = 2 + 2 * tiles * ceil_div(wide, TILE) + maxima + (len(x) if gather else 0)
+        results["scratch"] = ShapeDtypeStruct((words,), jnp.int32)
     arrays = ffi.call(
         ffi.QUANTIZE,
         {
@@ -126,6 +130,7 @@ def launch_quantize(
         results,
         {"for_up": spec.half == "up", "zero_padding": spec.zero_padding}
         | ({"swizzled": True} if spec.swizzled else {})
+        | {"rounds_to_bf16": spec.rounds_to_bf16}
         | ffi.activation_attributes(spec.activation)
         | _format_attributes("rowwise", spec.rowwise)
         | _format_attributes("columnwise", spec.columnwise),
@@ -178,6 +183,15 @@ def _whole(arrays: dict[str, jax.Array], axis: str) -> Parts | None:
     if axis not in arrays:
         return None
     return Parts(arrays[axis], arrays[f"{axis}_scale"], arrays.get(f"{axis}_group_scale"))
+
+
+def _amax_count(spec: QuantizeSpec, results: Mapping[str, ShapeDtypeStruct]) -> int:
+    """How many scales of a row or a group the results have, under the rule "amax"."""
+    return sum(
+        results[f"{axis}_group_scale" if fmt.has_group_scale else f"{axis}_row_scale"].size
+        for axis, fmt in (("rowwise", spec.rowwise), ("columnwise", spec.columnwise))
+        if fmt and fmt.rule == "amax"
+    )
 
 
 def _parts(

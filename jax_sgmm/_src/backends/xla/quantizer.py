@@ -6,9 +6,10 @@ import jax.numpy as jnp
 from jax_sgmm._src.backends.xla import scales
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.activation_math import fused_value
-from jax_sgmm._src.core.dequantization import expand_blocks
-from jax_sgmm._src.core.formats import Format
-from jax_sgmm._src.core.operands import Parts
+from jax_sgmm._src.core.dequantization import dequantize, expand_blocks
+from jax_sgmm._src.core.formats import BF16, Format
+from jax_sgmm._src.core.operands import Parts, from_stack
+from jax_sgmm._src.core.recipes import MXFP8, UPCAST_MXFP8
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 
 # The mesh axes that cut an array's rows, and those that cut its columns.
@@ -28,6 +29,9 @@ def _cast(values: jax.Array, fmt: Format, multiplier: jax.Array) -> jax.Array:
 
 def _quantize_blocks(values: jax.Array, fmt: Format, axes: tuple[str, ...] = ()) -> Parts:
     """Quantize along the last axis, which `axes` cut, for a recipe with block scales alone."""
+    if fmt == UPCAST_MXFP8:
+        blocks = from_stack(_quantize_blocks(values, MXFP8), MXFP8)
+        return Parts(dequantize(blocks, BF16), None, None)
     assert fmt.block is not None
     amax = scales.block_amax(values, fmt.block)
     amax = _over_shards(amax, axes) if fmt.scale_spans_k else amax
@@ -96,6 +100,7 @@ def _sum_groups(value: jax.Array, bounds: jax.Array | None) -> jax.Array:
 def quantize(inputs: QuantizeInputs, spec: QuantizeSpec, split: Split = _UNSPLIT) -> QuantizeResult:
     """See `Backend.quantize`. Scales that span the shards of `split` agree; `dbias` is local."""
     x, bounds = inputs.x, inputs.bounds
+    x = scales.round_to(x, BF16) if spec.rounds_to_bf16 else x
     value = fused_value(spec.activation, x, inputs.up, inputs.dy, spec.half)
     if bounds is not None:
         value = tiles.zero_dead_rows(value, bounds)

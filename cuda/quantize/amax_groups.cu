@@ -1,0 +1,262 @@
+// FP8 quantization with a scale for each row, column or group, which spans many tiles.
+//
+// To read each tile only once, a CTA measures its tile and keeps it in registers. It writes the
+// tile when its peers have been measured too, which are the tiles that share a scale with it. CTAs
+// claim tiles in order from a counter, so peers run side by side.
+//
+// A CTA with more peers than can run at once does not wait, and no CTA waits for long. It then puts
+// its tile on a list, which a second kernel reads again and writes. The bits are the same either
+// way.
+//
+// Gathered rows with one scale for a whole group need less: only each token is measured, once.
+#include <cuda/atomic>
+
+#include "quantize/amax_tiles.cuh"
+#include "quantize/fusions.cuh"
+#include "quantize/schedule.cuh"
+
+namespace sgmm {
+namespace {
+
+constexpr int kWarps = kQuantizeThreads / 32;
+
+// A poll takes about a microsecond, and peers normally finish within a few.
+constexpr int kMostPolls = 200;
+
+enum class Input { kPlain, kActivated, kGathered };
+
+template <DType kType, Input kInput>
+constexpr int kCtasPerSm = kType == DType::kF32 ? 2 : 4 - (kInput == Input::kActivated);
+
+// The parts of `Quantization::counters`, which all start as zeros.
+struct Counters {
+  unsigned *claimed, *listed;
+  unsigned* measured;  // at the first item of each set of peers, how many of them are
+  unsigned* list;
+
+  __device__ explicit Counters(const Quantization& job)
+      : claimed(job.counters),
+        listed(claimed + 1),
+        measured(listed + 1),
+        list(measured + job.items()) {}
+};
+
+// A group, or a matrix of a batch. Even an empty group has one tile.
+struct Group {
+  int index, first_tile, tiles;
+  int64_t first_row;
+  int rows;
+};
+
+// The last group that starts at or before `tile`. The whole warp must call it.
+__device__ Group group_of(const Quantization& job, int tile) {
+  if (!job.bounds.spans) {
+    const int tiles = job.tiles_per_matrix(), matrix = tile / tiles;
+    return {matrix, matrix * tiles, tiles, int64_t{matrix} * job.bounds.rows, job.bounds.rows};
+  }
+  const int group = find_row_tile(job.bounds, tile).group;
+  const Span rows = span_of(job.bounds, group);
+  return {group, first_tile(group, rows.start), max(ceil_div(rows.size, kTile), 1), rows.start,
+          rows.size};
+}
+
+// The work of one launch. Items go strip by strip if only gathered columns are written, which keeps
+// a strip of the tokens in L2, and else tile by tile.
+class Work {
+ public:
+  __device__ explicit Work(const Quantization& job)
+      : job_(job),
+        tiles_(job.bounds.spans ? live_tiles(job.bounds) : Span{0, job.tiles()}),
+        strips_(ceil_div(job.cols, kTile)),
+        by_strips_(job.source.gather.present() && !job.outputs[kRowwise].data) {}
+
+  __device__ unsigned count() const { return tiles_.size * strips_; }
+
+  struct Task {
+    Item item;
+    bool exists, starts_group;
+    int first_peer, peers;
+  };
+
+  // The whole warp must call it.
+  __device__ Task task(unsigned index) const {
+    const int tile = tiles_.start + (by_strips_ ? index % tiles_.size : index / strips_);
+    const int strip = by_strips_ ? index / tiles_.size : index % strips_;
+    const Group group = group_of(job_, tile);
+    const unsigned tile_in_group = tile - group.first_tile;
+    const int row = tile_in_group * kTile, col = strip * kTile;
+    const Window window{group.first_row + row, min(group.rows - row, kTile), col,
+                        min(job_.cols - col, kTile)};
+    // Strip by strip, a CTA measures only for scales that each cover one column.
+    return {{tile, group.index, job_.bounds.spans ? 0 : row, window},
+            tile_in_group < group.tiles,
+            tile_in_group == 0,
+            group.first_tile * strips_ + (by_strips_ ? strip : 0),
+            group.tiles * (by_strips_ ? 1 : strips_)};
+  }
+
+ private:
+  const Quantization& job_;
+  const Span tiles_;
+  const int strips_;
+  const bool by_strips_;
+};
+
+template <Input kInput, DType kType>
+__device__ void load_patch(Patch<kType>& patch, const Source& source, const Window& window) {
+  const int rows = fill_col() < window.cols ? window.rows - patch_row() : 0;
+  const int64_t first_row = window.row + patch_row();
+  const int col = window.col + fill_col();
+  if constexpr (kInput == Input::kGathered) {
+    unsigned tokens[kPatchEdge];
+#pragma unroll
+    for (int i = 0; i < kPatchEdge; ++i)
+      tokens[i] = i < rows ? __ldg(source.gather.rows + first_row + i) : -1;
+    load_values<false>(
+        patch, source, [&](int i) { return tokens[i] < source.gather.source_rows; },
+        [&](int i) { return int64_t{tokens[i]} * source.x_pitch + col; });
+  } else {
+    load_values<kInput == Input::kActivated>(
+        patch, source, [&](int i) { return i < rows; },
+        [&](int i) { return (first_row + i) * source.x_pitch + col; });
+  }
+}
+
+// Counts a tile as measured, and returns whether all `peers` are within `polls`.
+__device__ bool arrive_and_wait(unsigned& counter, int peers, int polls) {
+  cuda::atomic_ref<unsigned, cuda::thread_scope_device> measured(counter);
+  measured.fetch_add(1, cuda::memory_order_release);
+  for (int poll = 0; poll < polls; ++poll) {
+    if (measured.load(cuda::memory_order_acquire) >= peers) return true;
+    __nanosleep(100);
+  }
+  return false;
+}
+
+template <DType kType, Input kInput>
+__global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType, kInput>)
+    measure_and_write(const __grid_constant__ Quantization job, const int most_peers) {
+  __shared__ AmaxTile shared;
+  __shared__ unsigned claimed[2];  // this item and the next, in turns
+  const Work work(job);
+  const Counters counters(job);
+  const bool leads = threadIdx.x == 0;
+  bool has_timed_out = false;
+  if (leads) claimed[0] = atomicAdd(counters.claimed, 1);
+  for (int turn = 0;; turn ^= 1) {
+    __syncthreads();
+    const unsigned index = claimed[turn];
+    if (index >= work.count()) return;
+    const Work::Task task = work.task(index);
+    Patch<kType> patch;
+    bool writes = false;
+    if (task.exists) {
+      load_patch<kInput>(patch, job.source, task.item.window);
+      shared.measure(patch, job, task.item);
+      __syncthreads();
+      if (leads && task.peers <= most_peers) {
+        writes = arrive_and_wait(counters.measured[task.first_peer], task.peers,
+                                 has_timed_out ? 1 : kMostPolls);
+        has_timed_out |= !writes;
+      }
+      if (leads && !writes) counters.list[atomicAdd(counters.listed, 1)] = index;
+      writes = __syncthreads_or(writes);
+    }
+    const unsigned next = leads ? atomicAdd(counters.claimed, 1) : 0;
+    if (writes) shared.write(patch, job, task.item, task.starts_group);
+    if (leads) claimed[turn ^ 1] = next;
+  }
+}
+
+// Writes the items on the list, or else all.
+template <DType kType, Input kInput>
+__global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType, kInput>)
+    write_measured(const __grid_constant__ Quantization job, const bool from_list) {
+  __shared__ AmaxTile shared;
+  const Work work(job);
+  const Counters counters(job);
+  const unsigned count = from_list ? *counters.listed : work.count();
+  for (unsigned position = blockIdx.x; position < count; position += gridDim.x) {
+    // The list is read from its end, which L2 may still hold.
+    const Work::Task task = work.task(from_list ? counters.list[count - 1 - position] : position);
+    if (!task.exists) continue;
+    Patch<kType> patch;
+    load_patch<kInput>(patch, job.source, task.item.window);
+    shared.write(patch, job, task.item, task.starts_group);
+    __syncthreads();
+  }
+}
+
+// A warp finds the amax of one token.
+template <DType kType>
+__global__ void __launch_bounds__(kQuantizeThreads)
+    measure_tokens(const __grid_constant__ Quantization job) {
+  const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
+  if (token >= job.source.gather.source_rows) return;
+  float amax = 0.f;
+#pragma unroll 4
+  for (int col = 8 * lane_index(); col < job.cols; col += 8 * 32)
+    amax = max_nan(amax, Vec8<kType>::load(job.source.x, token * job.source.x_pitch + col).amax());
+  amax = amax_in_warp(amax);
+  if (lane_index() == 0) job.token_amax[token] = amax;
+}
+
+// A warp adds the amax values of one tile's tokens to that of its group.
+__global__ void __launch_bounds__(kQuantizeThreads)
+    measure_groups(const __grid_constant__ Quantization job) {
+  const int tile = blockIdx.x * kWarps + threadIdx.x / 32;
+  const auto [group, rows] = find_row_tile(job.bounds, tile);
+  float amax = 0.f;
+#pragma unroll
+  for (int first = 0; first < kTile; first += 32) {
+    const int row = first + lane_index();
+    const unsigned token = row < rows.size ? job.source.gather.rows[rows.start + row] : -1;
+    if (token < job.source.gather.source_rows) amax = max_nan(amax, job.token_amax[token]);
+  }
+  amax = amax_in_warp(amax);
+  if (lane_index() > 0 || rows.size == 0) return;
+  for (const Output& output : job.outputs) {
+    if (output.data) atomic_max(output.amax + group, amax);
+  }
+}
+
+template <DType kType, Input kInput>
+void launch_as(const Quantization& job, cudaStream_t stream) {
+  const int resident = kCtasPerSm<kType, kInput> * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int ctas = std::min<int64_t>(job.items(), resident);
+  const bool measures_tokens = kInput == Input::kGathered &&
+                               !job.outputs[kRowwise].group_scale_per_row &&
+                               !job.outputs[kColumnwise].group_scale_per_row;
+  if (measures_tokens) {
+    launch<measure_tokens<kType>>(ceil_div(job.source.gather.source_rows, kWarps), kQuantizeThreads,
+                                  0, stream, job);
+    launch<measure_groups>(ceil_div(job.tiles(), kWarps), kQuantizeThreads, 0, stream, job);
+  } else {
+    // The margin is for SMs that another stream's kernel occupies.
+    launch<measure_and_write<kType, kInput>>(ctas, kQuantizeThreads, 0, stream, job,
+                                             resident * 3 / 4);
+  }
+  launch<write_measured<kType, kInput>>(measures_tokens ? capped_grid(job.items()) : ctas,
+                                        kQuantizeThreads, 0, stream, job, !measures_tokens);
+}
+
+}  // namespace
+
+Quantization launch_amax_groups(Quantization job, cudaStream_t stream) {
+  if (job.source.dy || job.source.router_weights || job.zeroes_dead_rows()) return job;
+  Quantization own = job;
+  for (const Axis axis : {kRowwise, kColumnwise}) {
+    (job.outputs[axis].amax ? job : own).outputs[axis] = {};
+  }
+  if (!own.outputs[kRowwise].data && !own.outputs[kColumnwise].data) return job;
+  check_cuda(cudaMemsetAsync(job.counters, 0, job.scratch_words * sizeof(unsigned), stream),
+             "cudaMemsetAsync");
+  with_plain_format(job.source.dtype, [&](auto type) {
+    if (job.source.gather.present()) return launch_as<type.value, Input::kGathered>(own, stream);
+    if (job.source.is_activated()) return launch_as<type.value, Input::kActivated>(own, stream);
+    launch_as<type.value, Input::kPlain>(own, stream);
+  });
+  return job;
+}
+
+}  // namespace sgmm
