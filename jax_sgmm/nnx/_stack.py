@@ -10,9 +10,11 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_sgmm._src.api.types import LayerActivation, MlpQuantizedWeights
+from jax_sgmm._src.api.weights import AsBfloat16
 from jax_sgmm._src.container import Quantized
 from jax_sgmm._src.core import checks
 from jax_sgmm._src.core.activations import find_activation
+from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.parallel import Parallel
 from jax_sgmm.interop.experts import (
     Experts,
@@ -62,17 +64,19 @@ class ExpertStack(nnx.Module):
         self.adapters = nnx.data(nnx.Dict(adapters))
 
     def arrays(self, cast: bool = True) -> dict[str, Any]:
-        """The bases and biases by name. With `cast` they have the dtype of the computation."""
+        """The bases and biases by name. With `cast` they stand for the dtype of the computation."""
 
-        def value_of(variable: nnx.Variable | nnx.List | None) -> Weight | tuple | None:
+        def value_of(name: str, variable: nnx.Variable | nnx.List | None) -> object:
             if isinstance(variable, nnx.List):
-                return tuple(map(value_of, variable))
+                return tuple(value_of(name, half) for half in variable)
             value = checks.unwrap(variable)
             if not cast or self.dtype is None or value is None or isinstance(value, Quantized):
                 return value
+            if name.startswith("w_") and value.dtype == F32 and np.dtype(self.dtype) == BF16:
+                return AsBfloat16(value)
             return value.astype(self.dtype)
 
-        return {name: value_of(getattr(self, name)) for name in _ARRAYS}
+        return {name: value_of(name, getattr(self, name)) for name in _ARRAYS}
 
     def as_experts(self, arrays: dict[str, Any]) -> Experts:
         """The layer of these `arrays` and this stack's adapters."""

@@ -65,6 +65,11 @@ def loss(module, x, prepared=False):
     return (y.astype(F32) ** 2).sum() + load.balance_loss
 
 
+def with_rounded_experts(state):
+    experts = jax.tree.map(lambda leaf: np.asarray(leaf).astype(BF16), state["experts"])
+    return nnx.merge_state(state, nnx.State({"experts": experts}))
+
+
 def test_weights_quantized_once_give_the_same_gradients(platform, rng):
     module, x = MoE(32, 32, 4, 2, dtype=BF16, rngs=nnx.Rngs(0)), inputs.normal(rng, (2, 9, 32))
     graph, state = nnx.split(module)
@@ -73,8 +78,28 @@ def test_weights_quantized_once_give_the_same_gradients(platform, rng):
         return [nnx.grad(loss)(nnx.merge(graph, state), x, once) for once in (True, False)]
 
     once, each = platform.run(both, state, x)
-    jax.tree.map(assert_equal, once, each)
+    jax.tree.map(assert_equal, with_rounded_experts(once), with_rounded_experts(each))
     assert all(leaf.dtype == F32 and leaf.any() for leaf in jax.tree.leaves(once))
+
+
+@pytest.mark.cpu_every(3)
+@pytest.mark.parametrize("recipe", ["blockwise", "rowwise", "mxfp8", None, "tensorwise", "nvfp4"])
+def test_a_dtype_of_bfloat16_gives_the_bits_of_rounded_weights(platform, rng, recipe):
+    """Only the weights' gradients differ: they are not rounded on their way to float32."""
+    module = MoE(128, 128, 2, 2, recipe=recipe, dtype=BF16, rngs=nnx.Rngs(0))
+    (graph, state), x = nnx.split(module), inputs.normal(rng, (70, 128), BF16)
+
+    def step(state, x):
+        y, backward = jax.vjp(lambda state, x: nnx.merge(graph, state)(x)[0], state, x)
+        return y, *backward(y)
+
+    def both(wide, narrow, x):
+        return step(wide, x), step(narrow, x)
+
+    (y, dstate, dx), expected = platform.run(both, state, with_rounded_experts(state), x)
+    jax.tree.map(assert_equal, (y, with_rounded_experts(dstate), dx), expected)
+    for gradient in jax.tree.leaves(dstate["experts"]):
+        assert gradient.dtype == F32 and (gradient != gradient.astype(BF16)).any()
 
 
 def test_loaded_quantized_experts_are_no_parameters(platform, rng):
@@ -109,6 +134,20 @@ def test_parallel_places_the_parameters(cpu, rng, kind):
         module = build(Parallel(tokens=("a", "b"), experts="b", width="c", fsdp="a"))
         assert module.experts.w_out[...].sharding.spec == P("b", "c", "a")
         assert_trees_close(step(module, jax.device_put(x, P(("a", "b")))), expected)
+
+
+@pytest.mark.parametrize("split", ["experts", "fsdp"])
+def test_float32_parameters_are_rounded_on_a_mesh_too(cpu, rng, split):
+    """Unrounded weights would give a result about 4% away."""
+
+    def build(parallel):
+        return MoE(256, 16, 2, 2, dtype=BF16, parallel=parallel, rngs=nnx.Rngs(0))
+
+    x, forward = inputs.normal(rng, (8, 256), BF16), nnx.jit(lambda module, x: module(x)[0])
+    expected = forward(build(None), x)
+    with jax.set_mesh(make_mesh("explicit", a=2)):
+        module = build(Parallel(tokens="a", **{split: "a"}))
+        assert_trees_close(forward(module, jax.device_put(x, P("a"))), expected, 6e-3)
 
 
 @pytest.mark.parametrize(

@@ -30,12 +30,15 @@ def _operands(call: Call, weights: Weights, for_dgrad: bool) -> tuple[Operand, O
         of_forward, of_dgrad = call.formats.of_weights
         spec = QuantizeSpec.of_weights(
             of_forward, of_dgrad if for_dgrad else None, weights.transposed
-        )
+        )._replace(rounds_to_bf16=weights.rounds_to_bf16)
         result = ops.quantize_forms(QuantizeInputs(master), spec)
         along_k, along_n = swap_if(weights.transposed, result.columnwise, result.rowwise)
         forward = along_k and of_forward and operands.from_stack(along_k, of_forward)
         dgrad = along_n and of_dgrad and operands.from_stack(along_n, of_dgrad, Layout.MN_MAJOR)
         dgrad = checkpoint_name(dgrad, f"{call.layer.name}_weights")
+    if forward and (dgrad or not for_dgrad):
+        return forward, dgrad or forward
+    master = weights.rounded().master
     layout = operands.weight_layout(weights.transposed)
     as_given = forward if weights.frozen or master is None else Operand(master, layout=layout)
     assert as_given is not None
