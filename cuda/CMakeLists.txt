@@ -32,9 +32,10 @@ add_library(any_gpu OBJECT
   gemm/stream/stream.cu gemm/stream/convert_tokens.cu
   gemm/sm80/portable.cu gemm/sm80/mma_16bit.cu gemm/sm80/mma_fp8.cu gemm/sm80/mma_upcast.cu
   gemm/sm80/thin.cu
+  quantize/amax_groups.cu quantize/amax_rows.cu
   quantize/dbias.cu quantize/dispatch.cu quantize/grouped.cu
   quantize/hidden_gradient.cu quantize/packed.cu quantize/squares.cu
-  routing/combine.cu routing/route.cu routing/sort.cu)
+  routing/balance.cu routing/combine.cu routing/route.cu routing/sort.cu)
 # No code here is particular to Blackwell, so it shares the PTX of 9.0, which shortens the build.
 set(with_own_ptx ${ARCHITECTURES})
 foreach(architecture IN LISTS ARCHITECTURES)

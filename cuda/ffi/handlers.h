@@ -10,6 +10,7 @@ std::string_view run_quantize(const Call& call, cudaStream_t stream);
 std::string_view run_quantize_packed(const Call& call, cudaStream_t stream);
 std::string_view run_hidden_gradient(const Call& call, cudaStream_t stream);
 std::string_view run_route(const Call& call, cudaStream_t stream);
+std::string_view run_balance(const Call& call, cudaStream_t stream);
 std::string_view run_sort(const Call& call, cudaStream_t stream);
 std::string_view run_combine(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);

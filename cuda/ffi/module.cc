@@ -87,11 +87,12 @@ nb::dict handlers() {
     return bundle;
   };
   nb::dict named;
-  named["jax_sgmm_quantize_v2"] = stages(entry_point<run_quantize>);
+  named["jax_sgmm_quantize_v3"] = stages(entry_point<run_quantize>);
   named["jax_sgmm_quantize_packed_v2"] = stages(entry_point<run_quantize_packed>);
   named["jax_sgmm_gemm_v2"] = stages(entry_point<run_gemm>);
   named["jax_sgmm_hidden_gradient_v2"] = stages(entry_point<run_hidden_gradient>);
   named["jax_sgmm_route_v2"] = stages(entry_point<run_route>);
+  named["jax_sgmm_balance_v2"] = stages(entry_point<run_balance>);
   named["jax_sgmm_sort_v2"] = stages(entry_point<run_sort>);
   named["jax_sgmm_combine_v2"] = stages(entry_point<run_combine>);
   named["jax_sgmm_decode_layer_v2"] = stages(entry_point<run_decode_layer>);
@@ -173,6 +174,7 @@ NB_MODULE(_kernels, module) {
   module.def("driver_version", driver_version);
   module.def("has_code_for", has_code_for, nb::call_guard<nb::gil_scoped_release>());
   module.def("select_gemm", select_gemm);
+  module.def("balance_scratch_words", balance_scratch_words);
   module.def("sort_scratch_words", sort_scratch_words);
   module.def("streamed_scratch_words", streamed_scratch_words);
   module.def("swapped_layer_words", sm90::swapped_layer_words);

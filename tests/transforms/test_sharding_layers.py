@@ -256,6 +256,6 @@ def test_each_route_lowers_to_the_kernels(cpu, route, a, b):
         traced = jax.jit(step).trace(*jax.device_put(args, shardings(mesh, specs)))
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "@jax_sgmm_gemm_v2" in line]
-    assert "@jax_sgmm_quantize_v2" in text
+    assert "@jax_sgmm_quantize_v3" in text
     assert products
     assert all(f"tensor<{G // b}x2xi32>" in line for line in products)  # one device's groups

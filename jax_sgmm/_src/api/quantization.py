@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_sgmm._src.api.lora import LoRA
 from jax_sgmm._src.api.types import WeightPair
-from jax_sgmm._src.api.weights import copy_label, weight_axes
+from jax_sgmm._src.api.weights import AsBfloat16, copy_label, weight_axes
 from jax_sgmm._src.container import Quantized, check_block, restructured
 from jax_sgmm._src.core import checks, groups
 from jax_sgmm._src.core.activations import (
@@ -247,6 +247,8 @@ def quantize_weights(
     if checks.is_halves(given):
         return tuple(quantize_weights(half, recipe, transposed=transposed) for half in given)
     given = given.base if isinstance(given, LoRA) else given
+    rounds_to_bf16 = isinstance(given, AsBfloat16)
+    given = given.stored if isinstance(given, AsBfloat16) else given
     if not isinstance(recipe, Recipe):
         find_recipe(recipe)
     formats, stack = optional_formats(recipe), checks.typed_array("w", given, checks.FLOATS)
@@ -256,6 +258,7 @@ def quantize_weights(
     if not directions:
         return None, None
     spec = QuantizeSpec.of_weights(of_forward, of_dgrad, transposed)
+    spec = spec._replace(rounds_to_bf16=rounds_to_bf16)
     copies, _ = run_quantize(lax.stop_gradient(stack), None, None, spec, directions, False)
     copies = [copy.mT if transposed else copy for copy in copies]
 

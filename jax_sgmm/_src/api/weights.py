@@ -27,6 +27,18 @@ class Names(NamedTuple):
     prepared: str
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class AsBfloat16:
+    """A float32 weight that stands for its cast to bfloat16, as `Weights.rounds_to_bf16` says."""
+
+    stored: jax.Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+
 def _is_pair(value: object) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
@@ -109,6 +121,13 @@ def _check_weights(
         base = _check_weights(*of_base, transposed, width, formats, origin, shards_of_n)
         a, b = check_factors(names.weight, weight, base.shape, dtypes)
         return dataclasses.replace(base, lora_a=a, lora_b=b)
+    if isinstance(weight, AsBfloat16):
+        stored = weight.stored, bias, prepared
+        base = _check_weights(names, stored, transposed, width, formats, origin, shards_of_n)
+        base = dataclasses.replace(base, rounds_to_bf16=True)
+        # `w_quantized` is for microbatches. XLA casts their gradients in the pass that adds them
+        # up, so there a bfloat16 gradient moves fewer bytes.
+        return base if base.forward is None else base.rounded()
     why = f"to multiply rows of {width}{origin}"
     weight = check_weight(names.weight, weight, transposed, dtypes, width, why)
     count, _, columns = swap_axes_if(transposed, weight.shape)

@@ -54,7 +54,7 @@ class Format(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return ELEMENTS[self.element].bits
+        return 16 if self.element == BF16 else ELEMENTS[self.element].bits
 
     @property
     def is_packed(self) -> bool:

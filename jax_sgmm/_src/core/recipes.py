@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jax_sgmm._src.core import checks
-from jax_sgmm._src.core.formats import E2M1, E4M3, E5M2, E8M0, F32, Format
+from jax_sgmm._src.core.formats import BF16, E2M1, E4M3, E5M2, E8M0, F32, Format
 
 RecipeName = Literal["blockwise", "rowwise", "tensorwise", "mxfp8", "mxfp4", "nvfp4"]
 
@@ -58,6 +58,8 @@ PER_ROW = Format(E4M3, (1, None), F32, "amax")
 TENSORWISE = Format(E4M3, rule="amax")
 TENSORWISE_E5M2 = Format(E5M2, rule="amax")
 MXFP8 = Format(E4M3, (1, 32), E8M0, "power_of_two")
+# The values of MXFP8 in bfloat16, which is how Hopper's GEMMs take them.
+UPCAST_MXFP8 = Format(BF16, rule="power_of_two")
 MXFP4 = Format(E2M1, (1, 32), E8M0, "power_of_two")
 NVFP4 = Format(E2M1, (1, 16), E4M3, "two_level")
 

@@ -75,6 +75,7 @@ class QuantizeSpec(NamedTuple):
     dbias: bool = False
     zero_padding: bool = True  # False may leave dead rows and unused tiles unwritten
     swizzled: bool = False  # the results of a ragged bfloat16 matrix lie as in `swizzle.py`
+    rounds_to_bf16: bool = False  # float32 `x` is rounded as it is read; only with no activation
 
     @classmethod
     def of_weights(

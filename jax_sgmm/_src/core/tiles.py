@@ -41,7 +41,7 @@ def edges_passed(edges: jax.Array, count: int) -> jax.Array:
     positions = jnp.arange(count, dtype=jnp.int32)
     if len(edges) <= _FEW_EDGES:
         return (edges[None] <= positions[:, None]).sum(axis=1, dtype=jnp.int32)
-    return jnp.searchsorted(edges, positions, side="right")
+    return jnp.searchsorted(edges, positions, side="right", method="scan_unrolled")
 
 
 def owners(bounds: jax.Array, count: int) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import jax
 
 from jax_sgmm._src.core.activations import Activation
+from jax_sgmm._src.core.formats import BF16
 from jax_sgmm._src.core.operands import Operand, swap_axes_if
 from jax_sgmm._src.core.recipes import TrainingFormats
 from jax_sgmm._src.core.routes import Routes
@@ -58,6 +59,15 @@ class Weights:
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
     # As `Layer.widened`, for `master` and its gradient.
     widened: bool = dataclasses.field(default=False, metadata={"static": True})
+    # `master` is float32 that stands for its cast to bfloat16. The quantizer rounds it as it reads,
+    # and wgrad writes float32, so no pass only casts.
+    rounds_to_bf16: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def rounded(self) -> "Weights":
+        """The same weights, after any cast that `rounds_to_bf16` puts off."""
+        if not self.rounds_to_bf16 or self.master is None:
+            return self
+        return dataclasses.replace(self, master=self.master.astype(BF16), rounds_to_bf16=False)
 
     @property
     def shape(self) -> tuple[int, ...]:

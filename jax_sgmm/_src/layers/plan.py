@@ -16,7 +16,7 @@ from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.fusions import FusionRules
 from jax_sgmm._src.layers.layer import joins_halves
-from jax_sgmm._src.layers.rows import Forms
+from jax_sgmm._src.layers.rows import Forms, upcasts_rows
 from jax_sgmm._src.layers.swizzling import swizzled, swizzles
 from jax_sgmm._src.ops import Gemm, GemmStep, Mode
 
@@ -100,6 +100,8 @@ def plan_layer(call: Call) -> LayerPlan:
         return LayerPlan(call, None, None, ())
     forward = _plan_forward(call, rules)
     backward = _plan_backward(call, forward, rules) if call.wanted.names else None
+    if upcasts_rows(call):
+        forward, backward = _with_upcast_rows(forward, backward)
     return LayerPlan(call, *_with_swizzling(call, forward, backward), tuple(rules.declined))
 
 
@@ -132,6 +134,25 @@ def _with_swizzling(
             dpreactivation=dpreactivation, hidden=swizzled(backward.hidden)
         )
     return forward, backward
+
+
+def _with_upcast_rows(
+    forward: ForwardPlan, backward: BackwardPlan | None
+) -> tuple[ForwardPlan, BackwardPlan | None]:
+    """The same steps, in which the passes write MXFP8 as bfloat16 unless it is saved."""
+    x, hidden = (forms.upcast(columnwise=False) for forms in (forward.x, forward.hidden))
+    if backward is not None:
+        # XLA cuts a joined gradient into its halves, and upcasts it in the same pass.
+        gradients = (f if forward.up.joins else f.upcast() for f in backward.dpreactivation)
+        backward = backward._replace(
+            dy_for_bias=backward.dy_for_bias.upcast(),
+            dy_for_dgrad=backward.dy_for_dgrad.upcast(),
+            dy_for_wgrad=backward.dy_for_wgrad.upcast(),
+            dpreactivation=tuple(gradients),
+            hidden=backward.hidden.upcast(),
+            x=backward.x.upcast(),
+        )
+    return forward._replace(x=x, hidden=hidden), backward
 
 
 def weighs_hidden_rows(call: Call) -> bool:

@@ -12,6 +12,6 @@ from jax_sgmm._src.ops.hidden import dgrad_with_dact, hidden_gradient
 from jax_sgmm._src.ops.packed import quantize_packed
 from jax_sgmm._src.ops.projection import GemmStep, dgrad_gemm, forward_gemm, wgrad_gemm
 from jax_sgmm._src.ops.quantizer import quantize, quantize_across, quantize_forms, quantize_tokens
-from jax_sgmm._src.ops.router import route
+from jax_sgmm._src.ops.router import load_sums, route
 from jax_sgmm._src.ops.routing import combine, dispatch, sort_by_expert
 from jax_sgmm._src.ops.thin import ThinGemms

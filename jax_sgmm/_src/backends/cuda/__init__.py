@@ -40,6 +40,7 @@ from jax_sgmm._src.backends.cuda.routing import (
     MOST_ROUTED_EXPERTS,
     combine,
     dispatch,
+    load_sums,
     route,
     sort_by_expert,
 )

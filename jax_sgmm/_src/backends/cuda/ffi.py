@@ -16,15 +16,19 @@ import numpy as np
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.operands import Operand
 
-TARGETS = QUANTIZE, QUANTIZE_PACKED, GEMM, ROUTE, SORT, COMBINE, HIDDEN_GRADIENT, DECODE_LAYER = (
-    "jax_sgmm_quantize_v2",
+TARGETS = (
+    "jax_sgmm_quantize_v3",
     "jax_sgmm_quantize_packed_v2",
     "jax_sgmm_gemm_v2",
     "jax_sgmm_route_v2",
+    "jax_sgmm_balance_v2",
     "jax_sgmm_sort_v2",
     "jax_sgmm_combine_v2",
     "jax_sgmm_hidden_gradient_v2",
     "jax_sgmm_decode_layer_v2",
+)
+QUANTIZE, QUANTIZE_PACKED, GEMM, ROUTE, BALANCE, SORT, COMBINE, HIDDEN_GRADIENT, DECODE_LAYER = (
+    TARGETS
 )
 LEAST_CAPABILITY, HOPPER = 80, 90
 

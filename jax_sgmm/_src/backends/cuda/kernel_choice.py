@@ -24,6 +24,7 @@ from jax_sgmm._src.backends.cuda.conversions import (
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.recipes import UPCAST_MXFP8
 from jax_sgmm._src.core.specs import GemmSpec
 
 # A kernel upcasts a weight anew for every 128 rows. From this many a group, one pass is cheaper.
@@ -262,7 +263,9 @@ def _exact_conversions(
     if upcasts := _upcasts_tokens(a, b, request):
         yield Conversion.E8M0_SCALES, Conversion.KEEP
     # Only Hopper multiplies such tokens by MXFP4, and a program for an unknown GPU must run on any.
-    if not upcasts or b.is_plain or ffi.target_capability():
+    is_portable = not upcasts or b.is_plain or ffi.target_capability()
+    # Rows that the quantizer upcast are offered below, like those that are upcast here.
+    if is_portable and a.format != UPCAST_MXFP8:
         yield _AS_STORED
     if not (upcasts or _fits_bfloat16(a)):
         if _promotes(b):
@@ -270,7 +273,8 @@ def _exact_conversions(
         return
     may_upcast_b = may_copy_b and _fits_bfloat16(b)
     # Plain tokens mean serving, where an upcast copy of the weights might not even fit.
-    repays = a.block is not None and rows_of(a) >= ROWS_THAT_REPAY_UPCASTING * b.data.shape[0]
+    trains = a.block is not None or a.format == UPCAST_MXFP8
+    repays = trains and rows_of(a) >= ROWS_THAT_REPAY_UPCASTING * b.data.shape[0]
     stays_packed = request.capability == ffi.HOPPER and b.format is not None and b.format.is_packed
     if stays_packed or not (may_upcast_b and repays):
         yield Conversion.UPCAST, Conversion.KEEP

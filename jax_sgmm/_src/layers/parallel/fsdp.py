@@ -28,6 +28,7 @@ def gather_weights(layer: Layer, weights: Weights, axes: WeightAxes, x: jax.Arra
     """
     if not any(axes.gathered):
         return weights
+    weights = weights.rounded()
 
     def gather(stack: jax.Array, split: tuple[Axes, Axes]) -> jax.Array:
         for axis, names in zip((-2, -1), split, strict=True):

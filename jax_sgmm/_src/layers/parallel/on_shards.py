@@ -162,7 +162,8 @@ def with_wide_gradients(layout: MeshLayout, projections: Projections) -> Project
             weights = dataclasses.replace(weights, lora_a=a, lora_b=b)
         if not shares_weights:
             return weights
-        weights = dataclasses.replace(weights, bias=wide(weights.bias))
+        # In bfloat16, the sum of the gradients sends half as many bytes.
+        weights = dataclasses.replace(weights.rounded(), bias=wide(weights.bias))
         if weights.master is None or weights.master.dtype != F16:
             return weights
         return dataclasses.replace(weights, master=weights.master.astype(F32), widened=True)
