@@ -4,29 +4,33 @@
 // tile when its peers have been measured too, which are the tiles that share a scale with it. CTAs
 // claim tiles in order from a counter, so peers run side by side.
 //
+// The matrices of a large stack have so many tiles that most CTAs would be waiting. There a CTA
+// writes a tile of an earlier matrix instead, which it reads again while L2 still has it.
+//
 // A CTA with more peers than can run at once does not wait, and no CTA waits for long. It then puts
 // its tile on a list, which a second kernel reads again and writes. The bits are the same either
 // way.
 //
-// Gathered rows with one scale for a whole group need less: only each token is measured, once.
+// Gathered rows with one scale for a whole group take the kernels of amax_tokens.cuh.
 #include <cuda/atomic>
 
 #include "quantize/amax_tiles.cuh"
+#include "quantize/amax_tokens.cuh"
 #include "quantize/fusions.cuh"
 #include "quantize/schedule.cuh"
 
 namespace sgmm {
 namespace {
 
-constexpr int kWarps = kQuantizeThreads / 32;
-
 // A poll takes about a microsecond, and peers normally finish within a few.
 constexpr int kMostPolls = 200;
+// In a stack, writing trails measuring by one matrix and this many tiles.
+constexpr int kFurtherLag = 64;
 
 enum class Input { kPlain, kActivated, kGathered };
 
 template <DType kType, Input kInput>
-constexpr int kCtasPerSm = kType == DType::kF32 ? 2 : 4 - (kInput == Input::kActivated);
+constexpr int kCtasPerSm = kType == DType::kF32 ? 2 : 3 + (kInput == Input::kGathered);
 
 // The parts of `Quantization::counters`, which all start as zeros.
 struct Counters {
@@ -122,49 +126,60 @@ __device__ void load_patch(Patch<kType>& patch, const Source& source, const Wind
   }
 }
 
-// Counts a tile as measured, and returns whether all `peers` are within `polls`.
-__device__ bool arrive_and_wait(unsigned& counter, int peers, int polls) {
-  cuda::atomic_ref<unsigned, cuda::thread_scope_device> measured(counter);
-  measured.fetch_add(1, cuda::memory_order_release);
+using Counter = cuda::atomic_ref<unsigned, cuda::thread_scope_device>;
+
+// Whether `counter` reaches `target` within `polls`.
+__device__ bool reaches(unsigned& counter, int target, int polls) {
   for (int poll = 0; poll < polls; ++poll) {
-    if (measured.load(cuda::memory_order_acquire) >= peers) return true;
+    if (Counter(counter).load(cuda::memory_order_acquire) >= target) return true;
     __nanosleep(100);
   }
   return false;
 }
 
+// With item i a CTA measures tile i, and writes tile i - lag.
 template <DType kType, Input kInput>
 __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType, kInput>)
-    measure_and_write(const __grid_constant__ Quantization job, const int most_peers) {
+    measure_and_write(const __grid_constant__ Quantization job, const int lag,
+                      const int most_peers) {
   __shared__ AmaxTile shared;
   __shared__ unsigned claimed[2];  // this item and the next, in turns
   const Work work(job);
   const Counters counters(job);
-  const bool leads = threadIdx.x == 0;
+  // Three warps claim, count and wait, so that their latencies overlap.
+  const bool claims = threadIdx.x == 0, counts = threadIdx.x == 32, waits = threadIdx.x == 64;
   bool has_timed_out = false;
-  if (leads) claimed[0] = atomicAdd(counters.claimed, 1);
+  if (claims) claimed[0] = atomicAdd(counters.claimed, 1);
   for (int turn = 0;; turn ^= 1) {
     __syncthreads();
     const unsigned index = claimed[turn];
-    if (index >= work.count()) return;
-    const Work::Task task = work.task(index);
+    if (index >= work.count() + lag) return;
+    Work::Task task = index < work.count() ? work.task(index) : Work::Task{};
     Patch<kType> patch;
-    bool writes = false;
     if (task.exists) {
       load_patch<kInput>(patch, job.source, task.item.window);
       shared.measure(patch, job, task.item);
       __syncthreads();
-      if (leads && task.peers <= most_peers) {
-        writes = arrive_and_wait(counters.measured[task.first_peer], task.peers,
-                                 has_timed_out ? 1 : kMostPolls);
+      if (counts)
+        Counter(counters.measured[task.first_peer]).fetch_add(1, cuda::memory_order_release);
+    }
+    if (lag > 0) {
+      task = index >= lag ? work.task(index - lag) : Work::Task{};
+      if (task.exists) load_patch<kInput>(patch, job.source, task.item.window);
+    }
+    bool writes = false;
+    if (task.exists && waits) {
+      if (task.peers <= most_peers) {
+        writes =
+            reaches(counters.measured[task.first_peer], task.peers, has_timed_out ? 1 : kMostPolls);
         has_timed_out |= !writes;
       }
-      if (leads && !writes) counters.list[atomicAdd(counters.listed, 1)] = index;
-      writes = __syncthreads_or(writes);
+      if (!writes) counters.list[atomicAdd(counters.listed, 1)] = index - lag;
     }
-    const unsigned next = leads ? atomicAdd(counters.claimed, 1) : 0;
+    writes = __syncthreads_or(writes);
+    const unsigned next = claims ? atomicAdd(counters.claimed, 1) : 0;
     if (writes) shared.write(patch, job, task.item, task.starts_group);
-    if (leads) claimed[turn ^ 1] = next;
+    if (claims) claimed[turn ^ 1] = next;
   }
 }
 
@@ -187,57 +202,34 @@ __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType, kInput>)
   }
 }
 
-// A warp finds the amax of one token.
-template <DType kType>
-__global__ void __launch_bounds__(kQuantizeThreads)
-    measure_tokens(const __grid_constant__ Quantization job) {
-  const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
-  if (token >= job.source.gather.source_rows) return;
-  float amax = 0.f;
-#pragma unroll 4
-  for (int col = 8 * lane_index(); col < job.cols; col += 8 * 32)
-    amax = max_nan(amax, Vec8<kType>::load(job.source.x, token * job.source.x_pitch + col).amax());
-  amax = amax_in_warp(amax);
-  if (lane_index() == 0) job.token_amax[token] = amax;
-}
-
-// A warp adds the amax values of one tile's tokens to that of its group.
-__global__ void __launch_bounds__(kQuantizeThreads)
-    measure_groups(const __grid_constant__ Quantization job) {
-  const int tile = blockIdx.x * kWarps + threadIdx.x / 32;
-  const auto [group, rows] = find_row_tile(job.bounds, tile);
-  float amax = 0.f;
-#pragma unroll
-  for (int first = 0; first < kTile; first += 32) {
-    const int row = first + lane_index();
-    const unsigned token = row < rows.size ? job.source.gather.rows[rows.start + row] : -1;
-    if (token < job.source.gather.source_rows) amax = max_nan(amax, job.token_amax[token]);
-  }
-  amax = amax_in_warp(amax);
-  if (lane_index() > 0 || rows.size == 0) return;
-  for (const Output& output : job.outputs) {
-    if (output.data) atomic_max(output.amax + group, amax);
-  }
-}
-
 template <DType kType, Input kInput>
 void launch_as(const Quantization& job, cudaStream_t stream) {
   const int resident = kCtasPerSm<kType, kInput> * device_attribute(cudaDevAttrMultiProcessorCount);
   const int ctas = std::min<int64_t>(job.items(), resident);
-  const bool measures_tokens = kInput == Input::kGathered &&
-                               !job.outputs[kRowwise].group_scale_per_row &&
-                               !job.outputs[kColumnwise].group_scale_per_row;
-  if (measures_tokens) {
-    launch<measure_tokens<kType>>(ceil_div(job.source.gather.source_rows, kWarps), kQuantizeThreads,
-                                  0, stream, job);
-    launch<measure_groups>(ceil_div(job.tiles(), kWarps), kQuantizeThreads, 0, stream, job);
-  } else {
-    // The margin is for SMs that another stream's kernel occupies.
-    launch<measure_and_write<kType, kInput>>(ctas, kQuantizeThreads, 0, stream, job,
-                                             resident * 3 / 4);
+  // The margin is for SMs that another stream's kernel occupies.
+  const int at_once = resident * 3 / 4;
+  const int64_t per_matrix = job.items() / job.bounds.groups;
+  const bool holds_tiles = job.bounds.spans || job.items() <= at_once;
+  const int lag = holds_tiles ? 0 : std::min(per_matrix + kFurtherLag, job.items());
+  launch<measure_and_write<kType, kInput>>(ctas, kQuantizeThreads, 0, stream, job, lag,
+                                           std::max(lag, at_once));
+  launch<write_measured<kType, kInput>>(ctas, kQuantizeThreads, 0, stream, job, true);
+}
+
+template <DType kType>
+void launch_gathered(const Quantization& job, cudaStream_t stream) {
+  if (job.outputs[kRowwise].group_scale_per_row || job.outputs[kColumnwise].group_scale_per_row)
+    return launch_as<kType, Input::kGathered>(job, stream);
+  const int64_t tokens = job.source.gather.source_rows;
+  launch<measure_tokens<kType>>(ceil_div(tokens, kTokenWarps), kQuantizeThreads, 0, stream, job);
+  launch<measure_groups>(ceil_div(job.tiles(), kTokenWarps), kQuantizeThreads, 0, stream, job);
+  if (job.source.scatter && !job.outputs[kColumnwise].data) {
+    const int64_t warps = tokens * ceil_div(job.cols, kScatteredCols);
+    return launch<scatter_tokens<kType>>(ceil_div(warps, kTokenWarps), kQuantizeThreads, 0, stream,
+                                         job);
   }
-  launch<write_measured<kType, kInput>>(measures_tokens ? capped_grid(job.items()) : ctas,
-                                        kQuantizeThreads, 0, stream, job, !measures_tokens);
+  launch<write_measured<kType, Input::kGathered>>(capped_grid(job.items()), kQuantizeThreads, 0,
+                                                  stream, job, false);
 }
 
 }  // namespace
@@ -252,7 +244,7 @@ Quantization launch_amax_groups(Quantization job, cudaStream_t stream) {
   check_cuda(cudaMemsetAsync(job.counters, 0, job.scratch_words * sizeof(unsigned), stream),
              "cudaMemsetAsync");
   with_plain_format(job.source.dtype, [&](auto type) {
-    if (job.source.gather.present()) return launch_as<type.value, Input::kGathered>(own, stream);
+    if (job.source.gather.present()) return launch_gathered<type.value>(own, stream);
     if (job.source.is_activated()) return launch_as<type.value, Input::kActivated>(own, stream);
     launch_as<type.value, Input::kPlain>(own, stream);
   });

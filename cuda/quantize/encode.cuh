@@ -46,11 +46,11 @@ __device__ uint4 encode_as(const Fragment& values, float inverse) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-// Scales eight values, and rounds them to E4M3.
-template <DType kType>
+// Scales eight values, and rounds them to FP8.
+template <DType kElement = DType::kE4M3, DType kType>
 __device__ uint2 encode_vec8(const Vec8<kType>& values, float inverse) {
   const auto codes = [&](int j) {
-    return quantize_pair<DType::kE4M3>(values.pair_at(j).values(), inverse);
+    return quantize_pair<kElement>(values.pair_at(j).values(), inverse);
   };
   return {codes(0) | codes(1) << 16, codes(2) | codes(3) << 16};
 }

@@ -25,7 +25,7 @@ FORMATS = {
 }
 PAIRS = [
     *((fmt, fmt) for fmt in FORMATS),
-    *((fmt, None) for fmt in (PER_ROW, TENSORWISE, UPCAST_MXFP8)),
+    *((fmt, None) for fmt in FORMATS),
     (None, PER_ROW),
     (PER_ROW, TENSORWISE_E5M2),
     (TENSORWISE, UPCAST_MXFP8),
