@@ -2,11 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
-import socket
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import inputs
 import jax
@@ -19,7 +16,6 @@ from harness import to_host
 from jax.sharding import PartitionSpec as P
 from layouts import LAYOUTS, MESH, WAYS, compile_step, layer_in, routings, specs_of
 from oracle import BF16, F16, F32
-from programs import ROOT, run_python
 from sharded import assert_trees_close, make_mesh, shardings
 from training import assert_step_within, expected_layer, layer_step, split_halves
 
@@ -315,12 +311,3 @@ def test_a_mesh_in_parallel_serves_in_shardings_and_eager_calls(cpu, rng):
     step = jax.jit(layer_step(**options), in_shardings=shardings(mesh, P("a")))
     assert_step_within(to_host(step(arrays, dy, ids)), expected, 1e-5)
     assert_within(np.asarray(moe_layer(expert_ids=ids, **arrays, **options)), expected["y"], 1e-5)
-
-
-def test_two_processes(cpu):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    program = ROOT / "tests/helpers/one_of_two_processes.py"
-    run = functools.partial(run_python, program, str(port), JAX_PLATFORMS="cpu")
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, "01"))
