@@ -158,3 +158,15 @@ def vary_together(tree: Tree) -> Tree:
         return leaf
 
     return jax.tree.map(vary, tree)
+
+
+def after(earlier: jax.Array, array: jax.Array) -> jax.Array:
+    """`array`, for work on a shard that must not start before `earlier` is computed.
+
+    XLA's scheduler orders kernels so as to hide collectives, and heeds memory only once half of
+    the device's is taken. On one device it has nothing to hide, so there this does nothing.
+    """
+    mesh = mesh_of(earlier)
+    if shard_count(mesh, mesh.manual_axes) == 1:
+        return array
+    return lax.optimization_barrier((lax.stop_gradient(earlier), array))[1]

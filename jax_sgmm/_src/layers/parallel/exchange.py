@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_sgmm._src import ops
 from jax_sgmm._src.core import collectives, meshes
@@ -15,7 +16,7 @@ from jax_sgmm._src.core.meshes import Axes
 from jax_sgmm._src.core.operands import Operand
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8, TrainingFormats
 from jax_sgmm._src.core.routes import Routes, at_choices
-from jax_sgmm._src.layers.layer import Slots
+from jax_sgmm._src.layers.layer import Arrays, Slots
 
 
 class MeshExchange(NamedTuple):
@@ -23,6 +24,7 @@ class MeshExchange(NamedTuple):
 
     hops: tuple[Axes, ...]
     format: Format | None = None  # in which tokens travel, if not as they are
+    joins_gradients: bool = False  # none leaves the backward pass before all are computed
 
     def send(self, x: jax.Array, slots: Slots) -> jax.Array | Operand:
         """See `Exchange.send`."""
@@ -46,6 +48,14 @@ class MeshExchange(NamedTuple):
                 returned = collectives.all_to_all(results, axes)
                 results = ops.combine(returned, buffer.row_of_choice, None, results.dtype)
         return results
+
+    def finish(self, gradients: Arrays) -> Arrays:
+        """See `Exchange.finish`.
+
+        The router weights' gradients go back after this, in a small all-to-all. Across nodes XLA
+        guesses 5 ms for any all-to-all, and would run the wgrads beside that one, not beside `dx`.
+        """
+        return lax.optimization_barrier(gradients) if self.joins_gradients else gradients
 
 
 def wire_format(formats: TrainingFormats | None) -> Format | None:

@@ -93,7 +93,9 @@ def _exchange_and_run(
 ) -> jax.Array:
     """Send the tokens in the format `wire`, run this device's experts, and add up what returns."""
     path = hops.plan_path(mixture.levels, layout, tokens.ids, mixture.function is not None)
-    route = MeshExchange(tuple(hop.axes for hop in path.hops), wire) if path.hops else None
+    # With rounds the backward pass lies in a `cond`, whose results end together anyway.
+    joins = path.most_rounds > 1 and any(hop.capacity for hop in path.hops)
+    route = MeshExchange(tuple(hop.axes for hop in path.hops), wire, joins) if path.hops else None
     layer = mixture.layer._replace(exchange=route, window=path.window)
     # Up to the first all-to-all, the choices are the same in every round.
     gathers = list(itertools.takewhile(lambda hop: hop.capacity is None, path.hops))
