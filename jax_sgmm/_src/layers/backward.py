@@ -46,7 +46,8 @@ def backward(call: Call, plan: BackwardPlan, saved: Saved, dy: jax.Array) -> Arr
         dx, up = dpreactivation[0].plain, ()
         dx = None if dx is None else rows.to_choices(dx, groups)
     drouter_weights = _as_type(drouter_weights, wanted.router_weights)
-    return Arrays(_as_type(dx, wanted.x), drouter_weights, up, down)  # type: ignore[arg-type]
+    gradients = Arrays(_as_type(dx, wanted.x), drouter_weights, up, down)  # type: ignore[arg-type]
+    return layer.exchange.finish(gradients) if layer.exchange else gradients
 
 
 def _down_backward(
@@ -119,6 +120,16 @@ def _up_backward(
 ) -> tuple[jax.Array | None, Projection]:
     """From the gradient of the preactivation to those of `x` and `w_in`."""
     layer, wanted, groups, up = call.layer, call.wanted, saved.groups, call.arrays.up
+    thin = adapters.thin_gemms(call, groups, is_down=False)
+    needs_du = [wanted.x or da for da in wanted.lora_a_in]
+    du = adapters.gradients_of_u(thin, saved.up_adapters, dpreactivation, needs_du, call.dtype)
+    dx = None
+    if wanted.x is not None:
+        dx = _up_dgrad(call, plan, saved, dpreactivation, saved.up_adapters.dgrad_addend(du))
+        # dgrad frees its weights and rows before wgrad writes the layer's largest gradient.
+        groups = groups._replace(bounds=meshes.after(dx, groups.bounds))
+        dx = layer.exchange.collect(dx, saved.routing.slots) if layer.exchange else dx
+
     x, token_of_x = saved.sorted_rows, None
     if saved.tokens is not None and plan.up_wgrad.gathers:
         x, token_of_x = _for_gathering(saved.tokens, groups)
@@ -130,9 +141,6 @@ def _up_backward(
     dbiases = [gradient.dbias for gradient in dpreactivation]
     if len(dbiases) < len(up):  # one array holds gate's columns and then up's
         dbiases = [None, None] if dbiases[0] is None else [*jnp.split(dbiases[0], 2, axis=1)]
-    thin = adapters.thin_gemms(call, groups, is_down=False)
-    needs_du = [wanted.x or da for da in wanted.lora_a_in]
-    du = adapters.gradients_of_u(thin, saved.up_adapters, dpreactivation, needs_du, call.dtype)
     das = adapters.gradients_of_a(thin, x, du, wanted.lora_a_in)
     dbs = adapters.gradients_of_b(thin, saved.up_adapters.u, dpreactivation, wanted.lora_b_in)
     gradients = tuple(
@@ -145,16 +153,24 @@ def _up_backward(
             map(_as_type, dbs, wanted.lora_b_in),
         )
     )
-    if wanted.x is None:
-        return None, gradients
+    return dx, gradients
 
+
+def _up_dgrad(
+    call: Call,
+    plan: BackwardPlan,
+    saved: Saved,
+    dpreactivation: tuple[Rows, ...],
+    addend: LowRank | None,
+) -> jax.Array:
+    """The gradient of the tokens that this device received."""
+    groups = saved.groups
     rowwise = tuple(gradient.rowwise for gradient in dpreactivation if gradient.rowwise)
-    like = wanted.x if groups.routes is None else None
-    addend = saved.up_adapters.dgrad_addend(du)
+    like = call.wanted.x if groups.routes is None else None
     dx = ops.dgrad_gemm(plan.up_dgrad, rowwise, saved.up_weights, addend, groups.bounds, like=like)
-    if groups.routes is not None:
-        dx = ops.combine(dx, groups.routes.row_of_choice, None, dx.dtype)
-    return layer.exchange.collect(dx, saved.routing.slots) if layer.exchange else dx, gradients
+    if groups.routes is None:
+        return dx
+    return ops.combine(dx, groups.routes.row_of_choice, None, dx.dtype)
 
 
 def dot_with_biases(dy: jax.Array, bias: jax.Array, ids: jax.Array) -> jax.Array:

@@ -25,6 +25,9 @@ class Exchange(Protocol):
     def collect(self, results: jax.Array, slots: Slots) -> jax.Array:
         """For each of this device's tokens, the sum of its `results` on all devices."""
 
+    def finish(self, gradients: "Arrays") -> "Arrays":
+        """The same gradients, as they leave the backward pass."""
+
 
 class Layer(NamedTuple):
     """The static options of a layer."""
