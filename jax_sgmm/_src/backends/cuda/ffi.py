@@ -12,7 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 
+from jax_sgmm._src.backends.cuda import costs
+from jax_sgmm._src.core import meshes
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.operands import Operand
 
@@ -152,9 +155,15 @@ def call(
     """
     given = {name: array for name, array in operands.items() if array is not None}
     aliases = {list(given).index(a): list(results).index(b) for a, b in (in_place or {}).items()}
-    arrays = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)(
-        *given.values(), buffers=" ".join([*given, *results]), **(attributes or {})
-    )
+    handler = jax.ffi.ffi_call(target, list(results.values()), input_output_aliases=aliases)
+    options = {"buffers": " ".join([*given, *results]), **(attributes or {})}
+    metadata = {}
+    if meshes.mesh_of(given).size > 1:
+        memory = costs.memory_nanoseconds([*given.values(), *results.values()])
+        arithmetic = costs.gemm_nanoseconds(given, options) if target == GEMM else 0
+        metadata["latency_metadata"] = max(memory, arithmetic)
+    with set_xla_metadata(**metadata):
+        arrays = handler(*given.values(), **options)
     return dict(zip(results, arrays, strict=True))
 
 
