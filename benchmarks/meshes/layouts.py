@@ -1,23 +1,7 @@
-"""What a step of `moe_layer` sends and holds on many H100s, compiled on a machine that has none.
-
-    python -m benchmarks.meshes [PART OF A LAYOUT'S NAME ...]
-
-It runs XLA's real GPU pipeline, so it needs the `cuda` extra and a `ptxas` under `CUDA_ROOT`.
-"""
+"""The layouts, and a training step of each."""
 
 import math
-import os
-import re
-import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple
-
-os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
-# Autotuning and CUB's sort would ask for a real device.
-os.environ["XLA_FLAGS"] = (
-    "--xla_gpu_autotune_level=0 --xla_gpu_enable_cub_radix_sort=false "
-    f"--xla_gpu_cuda_data_dir={os.environ.get('CUDA_ROOT', '/usr/local/cuda')}"
-)
 
 import jax
 import jax.numpy as jnp
@@ -45,9 +29,6 @@ gpu_device_info {
   dnn_version: "9.10.0" cub_version: "3.1.2"
 }
 """
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(-start)?\("
-)
 
 
 class Model(NamedTuple):
@@ -84,6 +65,7 @@ class Layout(NamedTuple):
     weights: Any = jnp.bfloat16
     model: Model = QWEN
     rank: int = 0  # if not 0, the weights are frozen in FP8, and adapters of this rank are trained
+    layers: int = 1  # with more, they form a residual stack, whose result is also its `dy`
 
     @property
     def mesh(self) -> dict[str, int]:
@@ -115,6 +97,8 @@ LAYOUTS = {
     "deepseek-v3, two all-to-alls": over_nodes(
         exchange=("all_to_all", "all_to_all"), capacity_factor=(0.52, 2.0)
     ),
+    "three layers, FSDP": Layout("fsdp", "Explicit", layers=3),
+    "three layers, experts": Layout("experts", "Explicit", layers=3),
 }
 
 
@@ -171,73 +155,19 @@ def compile_step(layout: Layout) -> jax.stages.Compiled:
                     weights,
                     is_leaf=lambda node: isinstance(node, Quantized),
                 )
-            return run(ids, x, gates, *weights)
+            if layout.layers == 1:
+                return run(ids, x, gates, *weights)
+            for index, of_layer in enumerate(weights):
+                x += run((ids + index) % experts, x, gates, *of_layer)
+            return x
 
         y, backward = jax.vjp(forward, *trained)
-        return y, backward(dy)
+        return y, backward(dy if layout.layers == 1 else y)
 
+    weights = weights if layout.layers == 1 else [weights] * layout.layers
     trained = x, gates, jax.tree.map(factors, weights) if layout.rank else weights
     results = jax.tree.map(lambda leaf: leaf.sharding, (x, trained))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         bases = jax.tree.map(frozen, weights) if layout.rank else None
         traced = jax.jit(step, out_shardings=results).trace(ids, x, trained, bases)
         return traced.lower(lowering_platforms=("cuda",)).compile()
-
-
-def _lines_that_always_run(program: str) -> Iterator[str]:
-    """The instructions that run when all rows fit: no loop's, and the first branch of a `cond`."""
-    bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:.+\n)*?)\}", program, re.MULTILINE))
-    pending = re.findall(r"^ENTRY %(\S+)", program, re.MULTILINE)
-    while pending:
-        for line in bodies[pending.pop()].splitlines():
-            pending += re.findall(r"-start\(.*calls=%([\w.-]+)", line)
-            pending += re.findall(r"(?:false_computation=|branch_computations=\{)%([\w.-]+)", line)
-            yield line
-
-
-def _group(line: str, sizes: dict[str, int]) -> tuple[int, int]:
-    """How many devices, and how many nodes, the collective on `line` spans."""
-    axes = list(sizes)
-    if len(axes) > 1:
-        (listed,) = re.findall(r"replica_groups=mesh\[.*?\] \{(.*?)\}", line)
-        axes = re.findall(r"'(\w+)'", listed)
-    devices = math.prod(sizes[axis] for axis in axes)
-    return devices, devices if axes == ["node"] else math.ceil(devices / NODE)
-
-
-def bytes_sent(compiled: jax.stages.Compiled, sizes: dict[str, int]) -> tuple[float, float]:
-    """What one device sends when all rows fit, within its node and to other nodes.
-
-    A collective sends each of its other devices one share of the array, and an all-reduce two.
-    """
-    within = between = 0.0
-    for line in _lines_that_always_run(compiled.as_text()):
-        for result, kind, is_async in _COLLECTIVE.findall(line):
-            arrays = re.findall(r"[a-z]+(\d+)\w*\[([\d,]+)\]", result)
-            if is_async and (kind != "all-reduce" or result.startswith("((")):  # operands first
-                arrays = arrays[len(arrays) // 2 :]
-            size = sum(int(bits) / 8 * math.prod(map(int, s.split(","))) for bits, s in arrays)
-            devices, nodes = _group(line, sizes)
-            to_each = size / devices * {"all-reduce": 2, "reduce-scatter": devices}.get(kind, 1)
-            if kind == "collective-permute":  # whose one receiver may be any of the others
-                to_each = size / (devices - 1)
-            within += to_each * (devices // nodes - 1)
-            between += to_each * (devices - devices // nodes)
-    return within, between
-
-
-def main(wanted: list[str]) -> None:
-    print("| layout | MiB sent within a node | MiB sent between nodes | MiB of temporaries |")
-    print("| --- | --- | --- | --- |")
-    for name, layout in LAYOUTS.items():
-        if not wanted or any(part in name for part in wanted):
-            compiled = compile_step(layout)
-            held = compiled.memory_analysis().temp_size_in_bytes
-            figures = (
-                f"{size / 2**20:,.0f}" for size in (*bytes_sent(compiled, layout.mesh), held)
-            )
-            print(f"| {name} | {' | '.join(figures)} |", flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
