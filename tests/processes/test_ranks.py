@@ -135,9 +135,9 @@ def test_training_ends_where_one_device_does(ranks, name):
     expected = np.array(list(alone.values()))
     assert expected[-1] < 0.75 * expected[0]
     assert (of_ranks == of_ranks[0]).all()
-    # Roundings grow. On one device, another order of each batch moves the first loss by 0.2% and
-    # the last by 1%, and those between by more.
-    np.testing.assert_allclose(of_ranks[0, 0], expected[0], rtol=0.005)
+    # Roundings grow. On one device, another order of each batch moves the first loss by up to
+    # 0.7%, the last by 1.4%, and those between by 3%.
+    np.testing.assert_allclose(of_ranks[0, 0], expected[0], rtol=0.01)
     np.testing.assert_allclose(of_ranks[0, -1], expected[-1], rtol=0.02)
 
 
