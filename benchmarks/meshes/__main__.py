@@ -18,7 +18,7 @@ RECORDED = {
     "experts, in `shard_map`": (2576, 1),
     "experts, Explicit": (2576, 1),
     "experts, Auto with `parallel`": (2576, 1),
-    "experts, Explicit, adapters on frozen FP8": (2700, 1),
+    "experts, Explicit, adapters on frozen FP8": (2323, 1),
     "data parallel, Auto": (1212, 0),
     "FSDP, Explicit": (1759, 1),
     "FSDP, Explicit, float32 weights": (2549, 1),
