@@ -60,7 +60,9 @@ struct Step {
       for (int half = 0; half < 2 && Format::kScaleK < kBlockK; ++half) {
         const uint32_t word = __shfl_sync(kWholeWarp, scales.words[half][block], slice, 4);
         slice_scales[half] = __uint_as_float(word);
-        if constexpr (Format::kScaleK == 16) scale_elements(pairs[half][slice], word);
+        if constexpr (Format::kScalePairs) {
+          pairs[half][slice] = scale_elements(pairs[half][slice], word, lane_index() & 2);
+        }
       }
 #pragma unroll
       for (int n = 0; n < kNTiles; ++n) {
@@ -102,14 +104,6 @@ struct Step {
     for (int i = 0; i < 4; ++i) {
       acc[i] = fmaf(block_acc[i], weight_scales[i / 2] * tokens.scale(n, i % 2, block), acc[i]);
     }
-  }
-
-  // A slice spans two of NVFP4's blocks, so their scales cannot apply to its sum. They multiply the
-  // elements instead.
-  __device__ static void scale_elements(uint4& elements, uint32_t both) {
-    const uint32_t scale = __byte_perm(both, 0, lane_index() & 2 ? 0x3232 : 0x1010);
-    const auto scaled = [&](uint32_t pair) { return multiply_pairs<DType::kF16>(pair, scale); };
-    elements = {scaled(elements.x), scaled(elements.y), scaled(elements.z), scaled(elements.w)};
   }
 };
 

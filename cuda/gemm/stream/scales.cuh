@@ -32,16 +32,15 @@ class ScaleLoader {
     StepScales<Format> taken;
 #pragma unroll
     for (int i = 0; i < 2 * Format::kBlocks; ++i) {
-      taken.words[i % 2][i / 2] = convert(next_.words[i % 2][i / 2]);
+      taken.words[i % 2][i / 2] = convert_scale<Format>(next_.words[i % 2][i / 2]);
     }
     read_next();
     return taken;
   }
 
  private:
-  static constexpr bool kPairs = Format::kScaleK == 16;
-  static constexpr int kBits = bits_of(Format::kScale) * (kPairs ? 2 : 1);
-  using Word = Unsigned<kBits>;
+  using Word = Format::ScaleWord;
+  static constexpr int kBits = 8 * sizeof(Word);
 
   __device__ const BlockScales& scales() const { return gemm_.weights[0].b.scales; }
   __device__ bool is_scaled() const {
@@ -49,7 +48,7 @@ class ScaleLoader {
   }
 
   __device__ void start(const WeightTile& tile) {
-    const unsigned words = scales().cols / (kPairs ? 2 : 1);
+    const unsigned words = scales().cols / (Format::kScalePairs ? 2 : 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const WeightColumns& weights = gemm_.weights[half];
@@ -99,19 +98,6 @@ class ScaleLoader {
     if constexpr (kBits == 16) asm("ld.global.nc.L2::256B.u16 %0, [%1];" : "=r"(bits) : "l"(word));
     if constexpr (kBits == 32) asm("ld.global.nc.L2::256B.u32 %0, [%1];" : "=r"(bits) : "l"(word));
     return bits;
-  }
-
-  __device__ static uint32_t convert(uint32_t bits) {
-    if constexpr (kPairs) {
-      return multiply_pairs<DType::kF16>(fp8_pair_to_f16<DType::kE4M3>(bits), 0x58005800u);
-    } else if constexpr (Format::kScale == DType::kE8M0) {
-      // E8M0 has 2^-127 where float32 has zero, and NaN where it has infinity: inf * 0 + inf is
-      // NaN.
-      const float scale = fmaxf(__uint_as_float(bits << 23), 0x1p-127f);
-      return __float_as_uint(fmaf(scale, 0.f, scale));
-    } else {
-      return __float_as_uint(number_from_bits<Format::kScale>(bits));
-    }
   }
 
   const StreamedGemm& gemm_;

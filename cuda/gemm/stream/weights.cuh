@@ -7,35 +7,16 @@
 // elements. Lane 4g + t takes elements 8t to 8t + 7 of each slice, in row g of both halves.
 #pragma once
 
-#include "common/casts.cuh"
-#include "gemm/stream/token_format.cuh"
 #include "gemm/stream/token_tiles.cuh"
+#include "gemm/stream/weight_format.cuh"
 #include "pipeline/cp_async.cuh"
 #include "pipeline/ldmatrix.cuh"
 
 namespace sgmm::stream {
 
-constexpr int kHalfRows = 8 * kWarps, kTileRows = 2 * kHalfRows, kRowBytes = 128;
+constexpr int kHalfRows = 8 * kWarps, kTileRows = 2 * kHalfRows;
 constexpr int kWeightBytes = kTileRows * kRowBytes;
 constexpr int kSliceK = 32;
-
-// The weights' format. `kScaleK` is the shortest length of K that one scale covers, or 0 for 16-bit
-// weights.
-template <DType kElement_, bool kMnMajor_ = false, DType kScale_ = DType::kF32, int kScaleK_ = 0>
-struct Format {
-  static constexpr DType kElement = kElement_, kScale = kScale_;
-  static constexpr int kScaleK = kScaleK_;
-  static constexpr bool kMnMajor = kMnMajor_;
-  static constexpr bool kQuantized = kScaleK > 0, kPacked = bits_of(kElement) == 4;
-  static constexpr DType kMmaType = kQuantized ? DType::kF16 : kElement;
-  static constexpr int kStageK = 8 * kRowBytes / bits_of(kElement);
-  static constexpr int kBlocks = kQuantized ? kStageK / kBlockK : 0;
-  // E2M1 elements unpack 2^14 times too small, and NVFP4's scales make up 2^7 of that. The token
-  // scales are multiplied by what remains.
-  static constexpr float kUnpackCorrection = kElement != DType::kE2M1 ? 1
-                                             : kScaleK == 16          ? 128
-                                                                      : 16384;
-};
 
 struct WeightTile {
   int group, col;
@@ -103,10 +84,10 @@ class WeightLoader {
     if (!Format::kMnMajor) stage += half * kHalfRows * kRowBytes;
     if constexpr (Format::kPacked) {
       const uint4 words = ldmatrix(stage + offset_of(rows + lane % 8, first + lane / 8));
-      pairs[0] = unpack(words.x);
-      pairs[1] = unpack(words.y);
-      pairs[2] = unpack(words.z);
-      pairs[3] = unpack(words.w);
+      pairs[0] = unpack<Format::kElement>(words.x);
+      pairs[1] = unpack<Format::kElement>(words.y);
+      pairs[2] = unpack<Format::kElement>(words.z);
+      pairs[3] = unpack<Format::kElement>(words.w);
     }
 #pragma unroll
     for (int i = 0; i < (Format::kPacked ? 0 : kSlices); ++i) {
@@ -173,18 +154,6 @@ class WeightLoader {
     if (Format::kMnMajor) return own_smem_row() + offset < k_left_;
     const int col = gemm_.activation.gated ? offset % kHalfRows : offset;
     return own_chunk() * kChunkK < k_left_ && col < cols_left_;
-  }
-
-  __device__ static uint4 unpack(uint32_t word) {
-    if constexpr (Format::kElement == DType::kS4) {
-      const auto pair = [&](int i) { return upcast_int4_halves<DType::kF16>(word >> 4 * i); };
-      return {pair(0), pair(1), pair(2), pair(3)};
-    }
-    // Each E2M1 code `s ee m` moves into the high byte of a float16, as `s 000ee m0`.
-    constexpr uint32_t kSigns = 0x80808080u, kFieldMask = 0x8e008e00u;
-    const uint32_t even = select_bits(kSigns, word << 4, word << 1);
-    const uint32_t odd = select_bits(kSigns, word, word >> 3);
-    return {even << 8 & kFieldMask, odd << 8 & kFieldMask, even & kFieldMask, odd & kFieldMask};
   }
 
   const StreamedGemm& gemm_;
