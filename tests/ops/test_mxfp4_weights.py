@@ -20,7 +20,7 @@ KERNELS = {
 }
 # Between them, these groups take every height of each kernel's tile.
 TILE_HEIGHTS = {
-    "decode": ("hopper_mxfp4", (1, 17, 33, 70, 16, 0, 0)),
+    "decode": ("hopper_mxfp4", (1, 17, 33, 78, 16, 0, 0)),
     "short prefill": ("hopper_mxfp4", (1, 33, 65, 97, 129, 170, *[0] * 5)),
     "prefill": ("hopper_mxfp4_prefill", (1, 65, 129, 193, 0, 530)),
 }

@@ -7,7 +7,9 @@
 
 namespace sgmm::sm90 {
 
-// Expands a block of E2M1 codes to E4M3. Each code's magnitude selects a byte of `table`.
+// Expands a block of E2M1 codes to E4M3. Each code's magnitude selects a byte of `table`. With
+// `kShiftsByDot`, a dot product does the right shifts, which spares the integer pipe.
+template <bool kShiftsByDot = false>
 __device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 table) {
   const uint32_t eights[] = {block.x, block.y, block.z, block.w};
 #pragma unroll
@@ -20,7 +22,8 @@ __device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 tab
              (cuda::ptx::prmt(codes << 4, codes, sign_bytes) & 0x80808080u);
     };
     words[2 * i] = four(magnitudes, 0x5140);
-    words[2 * i + 1] = four(magnitudes >> 16, 0x7362);
+    words[2 * i + 1] =
+        four(kShiftsByDot ? __dp2a_lo(magnitudes, 0x100u, 0u) : magnitudes >> 16, 0x7362);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/swapped/epilogue.cuh"
+#include "gemm/sm90/swapped/handover.cuh"
 #include "gemm/sm90/swapped/mainloop.cuh"
 #include "gemm/sm90/swapped_epilogue.cuh"
 
@@ -31,6 +32,7 @@ class SwappedCta {
     SwappedParams params{{}, tokens, job.hidden, {job.weights[0], job.weights[1]}};
     params.gemm = gemm;
     params.chained = job.chained;
+    params.early_tiles = job.early_tiles;
     params.guesses = Stages::kWholeLines && !job.chained;
     params.scale_bytes = bytes_of(gemm.b.scales.dtype, kStepK / gemm.b.scales.block_k);
     params.chunk_steps = kChunkBytes / 4 * 4 / params.scale_bytes;
@@ -62,26 +64,34 @@ class SwappedCta {
 
   __device__ void load_operands(const SwappedParams& params, auto& queue) {
     PipelineState<Stages::kStages> state;
-    bool waits = params.chained;
-    queue.for_each([&](const Tile& tile) {
+    Handover handover(params.chained, params.early_tiles);
+    Tile previous{};
+    queue.for_each([&](const Tile& posted) {
+      const Tile tile = in_registers(posted);
+      const bool waits = handover.must_wait(params.tokens, tile);
 #pragma unroll 1
       for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
-        stages_.load_steps(buffers_, params, in_registers(tile), first_panel, state, waits);
-        waits = false;
+        stages_.load_steps(buffers_, params, tile, first_panel, state, waits);
       }
+      // Once the consumers have freed a stage of this tile, they are done with the previous one.
+      if (params.hidden.finished_steps && params.tokens.steps > Stages::kStages) {
+        report_finished(params.hidden, previous, params.hidden_steps_in(previous));
+      }
+      previous = tile;
     });
     // The end of this kernel must imply the end of the previous one, even if it had no work.
-    if (waits) pdl_wait();
+    pdl_wait();
   }
 
   __device__ void load_scales(const SwappedParams& params, auto& queue, int scale_warp) {
     PipelineState<Stages::kChunks> state;
-    bool waits = params.chained;
-    queue.for_each([&](const Tile& tile) {
+    Handover handover(params.chained, params.early_tiles);
+    queue.for_each([&](const Tile& posted) {
+      const Tile tile = in_registers(posted);
+      const bool waits = Shape::kFp8Tokens && handover.must_wait(params.tokens, tile);
 #pragma unroll 1
       for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
-        stages_.load_chunks(params, in_registers(tile), first_panel, scale_warp, state, waits);
-        waits = false;
+        stages_.load_chunks(params, tile, first_panel, scale_warp, state, waits);
       }
     });
   }
@@ -94,7 +104,13 @@ class SwappedCta {
       for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
         const Consumer<Shape> at{stages_, buffers_, state, unsigned(warp), first_panel};
         float acc[kRows / 2] = {};
-        multiply(acc, at, params, tile, typename Shape::Widths());
+        if (params.cols_in(tile, at.panel()) > at.first_row() / 64 * 64) {
+          multiply(acc, at, params, tile, typename Shape::Widths());
+        } else {
+          // This warpgroup lies past the last column, and only frees the stages.
+          at.for_each_chunk(params,
+                            [&](int, int steps) { at.for_each_step(steps, [](int, int) {}); });
+        }
         stage_or_store(acc, at, params, tile);
       }
       if (!kAnyResult || Epilogue::serves(params.gemm)) epilogue_.finish(params, tile, warp);

@@ -5,6 +5,9 @@
 
 namespace sgmm::sm90 {
 
+// Whether it has a GEMM for these weights, and for bfloat16 tokens with this `token_block`.
+bool swapped_layer_takes(int token_block, const WeightColumns& weights);
+
 // The scratch for `rows` sorted rows of `k` elements, which become hidden rows of `width`.
 int64_t swapped_layer_words(int rows, int groups, int k, int width);
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gemm/sm90/swapped/stages.cuh"
-// CuTe has the widths 48 and 160 in a header of their own, which needs the first one.
+// CuTe has the widths 24, 48 and 160 in a header of their own, which needs the first one.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 
 namespace sgmm::sm90 {
@@ -21,7 +21,9 @@ struct FromRegisters;
   struct FromRegisters<DType::kBF16, n> {                                            \
     using Op = gmma::MMA_64x##n##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K>; \
   };
+SGMM_FROM_REGISTERS(8)
 SGMM_FROM_REGISTERS(16)
+SGMM_FROM_REGISTERS(24)
 SGMM_FROM_REGISTERS(32)
 SGMM_FROM_REGISTERS(48)
 SGMM_FROM_REGISTERS(64)
@@ -118,12 +120,12 @@ struct Consumer {
     start<typename FromRegisters<DType::kE4M3, kTokens>::Op>(partial, false, rows, kFirst);
     meanwhile();
     // As many scales as the registers allow are read before the wait.
-    float4 scales[kTokens / 16];
+    float4 scales[ceil_div(kTokens, 16)];
     const auto* source = reinterpret_cast<const float4*>(chunk().token_scales[step] + kFirst);
 #pragma unroll
-    for (int i = 0; i < kTokens / 16; ++i) {
+    for (int i = 0; i < ceil_div(kTokens, 16); ++i) {
       scales[i] = source[4 * i + lane % 4];
-      if (i + 1 == kEarlyTokens / 16) wait(partial, rows);
+      if (i + 1 == ceil_div(kEarlyTokens, 16)) wait(partial, rows);
     }
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) {

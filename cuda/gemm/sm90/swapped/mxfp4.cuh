@@ -10,7 +10,7 @@
 // until each of its blocks has been in one.
 #pragma once
 
-#include "common/casts.cuh"
+#include "gemm/sm90/e2m1_to_e4m3.cuh"
 #include "gemm/sm90/swapped/mainloop.cuh"
 
 namespace sgmm::sm90 {
@@ -25,28 +25,6 @@ constexpr int kHeadroom = 3, kLowestWindow = kUnitWindow - 32;
 // zero, whatever `offset` is.
 __device__ inline uint2 e4m3_table(uint32_t offset) {
   return {0x14100800u + offset * 0x08080800u, 0x24201c18u + offset * 0x08080808u};
-}
-
-// Expands a block of E2M1 codes to E4M3. Each code's magnitude selects a byte of `table`.
-__device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 table) {
-  const uint32_t eights[] = {block.x, block.y, block.z, block.w};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    // Given a plain `&`, the compiler would mask each half of the word separately.
-    const uint32_t codes = eights[i], magnitudes = select_bits(0x77777777u, codes, 0);
-    // An odd code's sign is already the top bit of a byte. The shift puts an even code's there.
-    const auto four = [&](uint32_t selector, uint32_t sign_bytes) {
-      return ptx::prmt(table.x, table.y, selector) |
-             (ptx::prmt(codes << 4, codes, sign_bytes) & 0x80808080u);
-    };
-    words[2 * i] = four(magnitudes, 0x5140);
-    words[2 * i + 1] = four(magnitudes >> 16, 0x7362);
-  }
-}
-
-// 2^exponent, which may be subnormal.
-__device__ inline float power_of_two(int exponent) {
-  return __int_as_float(exponent >= -126 ? (exponent + 127) << 23 : 1 << (exponent + 149));
 }
 
 // The largest value among the four lanes that share a row.
@@ -111,27 +89,37 @@ class Mxfp4Mainloop {
     windows_[half] = kUnitWindow;
   }
 
-  // Whether this lane's scales in a chunk lie in their windows, which the first chunk chooses.
+  // Whether a chunk's scales lie in their windows, which the first chunk chooses. Lane 4g + c
+  // checks scales 8c to 8c + 7 of its rows, four at a time.
   __device__ bool fits_windows(int first_step) {
-    const int blocks = params_.weights[0].b.scales.cols - 4 * first_step - fresh_lane_index() % 4;
-    int least[] = {kNanScale, kNanScale}, largest[] = {0, 0};
-#pragma unroll
-    for (int i = 0; i < 2 * kMostFp8ChunkSteps; ++i) {
-      const int step = i / 2, half = i % 2;
-      if (4 * step >= blocks) continue;
-      least[half] = min(least[half], scale(step, half));
-      largest[half] = max(largest[half], scale(step, half));
-    }
+    constexpr uint32_t kEachByte = 0x01010101u;
+    const int lane = fresh_lane_index(), own = lane % 4, row_start = offset_ - own;
+    const int left = params_.weights[0].b.scales.cols - 4 * first_step;
+    const int count = min(left, 4 * kMostFp8ChunkSteps) - 8 * own;
+    const uint8_t* first = at_.chunk().weight_scales[at_.slot()] + (row_start & ~3) + 8 * own;
     bool fits = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const auto* words = reinterpret_cast<const uint32_t*>(first + 8 * half * kChunkPitch);
+      uint32_t scales[2], present[2], outside = 0;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        present[i] = __funnelshift_lc(~0u, 0, 8 * max(count - 4 * i, 0));
+        scales[i] = __funnelshift_r(words[i], words[i + 1], 8 * row_start) & present[i];
+      }
       int& window = windows_[half];
       if (first_step == 0) {
-        window = largest_in_quad(largest[half]) + kHeadroom - kWindowSpan;
+        const uint32_t four = __vmaxu4(scales[0], scales[1]), two = __vmaxu4(four, four >> 16);
+        window = largest_in_quad(max(two & 255, two >> 8 & 255)) + kHeadroom - kWindowSpan;
         window = min(max(window, kLowestWindow), kUnitWindow);
       }
-      const bool exists = fresh_lane_index() / 4 + 8 * half < cols_;
-      fits &= !exists || (least[half] >= window && largest[half] <= window + kWindowSpan);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        // A scale below its window wraps around, and one above it exceeds 15 after the addition.
+        const uint32_t offsets = scales[i] - window * kEachByte;
+        outside |= (offsets | offsets + (15 - kWindowSpan) * kEachByte) & present[i];
+      }
+      fits &= lane / 4 + 8 * half >= cols_ || !(outside & 0xf0 * kEachByte);
     }
     return fits;
   }
@@ -140,8 +128,8 @@ class Mxfp4Mainloop {
     Expanded weights;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      expand_block(weights.rows[half], block(stage, half),
-                   e4m3_table(scale(step, half) - windows_[half]));
+      expand_block<true>(weights.rows[half], block(stage, half),
+                         e4m3_table(scale(step, half) - windows_[half]));
     }
     return weights;
   }
@@ -187,8 +175,8 @@ class Mxfp4Mainloop {
         // A large factor times a small unit could overflow where their product does not.
         if (window > kUnitWindow) apply_unit(acc, half);
         pending[half] = counts && own < window;
-        expand_block(rows[half], codes,
-                     counts && own >= window ? e4m3_table(own - window) : uint2{});
+        expand_block<true>(rows[half], codes,
+                           counts && own >= window ? e4m3_table(own - window) : uint2{});
         factors[half] = largest == kNanScale ? NAN : power_of_two(window - windows_[half]);
       }
       at_.template multiply_and_promote<kFirst, kEnd>(acc, rows, step, {factors[0], factors[1]},

@@ -149,6 +149,9 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned across = ceil_div(packed.steps, kSteps);
   const int first_step = blockIdx.x % across * kSteps,
             index = blockIdx.x / across * kRows + own_row;
+  if (job.finished_steps && first_step == 0 && is_first_lane && index < packed.rows) {
+    job.finished_steps[index] = 0;
+  }
   int source = -1, target = -1;
   if (job.ids) {
     if (index < packed.rows) source = index / job.per_token;

@@ -35,6 +35,7 @@ struct SwappedParams : Params {
   int cols[2];      // how many columns each of `weights` gives
   int scale_bytes;  // of one row in one step
   int chunk_steps;
+  int early_tiles;
   bool guesses;  // whether `prefetch_guess` is worth it
 
   __device__ int panels() const { return gemm.paired_cols ? 2 : 1; }
@@ -42,6 +43,11 @@ struct SwappedParams : Params {
   // How many of a panel's columns exist. The result is not clamped at 0.
   __device__ int cols_in(const Tile& tile, int panel) const {
     return min(cols[panel] - tile.col, kPanelCols);
+  }
+
+  // How many steps of the hidden rows a tile gives.
+  __device__ int hidden_steps_in(const Tile& tile) const {
+    return !gemm.hidden.activation.gated && panels() == 2 && cols_in(tile, 1) > 0 ? 2 : 1;
   }
 
   __device__ int first_weight_row(const Tile& tile, int panel) const {

@@ -27,6 +27,7 @@ struct PackedTokens {
   uint32_t* elements;
   float* scales;
   int rows, steps;
+  int* finished_steps;  // only for a layer's hidden rows; see handover.cuh
 
   static constexpr int kBoxWords = 32;  // of a row, which TMA copies at once
 
@@ -64,6 +65,7 @@ struct Packing {
   const int* ids;
   int per_token;
   int *row_of_choice, *edges;
+  int* finished_steps;  // optional; a counter for each row, which it zeroes
 };
 
 // `gemm` has the sizes, the bounds, the result and the activation. With `gemm.paired_cols`, the two
@@ -74,6 +76,7 @@ struct SwappedGemm {
   WeightColumns weights[2];
   PackedTokens hidden;  // if present, it gets the activation in place of `gemm.hidden`
   bool chained;         // whether the previous kernel is such a GEMM, and writes only `tokens`
+  int early_tiles;      // how many tiles a CTA may then start while that kernel runs
 };
 
 // These are null in a build without Hopper's kernels.
