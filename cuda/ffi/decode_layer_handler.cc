@@ -1,8 +1,9 @@
-// The handler of a whole layer on few tokens: two GEMMs and, with ids, a combination. They are one
-// call, since each relies on what was launched just before it. The GEMMs are the streaming ones, or
-// with the attribute "swapped", Hopper's swapped ones.
+// The handler of a whole layer on few tokens: two projections and, with ids, a combination. They
+// are one call, since each kernel relies on what was launched just before it. The attribute
+// "kernels" chooses the streaming GEMM, or Hopper's swapped GEMM or GEMV.
 #include "common/errors.h"
 #include "ffi/handlers.h"
+#include "gemm/sm90/gemv/gemv.h"
 #include "gemm/sm90/swapped/layer.h"
 #include "gemm/stream/stream.h"
 #include "routing/routing.h"
@@ -69,24 +70,20 @@ StreamedGemm read_up(const Call& call) {
   return up;
 }
 
-void write_to(StreamedGemm& gemm, const Buffer& out) {
+// `out` is null for rows that no buffer holds.
+void write_to(StreamedGemm& gemm, const Buffer* out, DType dtype) {
   require(gemm.cols % 8 == 0, "each width must be a multiple of 8");
   require(!gemm.token_block || bits_of(gemm.weights[0].b.dtype) <= 8,
           "only tokens that meet quantized weights can be quantized");
-  gemm.out = out.expect({kF32, kBF16, kF16}, {gemm.bounds.rows, gemm.cols}).data;
-  gemm.out_dtype = out.dtype;
+  gemm.out = out ? out->expect({dtype}, {gemm.bounds.rows, gemm.cols}).data : nullptr;
+  gemm.out_dtype = dtype;
   gemm.out_pitch = gemm.cols;
 }
 
-}  // namespace
-
-std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
-  StreamedGemm up = read_up(call), down = up;
-  const bool swapped = call.attribute<bool>("swapped");
-  const Buffer& out = call.get("out");
-  if (!swapped) write_to(up, call.get("hidden"));
-
-  down.a = {up.out, swapped ? kBF16 : up.out_dtype, Layout::kKMajor, 1, up.bounds.rows, up.cols};
+// Reads all of the down projection but its result.
+StreamedGemm read_down(const Call& call, const StreamedGemm& up) {
+  StreamedGemm down = up;
+  down.a = {up.out, up.out_dtype, Layout::kKMajor, 1, up.bounds.rows, up.cols};
   down.weights[0] = down.weights[1] = read_weights(call, "w_out", down.a);
   require(down.weights[0].b.batch == up.bounds.groups, "'w_out' must have the experts of 'w_in'");
   down.activation = {};
@@ -94,8 +91,41 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
   down.cols = down.weights[0].b.rows;
   down.zero_padding = !up.ids;
   down.chained = true;
-  write_to(down, up.ids ? call.get("rows") : out);
+  return down;
+}
 
+// Reads all of the combination but which rows it takes.
+Combination read_combination(const Call& call, const StreamedGemm& up, const StreamedGemm& down) {
+  const int tokens = up.a.rows, per_token = up.rows_per_token;
+  const Buffer& out = call.get("out").expect({kF32, kBF16, kF16}, {tokens, down.cols});
+  const Buffer* router_weights = call.find("router_weights");
+  if (router_weights) router_weights->expect({kF32, kBF16, kF16}, {tokens, per_token});
+  return {.rows = down.out,
+          .dtype = down.out_dtype,
+          .row_count = down.bounds.rows,
+          .cols = down.cols,
+          .router_weights = router_weights ? router_weights->data : nullptr,
+          .router_weights_dtype = router_weights ? router_weights->dtype : kF32,
+          .tokens = tokens,
+          .per_token = per_token,
+          .out = out.data,
+          .out_dtype = out.dtype,
+          .chained = true};
+}
+
+void run_gemvs(const Call& call, const StreamedGemm& up, StreamedGemm down, cudaStream_t stream) {
+  require(up.ids && sm90::launch_gemv_layer, "the GEMV needs 'ids', and a build for Hopper");
+  // Rows are rounded as the GEMMs store them. Float16 might overflow before the router weights.
+  write_to(down, nullptr, up.a.dtype == kF16 ? kF32 : kBF16);
+  const Combination combination = read_combination(call, up, down);
+  call.require_all_read();
+  sm90::launch_gemv_layer(up, down, combination, stream);
+}
+
+void run_gemms(const Call& call, StreamedGemm up, StreamedGemm down, bool swapped,
+               cudaStream_t stream) {
+  const Buffer& rows = call.get(up.ids ? "rows" : "out").expect({kF32, kBF16, kF16}, {-1, -1});
+  write_to(down, &rows, rows.dtype);
   const Buffer& scratch = call.get("scratch").expect({kS32}, {-1});
   const int64_t words =
       swapped ? sm90::swapped_layer_words(up.bounds.rows, up.bounds.groups, up.a.k, up.cols)
@@ -105,22 +135,7 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
   up.scratch = down.scratch = scratch.data;
 
   std::optional<Combination> combination;
-  if (up.ids) {
-    const int tokens = up.a.rows, per_token = up.rows_per_token;
-    const Buffer* router_weights = call.find("router_weights");
-    if (router_weights) router_weights->expect({kF32, kBF16, kF16}, {tokens, per_token});
-    combination = {.rows = down.out,
-                   .dtype = down.out_dtype,
-                   .row_count = down.bounds.rows,
-                   .cols = down.cols,
-                   .router_weights = router_weights ? router_weights->data : nullptr,
-                   .router_weights_dtype = router_weights ? router_weights->dtype : kF32,
-                   .tokens = tokens,
-                   .per_token = per_token,
-                   .out = out.expect({kF32, kBF16, kF16}, {tokens, down.cols}).data,
-                   .out_dtype = out.dtype,
-                   .chained = true};
-  }
+  if (up.ids) combination = read_combination(call, up, down);
   call.require_all_read();
   if (swapped) {
     const int* row_of_choice = sm90::launch_swapped_layer(up, down, stream);
@@ -131,6 +146,22 @@ std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
     if (combination) combination->row_of_choice = up.ids, combination->experts = up.bounds.groups;
   }
   if (combination) launch_combine(*combination, stream);
+}
+
+}  // namespace
+
+std::string_view run_decode_layer(const Call& call, cudaStream_t stream) {
+  enum class Kernels { kStreamed, kSwapped, kGemv };
+  const auto kernels = call.choice<Kernels>("kernels", {"streamed", "swapped", "gemv"});
+  const bool swapped = kernels == Kernels::kSwapped;
+  StreamedGemm up = read_up(call);
+  write_to(up, swapped ? nullptr : &call.get("hidden"), up.a.dtype);
+  const StreamedGemm down = read_down(call, up);
+  if (kernels == Kernels::kGemv) {
+    run_gemvs(call, up, down, stream);
+    return "gemv_decode_layer";
+  }
+  run_gemms(call, up, down, swapped, stream);
   return swapped ? "swapped_decode_layer" : "decode_layer";
 }
 

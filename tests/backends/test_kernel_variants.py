@@ -225,8 +225,8 @@ def test_portable_gemms(gpu, rng):
 )
 @pytest.mark.parametrize(
     ("tokens", "experts", "hidden"),
-    [(10, 5, 1184), (37, 14, 1184), (37, 13, 4128)],
-    ids=["within_a_warp", "resident", "converted_first"],
+    [(3, 5, 1216), (10, 5, 1184), (37, 14, 1184), (37, 13, 4128)],
+    ids=["gemv", "within_a_warp", "resident", "converted_first"],
 )
 def test_decode_calls(gpu, rng, layer, tokens, experts, hidden):
     given, values = layer.make_inputs(rng, tokens, 3, experts, hidden, 160)

@@ -72,9 +72,9 @@ def test_a_long_run_of_adapters(gpu, rng, stress, stored):
 @pytest.mark.parametrize(
     ("stored", "recipe", "tokens"),
     [
-        *(("blockwise", "blockwise", tokens) for tokens in (12, 24)),
+        *(("blockwise", "blockwise", tokens) for tokens in (1, 12, 24)),
         *((stored, None, 24) for stored in ("mxfp4", "int4")),
-        *(("mxfp4", "blockwise", tokens) for tokens in (200, 1500)),
+        *(("mxfp4", "blockwise", tokens) for tokens in (3, 200, 1500)),
     ],
 )
 def test_a_long_run_of_served_layers(gpu, rng, stress, stored, recipe, tokens):

@@ -1,6 +1,7 @@
 """Layers on few tokens, which a GPU runs as one call of the streaming kernels."""
 
 import functools
+import itertools
 
 import inputs
 import jax
@@ -18,6 +19,11 @@ from jax_sgmm import Parallel, Quantized, moe_layer, moe_mlp
 
 FP8, MXFP4 = Layer("blockwise", "blockwise", BF16, "swiglu"), Layer("mxfp4", None, BF16, "swiglu")
 SWAPPED = FP8, MXFP4._replace(recipe="blockwise"), MXFP4._replace(stored="int4")
+QUANTIZED = (
+    *((name, None) for name in (*oracle.RECIPES, "int4")),
+    *((name, "blockwise") for name in ("blockwise", "rowwise", "mxfp4", "int4")),
+    *((name, "mxfp8") for name in ("mxfp8", "nvfp4")),
+)
 STAGED = ("sort", "combine", "quantize", "quantize_gathered", "mma_decode", "hopper_fp8_decode")
 
 
@@ -31,15 +37,7 @@ def routing(rng, tokens, choices, experts):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
-@pytest.mark.parametrize(
-    ("stored", "recipe"),
-    [
-        (None, None),
-        *((name, None) for name in (*oracle.RECIPES, "int4")),
-        *((name, "blockwise") for name in ("blockwise", "rowwise", "mxfp4", "int4")),
-        *((name, "mxfp8") for name in ("mxfp8", "nvfp4")),
-    ],
-)
+@pytest.mark.parametrize(("stored", "recipe"), [(None, None), *QUANTIZED])
 @pytest.mark.cpu_every(7)
 def test_every_format(platform, rng, stored, recipe, dtype):
     layer = Layer(stored, recipe, dtype, "swiglu", halves=dtype == F16, bias=recipe is None)
@@ -47,11 +45,37 @@ def test_every_format(platform, rng, stored, recipe, dtype):
     layer.check(run(platform, layer, given, ids), values, ids)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize(("stored", "recipe"), [*QUANTIZED, ("int4/64", None), ("int4/128", None)])
+def test_every_format_of_the_gemv(gpu_backend, rng, stored, recipe, dtype):
+    """K ends inside a step, and where the GEMV allows it, rows of scales start inside a word."""
+    layer = Layer(stored, recipe, dtype, "swiglu", halves=dtype == F16, bias=recipe is None)
+    widths = (1216, 704) if stored in ("int4", "nvfp4") else (1184, 672)
+    given, values = layer.make_inputs(rng, 3, 4, 5, *widths)
+    ids = np.array([[4, -1, 0, 4], [5, -1, -1, 5], [1, 0, 2, 3]], np.int32)
+    actual = gpu_backend.run(layer.call, given, ids, launches=["gemv_decode_layer"])
+    layer.check(actual, values, ids)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "choices", "hidden", "width"),
+    [(1, 1, 32, 32), (1, 16, 4384, 64), (16, 1, 14336, 96), (2, 4, 96, 3584)],
+    ids=["idle_ctas", "many_parts", "longest_token", "longest_hidden_rows"],
+)
+def test_the_gemvs_extremes(gpu_backend, rng, tokens, choices, hidden, width):
+    layer = MXFP4._replace(recipe="blockwise", bias=True)
+    given, values = layer.make_inputs(rng, tokens, choices, 2, hidden, width)
+    ids = rng.integers(2, size=(tokens, choices), dtype=np.int32)
+    actual = gpu_backend.run(layer.call, given, ids, launches=["gemv_decode_layer"])
+    layer.check(actual, values, ids)
+
+
 @pytest.mark.parametrize("activation", [*oracle.ACTIVATIONS, None])
-@pytest.mark.cpu_every(6)
-def test_every_activation(platform, rng, activation):
-    layer = FP8._replace(activation=activation, bias=True)
-    (given, values), ids = layer.make_inputs(rng, 9, 2, 3, 256, 144), routing(rng, 9, 2, 3)
+@pytest.mark.parametrize("tokens", [5, 13], ids=["gemv", "streamed"])
+@pytest.mark.cpu_every(13)
+def test_every_activation(platform, rng, activation, tokens):
+    layer, ids = FP8._replace(activation=activation, bias=True), routing(rng, tokens, 2, 3)
+    given, values = layer.make_inputs(rng, tokens, 2, 3, 256, 144)
     layer.check(run(platform, layer, given, ids), values, ids)
 
 
@@ -71,6 +95,20 @@ def test_layers_of_swapped_gemms(backend, rng, layer, activation, halves, tokens
     ids = routing(rng, tokens, 2, experts)
     ids[:, 1] = np.where(rng.random(tokens) < 0.9, 2, ids[:, 1])
     layer.check(backend.run(layer.call, given, ids, launches=["swapped_decode_layer"]), values, ids)
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "srelu"])
+@pytest.mark.parametrize("layer", SWAPPED, ids=repr)
+def test_the_down_gemm_may_start_before_the_up_gemm_ends(gpu, rng, layer, activation):
+    """The up GEMM has several long tiles for each SM, so that some hidden rows are ready early."""
+    layer = layer._replace(activation=activation)
+    given, values = layer.make_inputs(rng, 1900, 2, 3, 1024, 640)
+    for name in ("w_in", "w_out"):  # 120 experts, of which the oracle needs only three
+        stored = given[name].mT
+        data, scale = (np.repeat(array, 40, axis=0) for array in (stored.data, stored.scale))
+        given[name] = Quantized(data, scale, block=stored.block).mT
+    ids = routing(rng, 1900, 2, 120)
+    layer.check(run(gpu, layer, given, ids), values, ids // 40)
 
 
 @pytest.mark.parametrize("layer", [*SWAPPED, MXFP4], ids=repr)
@@ -108,7 +146,8 @@ def test_a_token_does_not_depend_on_its_batch(platform, rng, layer):
 
     few = first(60)
     if platform.on_gpu:
-        assert_same_bits(first(1), first(31)[:1])
+        assert_same_bits(first(1), first(12)[:1])
+        assert_same_bits(first(13), first(31)[:13])
         assert_same_bits(first(32), few[:32])
     # The swapped GEMM rounds each INT4 weight times its scale to bfloat16.
     bound = 1e-2 if layer.recipe else 8e-3 if layer.stored == "int4" else 3e-3
@@ -116,7 +155,7 @@ def test_a_token_does_not_depend_on_its_batch(platform, rng, layer):
         assert_within(few, other.astype(F32), bound)
 
 
-def test_idle_experts_and_unrouted_tokens_reach_nothing(platform, rng):
+def test_idle_experts_and_unrouted_tokens_reach_nothing(backend, rng):
     given, values = FP8.make_inputs(rng, 6, 2, 4, 256, 128)
     ids = np.array([[0, 2], [2, -1], [-1, 4], [0, 0], [2, 0], [2**31 - 1, -(2**31)]], np.int32)
     for name in ("w_in", "w_out"):
@@ -127,17 +166,19 @@ def test_idle_experts_and_unrouted_tokens_reach_nothing(platform, rng):
         np.where([[0], [0], [1], [0], [0], [1]], np.nan, given[name]).astype(given[name].dtype)
         for name in ("x", "gates")
     )
-    FP8.check(run(platform, FP8, given, ids), values, ids)
+    FP8.check(run(backend, FP8, given, ids), values, ids)
 
 
 @pytest.mark.parametrize(
-    ("layer", "tokens"), [(FP8, 6), (MXFP4, 6), *((layer, 66) for layer in SWAPPED)], ids=repr
+    ("layer", "tokens"),
+    [*itertools.product((FP8, MXFP4), (6, 30)), *((layer, 66) for layer in SWAPPED)],
+    ids=repr,
 )
 @pytest.mark.cpu_every(0)
 def test_tokens_of_any_size(platform, rng, layer, tokens):
     """The kernels multiply in float16 or E4M3, whose range must not show."""
     layer = layer._replace(activation="relu")
-    given, _ = layer.make_inputs(rng, tokens, 1, 3, 256, 128)
+    given, _ = layer.make_inputs(rng, tokens, 1, 4, 256, 128)
     powers = np.exp2([[0], [-80], [-20], [20], [100], [np.nan]] * (tokens // 6))
     given["x"], given["gates"] = (given["x"][:1] * powers).astype(BF16), np.ones((tokens, 1), F32)
     actual = run(platform, layer, given, np.ones((tokens, 1), np.int32)).astype(np.float64)
