@@ -14,6 +14,7 @@
 #include "ffi/handlers.h"
 #include "gemm/registry.h"
 #include "gemm/sm100/sm100.h"
+#include "gemm/sm90/gemv/gemv.h"
 #include "gemm/sm90/swapped/layer.h"
 #include "gemm/stream/stream.h"
 #include "routing/routing.h"
@@ -178,6 +179,12 @@ NB_MODULE(_kernels, module) {
   module.def("sort_scratch_words", sort_scratch_words);
   module.def("streamed_scratch_words", streamed_scratch_words);
   module.def("swapped_layer_words", sm90::swapped_layer_words);
+  module.def("swapped_layer_takes", [](int token_block, const OperandType& b, int first_row) {
+    return sm90::swapped_layer_takes(token_block, {.b = operand_of(b), .first_row = first_row});
+  });
+  module.def("gemv_takes", [](const OperandType& b, int vectors) {
+    return sm90::gemv_takes(operand_of(b), vectors);
+  });
   module.def("gemm_names", gemm_names);
   module.def("has_blackwell_code_for", sm100::is_built_for);
   if (sm100::scale_offset) module.def("cutlass_scale_offset", sm100::scale_offset);

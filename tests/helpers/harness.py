@@ -26,6 +26,7 @@ HOPPER_KERNELS = (
     "hopper_transposed",
     "hopper_fp4_decode",
     "swapped_decode_layer",
+    "gemv_decode_layer",
 )
 BLACKWELL_KERNELS = ("cutlass_mxfp8", "cutlass_mxfp4", "cutlass_nvfp4", "cutlass_bf16")
 GEMM_KERNELS = (
@@ -134,7 +135,9 @@ class Backend:
             return set(GEMM_KERNELS)
         if self.name == "blackwell" and kernel in ("quantize", "quantize_gathered"):
             return {kernel, "quantize_swizzled"}
-        return {kernel, "swapped_decode_layer"} if kernel == "decode_layer" else {kernel}
+        if kernel == "decode_layer":
+            return {kernel, "swapped_decode_layer", "gemv_decode_layer"}
+        return {kernel}
 
 
 def _gpu_for(name):

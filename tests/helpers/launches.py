@@ -41,8 +41,8 @@ def _described(call):
     if target in ("quantize", "gemm") and words.get("family", "none") != "none":
         is_gradient = "dy" in buffers or (target == "gemm" and "x" in buffers)
         features.insert(0, "dact" if is_gradient else "activation")
-    if "swapped = true" in text:
-        features.append("swapped")
+    if words.get("kernels", "streamed") != "streamed":
+        features.append(words["kernels"])
     if "swizzled = true" in text:
         features.append("swizzled")
     if words.get("grouping") == "k":

@@ -1,7 +1,7 @@
 """The inputs, static options and results of each operation."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -153,12 +153,16 @@ class DecodeInputs(NamedTuple):
     router_weights: jax.Array | None
 
 
+DecodeKernels = Literal["streamed", "swapped", "gemv"]
+
+
 class DecodeSpec(NamedTuple):
     """The static options of a whole layer on few tokens."""
 
     activation: Activation | None
     formats: TrainingFormats | None
     out_dtype: np.dtype
+    kernels: DecodeKernels = "streamed"  # on a GPU
 
 
 class HiddenInputs(NamedTuple):

@@ -54,9 +54,10 @@ def _experts(layer: Layer, arrays: Arrays, routing: Routing) -> jax.Array:
     """A call that is not differentiated."""
     arrays = narrowed(layer, arrays)
     plan = _plan(layer, arrays, routing, Wanted())
-    if plan.forward is None:
-        y = decode(plan.call, arrays, routing)
+    if plan.decode:
+        y = decode(plan.call, plan.decode, arrays, routing)
     else:
+        assert plan.forward is not None
         y, _ = forward(plan.call, plan.forward, arrays, routing)
     plain = [w.shape for w in arrays.up + arrays.down if w.forward is None]
     return warn_if_decode_quantizes(y, layer.formats, plan.call.rows, plain)

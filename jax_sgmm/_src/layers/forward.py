@@ -43,14 +43,14 @@ class Saved(NamedTuple):
     sharded_like: tuple[jax.Array | None, ...]  # for each weight's gradient, on Auto mesh axes
 
 
-def decode(call: Call, arrays: Arrays, routing: Routing) -> jax.Array:
+def decode(call: Call, spec: DecodeSpec, arrays: Arrays, routing: Routing) -> jax.Array:
     """The result of a layer on few tokens, from one fused operation."""
     layer, both = call.layer, arrays.up + arrays.down
     weights, _ = operands_of(call, both, for_dgrad=False)
     ids = routing.ids if routing.ids is None or layer.batch == 1 else routing.ids // layer.batch
     biases = tuple(w.bias for w in both)
     inputs = DecodeInputs(arrays.x, weights, biases, routing.bounds, ids, arrays.router_weights)
-    return ops.decode_layer(inputs, DecodeSpec(layer.activation, layer.formats, call.result_dtype))
+    return ops.decode_layer(inputs, spec)
 
 
 def forward(

@@ -13,6 +13,7 @@ from jax_sgmm._src.backends.cuda import Fusions
 from jax_sgmm._src.core import operands, tiles
 from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.operands import Layout, Operand
+from jax_sgmm._src.core.specs import DecodeSpec
 from jax_sgmm._src.core.tiles import TILE
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.layer import Projection, has_adapters
@@ -28,12 +29,11 @@ class FusionRules(Objections):
         super().__init__(call)
         self.declined: list[str] = []
 
-    def decodes(self) -> bool:
-        """Whether the whole layer is one call of the kernels that stream the weights."""
+    def decode(self) -> DecodeSpec | None:
+        """The options of the whole layer as one `decode_layer`, or None if it takes more steps."""
         arrays = self.call.arrays
-        return bool(arrays.up and arrays.down) and self._allows(
-            "decode_layer", self.against_decode()
-        )
+        decodes = arrays.up and arrays.down and self._allows("decode_layer", self.against_decode())
+        return self.decode_spec if decodes else None
 
     def keeps_one_copy(self, is_down: bool) -> bool:
         """Whether dgrad reads the forward GEMM's copy of the weights that the layer quantizes."""

@@ -1,5 +1,6 @@
 """The reasons against each fusion of a layer. If there is none, `fusions.py` asks for a kernel."""
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 
 import jax
@@ -191,6 +192,17 @@ class Objections:
         if self.call.arrays.up[0].transposed:
             yield "a kernel splits its result between columns, and transposed halves are rows"
 
+    @functools.cached_property
+    def decode_spec(self) -> DecodeSpec | None:
+        """`decode_layer`'s options, with the kernels that take the arrays, or None if none do."""
+        call, (x, _, up, down) = self.call, self.call.arrays
+        spec = DecodeSpec(call.layer.activation, call.layer.formats, call.result_dtype)
+        hidden = ShapeDtypeStruct((call.rows, call.width), x.dtype)
+        kernels = cuda.choose_decode_kernels(
+            x, hidden, self.weight_types(up + down), call.choices, spec, call.capability
+        )
+        return spec._replace(kernels=kernels) if kernels else None
+
     def against_decode(self) -> Reasons:
         call, layer, (x, _, up, down) = self.call, self.call.layer, self.call.arrays
         if has_adapters(up + down):
@@ -203,16 +215,11 @@ class Objections:
             yield f"it has more than {cuda.most_streamed_choices()} choices"
         if self.forward and self.forward.a not in (BLOCKWISE_1X128, MXFP8):
             yield "the recipe is not None, blockwise or mxfp8"
-        hidden, weights = (
-            ShapeDtypeStruct((call.rows, call.width), x.dtype),
-            self.weight_types(up + down),
-        )
-        if not cuda.can_stream(x, hidden, weights):
+        if self.decode_spec is None:
             yield "the kernels take 16-bit tokens, and weights that they can read as they are"
-        spec = DecodeSpec(layer.activation, layer.formats, call.result_dtype)
-        if cuda.swaps(hidden, weights, spec, call.capability):
+        elif self.decode_spec.kernels != "streamed":
             return
         is_many = call.rows > _MOST_STREAMED_ROWS_ON_HOPPER * call.arrays.experts
         rows = operands.type_of(None, (call.rows, x.shape[1]), x.dtype)
-        if is_many and not cuda.streams(rows, weights[0], call.capability):
+        if is_many and not cuda.streams(rows, self.weight_types(up)[0], call.capability):
             yield f"past {_MOST_STREAMED_ROWS_ON_HOPPER} rows an expert, this GPU has faster GEMMs"

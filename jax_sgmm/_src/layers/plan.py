@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 
 from jax_sgmm._src.core.formats import unweighted_dtype
 from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8
-from jax_sgmm._src.core.specs import GemmSpec, QuantizeSpec
+from jax_sgmm._src.core.specs import DecodeSpec, GemmSpec, QuantizeSpec
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.fusions import FusionRules
 from jax_sgmm._src.layers.layer import joins_halves
@@ -51,9 +51,10 @@ class BackwardPlan(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class LayerPlan:
-    """A call without `forward` is one `decode_layer`, and one without `backward` is inference."""
+    """A call has either `decode` or `forward`. One without `backward` is inference."""
 
     call: Call
+    decode: DecodeSpec | None
     forward: ForwardPlan | None
     backward: BackwardPlan | None
     declined: tuple[str, ...]  # each fusion that is not used, and why
@@ -66,8 +67,8 @@ class LayerPlan:
             f"{formats and formats.name}, on {gpu}",
             f"gradients: {', '.join(call.wanted.names) or 'none'}",
         ]
-        if self.forward is None:
-            lines.append("forward: decode_layer")
+        if self.decode:
+            lines.append(f"forward: decode_layer, {self.decode.kernels}")
         for name, steps in (("forward", self.forward), ("backward", self.backward)):
             described = (
                 {field: _words(step) for field, step in steps._asdict().items()} if steps else {}
@@ -96,13 +97,13 @@ def _words(step: object) -> str:
 def plan_layer(call: Call) -> LayerPlan:
     """The plan for `call`."""
     rules = FusionRules(call)
-    if not call.wanted.names and rules.decodes():
-        return LayerPlan(call, None, None, ())
+    if not call.wanted.names and (decode := rules.decode()):
+        return LayerPlan(call, decode, None, None, ())
     forward = _plan_forward(call, rules)
     backward = _plan_backward(call, forward, rules) if call.wanted.names else None
     if upcasts_rows(call):
         forward, backward = _with_upcast_rows(forward, backward)
-    return LayerPlan(call, *_with_swizzling(call, forward, backward), tuple(rules.declined))
+    return LayerPlan(call, None, *_with_swizzling(call, forward, backward), tuple(rules.declined))
 
 
 def _with_swizzling(

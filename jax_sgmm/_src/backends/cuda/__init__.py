@@ -1,6 +1,6 @@
 """The backend that calls the CUDA kernels."""
 
-from jax_sgmm._src.backends.cuda.decode_layer import can_stream, decode_layer, streams, swaps
+from jax_sgmm._src.backends.cuda.decode_layer import choose_decode_kernels, decode_layer, streams
 from jax_sgmm._src.backends.cuda.ffi import (
     HOPPER,
     TARGETS,

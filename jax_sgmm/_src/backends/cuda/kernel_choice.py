@@ -232,7 +232,7 @@ def _select(
         fusions.differentiates,
         fusions.adds,
     )
-    types = map(_registry_type, converted, conversions)
+    types = map(registry_type, converted, conversions)
     # Without its own kernels, Blackwell has those of Ampere.
     capability = request.capability
     if ffi.is_blackwell(capability) and not ffi.has_blackwell_gemms(capability):
@@ -331,7 +331,8 @@ def _fits_bfloat16(operand: Operand) -> bool:
     return operand.data.dtype == BF16 if operand.format is None else operand.format.fits_bfloat16
 
 
-def _registry_type(operand: Operand, conversion: Conversion) -> tuple[Any, ...]:
+def registry_type(operand: Operand, conversion: Conversion) -> tuple[Any, ...]:
+    """The type of a converted operand, as the extension takes it."""
     batch, *matrix = operand.data.shape
     rows, k = matrix[::-1] if operand.layout is Layout.MN_MAJOR else matrix
     shape = conversion.planes, batch // conversion.planes, rows, k
