@@ -29,8 +29,10 @@ class SwappedCta {
       job.weights[1].first_row = gemm.paired_cols;
     }
     const PackedTokens& tokens = job.tokens;
-    SwappedParams params{{}, tokens, job.hidden, {job.weights[0], job.weights[1]}};
+    SwappedParams params{};
     params.gemm = gemm;
+    params.tokens = tokens;
+    params.hidden = job.hidden;
     params.chained = job.chained;
     params.early_tiles = job.early_tiles;
     params.guesses = Stages::kWholeLines && !job.chained;
@@ -40,8 +42,15 @@ class SwappedCta {
                                {kBoxWidthBytes, tokens.rows, Stages::kBoxes * tokens.steps},
                                {kBoxWidthBytes, int64_t{kBoxWidthBytes} * tokens.rows},
                                kBoxWidthBytes, Stages::kBoxTokens);
+    const bool shares_lines = bytes_of(gemm.b.dtype, gemm.b.k) % 128 != 0;
+    params.first_inner_step = shares_lines ? 1 : 0;
+    params.end_inner_step = tokens.steps - (shares_lines ? 128 / Stages::kRowBytes : 0);
     for (int panel = 0; panel < 2; ++panel) {
-      const WeightColumns& weights = job.weights[panel];
+      const WeightColumns& weights = params.weights[panel] = job.weights[panel];
+      if (shares_lines) {
+        params.row_ends[panel] = map_operand(weights.b, Stages::kRowBytes, kPanelCols,
+                                             CU_TENSOR_MAP_L2_PROMOTION_L2_64B);
+      }
       (panel ? params.second_half : params.b) =
           map_operand(weights.b, Stages::kRowBytes, kPanelCols, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
       params.cols[panel] = std::min(weights.b.rows - weights.first_row, gemm.tiled_cols());

@@ -30,6 +30,12 @@ struct SwappedShape {
 
 // `a` maps the packed tokens, and `b` and `second_half` the weights of the two panels.
 struct SwappedParams : Params {
+  // The panels' weights again, of which a load fetches half lines. Where rows do not start on cache
+  // lines, a row's first line is the last of the row before, and L2 does not hold it for a whole
+  // tile. So the steps outside [first_inner_step, end_inner_step) use these, and fetch it only
+  // once.
+  CUtensorMap row_ends[2];
+  int first_inner_step, end_inner_step;
   PackedTokens tokens, hidden;
   WeightColumns weights[2];
   int cols[2];      // how many columns each of `weights` gives
@@ -39,6 +45,11 @@ struct SwappedParams : Params {
   bool guesses;  // whether `prefetch_guess` is worth it
 
   __device__ int panels() const { return gemm.paired_cols ? 2 : 1; }
+
+  __device__ const CUtensorMap& weight_map(int panel, int step) const {
+    if (step < first_inner_step || step >= end_inner_step) return row_ends[panel];
+    return panel ? second_half : b;
+  }
 
   // How many of a panel's columns exist. The result is not clamped at 0.
   __device__ int cols_in(const Tile& tile, int panel) const {
@@ -132,7 +143,7 @@ class SwappedStages {
       full.arrive_expect_tx(sizeof(smem.weights) + token_bytes);
 #pragma unroll
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
-        const CUtensorMap& map = first_panel + panel ? params.second_half : params.b;
+        const CUtensorMap& map = params.weight_map(first_panel + panel, step);
         const int3 at{step * kRowBytes, rows[panel], tile.group};
         kWholeLines ? tma_load_evict_first(smem.weights[panel], map, at, full)
                     : tma_load(smem.weights[panel], map, at, full);
@@ -156,7 +167,7 @@ class SwappedStages {
     for (int step = 0; step < min(params.tokens.steps, kSteps); ++step) {
 #pragma unroll
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
-        tma_prefetch(panel ? params.second_half : params.b,
+        tma_prefetch(params.weight_map(panel, step),
                      {step * kRowBytes, params.first_weight_row(tile, panel), tile.group});
       }
     }
