@@ -66,7 +66,8 @@ def test_a_long_run_of_adapters(gpu, rng, stress, stored):
     def tune(arrays, dy, ids):
         return step.call({name: arrays[name] for name in trained}, arrays["frozen"], dy, ids)
 
-    assert_repeats(gpu, rng, stress, tune, (trained | {"frozen": frozen}, dy, routings), expected)
+    data = trained | {"frozen": frozen}, dy, routings
+    assert_repeats(gpu, rng, stress, tune, data, expected, ["product", "mma_thin"])
 
 
 @pytest.mark.parametrize(

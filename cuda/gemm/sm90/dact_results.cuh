@@ -131,7 +131,8 @@ class QuantizedResults {
   }
 
   __device__ static void sync_warpgroup() {
-    asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+    // Barriers 1 to 4 belong to the warpgroups that multiply.
+    asm volatile("bar.sync 5, %0;" ::"n"(kThreads) : "memory");
   }
 
   int tile_ = -1, col_ = 0;  // the tile that is yet to be written columnwise

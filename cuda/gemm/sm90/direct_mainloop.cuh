@@ -24,8 +24,9 @@ struct DirectMainloop {
     for (int own_slab = 0; own_slab < kLiveSlabs; ++own_slab) fence_operands(acc[own_slab]);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, state.advance()) {
-      // Holding a stage while the next is late would delay the loads further.
-      const bool starves = step > 0 && !__all_sync(kWholeWarp, stages.has_arrived(state));
+      // Holding a stage while the next is late would delay the loads further. All four warps must
+      // agree on that, since they wait for their wgmmas with one instruction.
+      const bool starves = step > 0 && any_in_warpgroup(!stages.has_arrived(state), warp / 4);
       if (starves) {
         if constexpr (kLiveSlabs > 0) cute::warpgroup_wait<0>();
         stages.release(previous_stage);
