@@ -83,7 +83,9 @@ def test_moe_layer(backend, rng, recipe, choices, halves):
 @pytest.mark.parametrize("recipe", MIXED[:3], ids=label)
 def test_16_bit_gemms_take_a_tuned_kernel(gpu_backend, rng, recipe):
     arrays, dy, ids = training.layer_inputs(rng, 200, 2, 3, 256, 128, BF16)
-    with gpu_backend.launching("hopper_16bit", never=["portable"]):
+    only_wgrad = recipe.dgrad is not None and recipe.wgrad is None  # which gathers its rows
+    kernel = "hopper_16bit_gathered" if only_wgrad else "hopper_16bit"
+    with gpu_backend.launching(kernel, never=["portable"]):
         gpu_backend.run(training.layer_step(recipe=recipe), arrays, dy, ids)
 
 

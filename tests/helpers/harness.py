@@ -73,8 +73,10 @@ class Backend:
 
     def run(self, function, *args, launches=()):
         """`function(*args)` under `jit`, as NumPy arrays. For `launches`, see `launching`."""
+        # An executable from JAX's cache may replay a CUDA graph, whose launches are not counted.
+        uncached = (lambda *args: function(*args)) if launches and self.on_gpu else function
         with self.launching(*launches):
-            return self.compile(function, *args)(*args)
+            return self.compile(uncached, *args)(*args)
 
     def compile(self, function, *args):
         """A callable from arguments shaped like `args` to NumPy results."""

@@ -151,11 +151,12 @@ def test_residuals_are_the_tokens_the_preactivation_and_fp8_weights():
         return jax.tree.leaves(jax.vjp(lambda x, *rest: moe_layer(x, ids, *rest), *arrays)[1])
 
     saved = jax.eval_shape(residuals, gates.update(dtype=np.int32), x, gates, *weights)
-    large = [(leaf.shape, leaf.dtype) for leaf in saved if leaf.size > tokens * choices]
+    # By size, since the device decides which way round a weight is saved.
+    large = [(leaf.size, leaf.dtype) for leaf in saved if leaf.size > tokens * choices]
     assert sorted(large) == [
-        ((experts, inner, hidden), oracle.E4M3),
-        ((experts, hidden, 2 * inner), oracle.E4M3),
-        ((tokens, hidden), BF16),
-        ((tokens * choices, 2 * inner), BF16),
+        (tokens * hidden, BF16),
+        (tokens * choices * 2 * inner, BF16),
+        (experts * inner * hidden, oracle.E4M3),
+        (experts * hidden * 2 * inner, oracle.E4M3),
     ]
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in saved if leaf.ndim < 3) < 226 << 20
