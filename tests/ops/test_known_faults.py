@@ -214,6 +214,7 @@ def test_no_temporary_grows_with_groups_times_rows(platform):
     assert needed < 4 * in_float32 < groups * rows * n
 
 
+@pytest.mark.cpu_every(0)
 def test_4096_groups(backend, rng):
     steps = [STEPS["grouped_dense"], STEPS["unquantized"]][: 2 if backend.on_gpu else 1]
     sizes = inputs.random_sizes(rng, 4096, 9000)
