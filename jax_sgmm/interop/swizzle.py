@@ -1,6 +1,5 @@
 """The 128x4 tiles in which Blackwell's tensor cores read block scales."""
 
-import numbers
 from typing import TypeVar
 
 import jax
@@ -49,12 +48,10 @@ def unswizzle_scales(flat: ArrayLike, rows: int, cols: int) -> jax.Array:
         [[1, 2], [3, 4]]
     """
     tiled = checks.typed_array("flat", flat, _DTYPES)
+    rows, cols = checks.as_integer("rows", rows), checks.as_integer("cols", cols)
     for name, extent in (("rows", rows), ("cols", cols)):
-        if not isinstance(extent, numbers.Integral):
-            raise TypeError(f"{name} must be a Python or NumPy integer, but was {extent!r}")
         if extent < 0:
             raise ValueError(f"{name} must not be negative, but was {extent}")
-    rows, cols = int(rows), int(cols)
     if tiled.size != swizzled_size(rows, cols):
         raise ValueError(
             f"flat must have {swizzled_size(rows, cols)} entries, the 128x4 tiles of a {rows} x "

@@ -52,12 +52,12 @@ def draw_adapters(
     rngs: nnx.Rngs,
 ) -> dict[str, Adapter]:
     """Adapters that change nothing yet, for weights of these names and shapes `[G, K, N]`."""
-    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or rank < 1:
+    if (rank := checks.as_integer("rank", rank)) < 1:
         raise ValueError(f"rank must be a positive integer such as 16, but was {rank!r}")
     if alpha is not None and not (isinstance(alpha, numbers.Real) and 0 < alpha < math.inf):
         raise ValueError(f"alpha must be a positive number or None, but was {alpha!r}")
     dtype = checks.as_dtype("param_dtype", param_dtype, checks.FLOATS_AND_DOUBLE)
-    rank, scale = int(rank), 1.0 if alpha is None else float(alpha) / int(rank)
+    scale = 1.0 if alpha is None else float(alpha) / rank
 
     adapters = {}
     for name, (count, k, n) in shapes.items():

@@ -89,8 +89,17 @@ def test_parallel_splits_the_factors_as_their_weights(cpu):
     assert (down.a.sharding.spec, down.b.sharding.spec) == (P("e", "t", None), P("e", None, "f"))
 
 
-@pytest.mark.parametrize("options", [{"rank": 0}, {"rank": 1.5}, {"alpha": 0}, {"alpha": "8"}])
-def test_bad_options_are_named(cpu, options):
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"rank": 0}, ValueError),
+        ({"rank": 1.5}, TypeError),
+        ({"rank": True}, TypeError),
+        ({"alpha": 0}, ValueError),
+        ({"alpha": "8"}, ValueError),
+    ],
+)
+def test_bad_options_are_named(cpu, options, error):
     moe = nnx.eval_shape(lambda: MoE(8, 8, 2, 1, rngs=nnx.Rngs(0)))
-    with pytest.raises(ValueError, match=f"{next(iter(options))} must be a positive"):
+    with pytest.raises(error, match=f"{next(iter(options))} must be a "):
         moe.add_adapters(**({"rank": 2} | options), rngs=nnx.Rngs(0))

@@ -1,6 +1,5 @@
 """`count_rounds`, which shows whether a routing overflows a layer's buffers."""
 
-import numbers
 from collections.abc import Sequence
 
 import jax
@@ -41,8 +40,7 @@ def count_rounds(
     if ids.ndim == 0:
         raise ValueError("expert_ids must be [..., k], but is a scalar")
     checks.check_static("expert_ids", ids.shape)
-    if isinstance(experts, bool) or not isinstance(experts, numbers.Integral):
-        raise TypeError(f"experts must be a Python or NumPy integer, but was {experts!r}")
+    experts = checks.as_integer("experts", experts)
     if not isinstance(parallel, Parallel):
         raise TypeError(f"parallel must be a jax_sgmm.Parallel, but was {parallel!r}")
     if not parallel.experts:
@@ -65,4 +63,4 @@ def count_rounds(
             f"experts must count those of all {devices} devices of {layout.experts}, and so be a "
             f"positive multiple of {devices}, but was {experts}"
         )
-    return counting.count_rounds(parallel, int(experts) // devices, ids)
+    return counting.count_rounds(parallel, experts // devices, ids)

@@ -1,5 +1,6 @@
 """The size limits, and the checks that every public function makes on its arrays."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -41,6 +42,13 @@ def as_flag(name: str, value: object) -> bool:
         remedy = "; under jit, make it a static argument" * isinstance(value, jax.core.Tracer)
         raise TypeError(f"{name} must be True or False, but was {value!r}{remedy}")
     return bool(value)
+
+
+def as_integer(name: str, value: object) -> int:
+    """`value`, which must be a Python or NumPy integer, and no bool."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a Python or NumPy integer, but was {value!r}")
+    return int(value)
 
 
 def check_static(name: str, shape: tuple[Any, ...]) -> None:

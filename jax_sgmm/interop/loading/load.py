@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jax_sgmm._src.api.types import LayerActivation
-from jax_sgmm._src.core import meshes
+from jax_sgmm._src.core import checks, meshes
 from jax_sgmm._src.core.activations import find_activation
 from jax_sgmm._src.core.recipes import Recipe, RecipeLike, optional_formats
 from jax_sgmm.interop.experts import Experts
@@ -100,8 +99,7 @@ def find_layer(
 
 def check_choice(layer: object, prefix: object) -> None:
     """Check the arguments that choose among the layers and models of a folder."""
-    if isinstance(layer, bool) or not isinstance(layer, numbers.Integral):
-        raise TypeError(f"layer must be an integer, but was {layer!r}")
+    checks.as_integer("layer", layer)
     if not isinstance(prefix, str | None):
         raise TypeError(f"prefix must be a string such as 'model.', but was {prefix!r}")
 
