@@ -57,8 +57,8 @@ using OperatorClass = conditional_t<Chosen::kBlock == 0, cutlass::arch::OpClassT
 
 // The epilogue is a tree of CUTLASS's visitors:
 //   beta * out + (b_group_scale * (a_group_scale * accumulator) + bias)
-// A group may start at any row, so a vector is aligned to only one float. A stride of type bool
-// says whether it varies.
+// A group may start at any row, so its scales and bias are aligned to only one float. A stride of
+// type bool chooses at run time between a value for each column and one value for all.
 using ForEachRow = Sm90ColBroadcast<0, Tile, float*, float, Stride<_1, _0, _0>, 1>;
 using ForEachColumn = Sm90RowBroadcast<0, Tile, float*, float, Stride<_0, bool, _0>, 1>;
 template <template <class> class Function, class Result = float>
@@ -124,8 +124,8 @@ void GroupedGemm<Variant>::run(const Launch<Variant>& launch, cudaStream_t strea
                           a.scales, a.scale_layouts, b.scales, b.scale_layouts};
   }
 
-  // A visitor's arguments are those of its inputs, and then its own. An absent vector is null, and
-  // reads as the number after it.
+  // A visitor's arguments are those of its inputs, and then its own. An absent scale or bias is a
+  // null pointer, for which CUTLASS uses the default that follows it, 1 or 0.
   const ForEachRow::Arguments a_scale{launch.has_a_group_scale ? a.group_scales : nullptr, 1.f};
   const ForEachColumn::Arguments b_scale{launch.b_group_scale.present ? b.group_scales : nullptr,
                                          1.f,

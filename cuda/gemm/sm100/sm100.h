@@ -30,7 +30,8 @@ inline bool is_built_for(int capability) {
 // The scratch starts with CUTLASS's arrays and its tensor maps, which take 768 bytes for each SM.
 constexpr int kFixedScratchBytes = 512 << 10;
 
-// The rows of atoms that an operand's swizzled scales have. Those of `b` are never ragged.
+// How many rows of atoms an operand's swizzled scales have. Only the `a` of an M-grouped GEMM has
+// ragged rows, where each group starts a new row of atoms.
 inline int64_t atom_rows_of(const Operand& operand, bool has_ragged_rows, int groups) {
   if (has_ragged_rows) return operand.rows / kTile + groups;
   const int matrices = operand.layout == Layout::kTiled ? 1 : operand.batch;
@@ -49,8 +50,7 @@ inline int64_t swizzling_bytes(const Operand& operand, bool has_ragged_rows, int
   return column_bytes * atoms_along(operand.k, native_block(operand.scales.dtype));
 }
 
-// Returns a block-scaled operand in the layout `kSwizzled`, which it writes to `scratch` if need
-// be.
+// Returns a block-scaled operand in the layout `kSwizzled`. What has to move goes to `scratch`.
 Operand swizzle(const Operand& operand, bool has_ragged_rows, const Bounds& bounds,
                 uint8_t* scratch, cudaStream_t stream);
 
@@ -61,7 +61,8 @@ inline int64_t scratch_words(const Gemm& gemm) {
          4;
 }
 
-// What all of these kernels need. TMA stores whole chunks of 16 bytes.
+// The conditions that all of these kernels share. The result's width must be a multiple of 8, since
+// TMA stores whole chunks of 16 bytes.
 inline bool is_plain_gemm(const Gemm& gemm) {
   const GroupVector& of_a = gemm.a.group_scale;
   const bool scales_each_row = !of_a.values || of_a.row_stride == 1 || gemm.a.rows == 1;

@@ -38,7 +38,8 @@ __device__ void describe(Arrays& arrays, int index, const Operand& operand, cons
                          slice.ks.start / (kAtomBlocks * Variant::kBlock);
     arrays.scales[index] =
         static_cast<const typename Variant::Scale*>(operand.scales.values) + atom * kAtomBytes;
-    // In wgrad a group has only some atoms of each row, so the stride is that of the whole operand.
+    // In wgrad a group owns only some atoms of each row. So the layout takes its shape from the
+    // group, and its strides from the whole operand.
     const auto layout_for = [&](int k) {
       return Variant::ScaleConfig::tile_atom_to_shape_SFA(cute::make_shape(slice.rows.size, 1, k));
     };
@@ -58,7 +59,8 @@ __device__ void describe(Problems<Variant>& problems, int index, const Gemm& gem
   } else if (Variant::kBlock > 0) {
     a.ks = b.ks = {tile * kTile, ceil_div(span.size, kTile) * kTile};
   }
-  // With a K of 0, CUTLASS would store an accumulator that it never set. With an M of 0 it skips.
+  // An empty group gets an M of 0, which CUTLASS skips. With only a K of 0, it would store an
+  // accumulator that it never set.
   problems.shapes[index] = {span.size ? a.rows.size : 0, b.rows.size, a.ks.size};
   describe<Variant>(problems.a, index, gemm.a, a, group);
   describe<Variant>(problems.b, index, gemm.b, b, group);

@@ -43,8 +43,8 @@ __device__ Work find_work(const Gemm& gemm, const Operand& wide) {
           span.start};
 }
 
-// One step of a lane's two wide rows, g and g + 8. Lane 4g + t has bytes 16t to 16t + 15 of each
-// half of the step.
+// A lane's part of one step of the wide operand. Lane 4g + t has its warp's rows g and g + 8, and
+// in them bytes 16t to 16t + 15 of each 64-byte half of the step.
 template <DType kElement, DType kScale>
 struct WideStep {
   uint4 codes[2][2] = {};  // by row, and by half

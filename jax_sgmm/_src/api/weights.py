@@ -125,8 +125,8 @@ def _check_weights(
         stored = weight.stored, bias, prepared
         base = _check_weights(names, stored, transposed, width, formats, origin, shards_of_n)
         base = dataclasses.replace(base, rounds_to_bf16=True)
-        # `w_quantized` is for microbatches. XLA casts their gradients in the pass that adds them
-        # up, so there a bfloat16 gradient moves fewer bytes.
+        # `w_quantized` implies microbatches, whose gradients XLA adds up in a further pass. That
+        # pass can also cast them to float32, so wgrad moves fewer bytes by writing bfloat16.
         return base if base.forward is None else base.rounded()
     why = f"to multiply rows of {width}{origin}"
     weight = check_weight(names.weight, weight, transposed, dtypes, width, why)

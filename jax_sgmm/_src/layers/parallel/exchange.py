@@ -24,7 +24,7 @@ class MeshExchange(NamedTuple):
 
     hops: tuple[Axes, ...]
     format: Format | None = None  # in which tokens travel, if not as they are
-    joins_gradients: bool = False  # none leaves the backward pass before all are computed
+    joins_gradients: bool = False  # whether `finish` holds every gradient until all exist
 
     def send(self, x: jax.Array, slots: Slots) -> jax.Array | Operand:
         """See `Exchange.send`."""
@@ -52,8 +52,9 @@ class MeshExchange(NamedTuple):
     def finish(self, gradients: Arrays) -> Arrays:
         """See `Exchange.finish`.
 
-        The router weights' gradients go back after this, in a small all-to-all. Across nodes XLA
-        guesses 5 ms for any all-to-all, and would run the wgrads beside that one, not beside `dx`.
+        The router weights' gradients return after this, in a small all-to-all. Across nodes XLA
+        estimates 5 ms for any all-to-all. Without the barrier it would schedule the wgrads beside
+        that small one, and leave nothing to overlap with the return of `dx`.
         """
         return lax.optimization_barrier(gradients) if self.joins_gradients else gradients
 

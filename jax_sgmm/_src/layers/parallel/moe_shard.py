@@ -93,7 +93,8 @@ def _exchange_and_run(
 ) -> jax.Array:
     """Send the tokens in the format `wire`, run this device's experts, and add up what returns."""
     path = hops.plan_path(mixture.levels, layout, tokens.ids, mixture.function is not None)
-    # With rounds the backward pass lies in a `cond`, whose results end together anyway.
+    # The barrier of `MeshExchange.finish` is for all-to-alls. With rounds it delays nothing, since
+    # the backward pass then lies in a `cond`, whose results become available together anyway.
     joins = path.most_rounds > 1 and any(hop.capacity for hop in path.hops)
     route = MeshExchange(tuple(hop.axes for hop in path.hops), wire, joins) if path.hops else None
     layer = mixture.layer._replace(exchange=route, window=path.window)
