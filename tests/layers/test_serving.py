@@ -62,8 +62,9 @@ def test_every_format_of_the_gemv(gpu_backend, rng, stored, recipe, dtype):
     [(1, 1, 32, 32), (1, 16, 4384, 64), (16, 1, 14336, 96), (2, 4, 96, 3584)],
     ids=["idle_ctas", "many_parts", "longest_token", "longest_hidden_rows"],
 )
-def test_the_gemvs_extremes(gpu_backend, rng, tokens, choices, hidden, width):
-    layer = MXFP4._replace(recipe="blockwise", bias=True)
+@pytest.mark.parametrize("layer", [MXFP4, FP8], ids=["mxfp4", "fp8"])
+def test_the_gemvs_extremes(gpu_backend, rng, layer, tokens, choices, hidden, width):
+    layer = layer._replace(recipe="blockwise", bias=True)
     given, values = layer.make_inputs(rng, tokens, choices, 2, hidden, width)
     ids = rng.integers(2, size=(tokens, choices), dtype=np.int32)
     actual = gpu_backend.run(layer.call, given, ids, launches=["gemv_decode_layer"])

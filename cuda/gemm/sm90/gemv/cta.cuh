@@ -17,10 +17,12 @@ namespace sgmm::sm90::gemv {
 constexpr int kWarps = 16, kThreads = 32 * kWarps, kSlots = 2;
 constexpr int kMostStrips = kThreads / kStripRows;
 // The vectors and the items' sums share a buffer of this many segments.
-constexpr int kBufferSegments = 248;
-static_assert(kBufferSegments > kMostVectorElements / 64);
+constexpr int kBufferSegments = 249;
 
 using ItemSums = float[kStripRows];
+// Beside the longest FP8 vector there must be room for the sums of one strip of gate and of up.
+static_assert((kBufferSegments - kMostVectorElements / 64) * sizeof(Segment) >=
+              2 * (kMostVectorElements / kStepBytes) * sizeof(ItemSums));
 
 // Gate's or up's weights, or the down projection's.
 struct Matrix {
@@ -59,6 +61,7 @@ struct Shared {
   uint32_t bias_words[kThreads];
   float router_weights[kMostVectors];
 };
+static_assert(sizeof(Shared) <= 113 * 1024, "the CTAs of both projections must fit on one SM");
 
 template <class Format>
 class Cta {
@@ -75,8 +78,8 @@ class Cta {
     items_ = job.parts * cols_ / kStripRows * job.steps;
   }
 
-  // The up projection lets the down projection start only after its own wait. So that one may read
-  // everything but its vectors at once.
+  // The up projection lets the down projection start only after its own `pdl_wait`. So the down
+  // projection may read ids and weights at once, and waits only for the hidden rows.
   __device__ void run() {
     if (cols_ == 0) return;
     const unsigned part = threadIdx.x / cols_;
