@@ -197,15 +197,18 @@ def test_served_layers(platform, rng, program, draws):
     check_served(platform, rng, draws, layer, "decode_layer", tokens, choices, experts, widths)
 
 
-def test_layers_on_very_few_choices(gpu, rng, program, draws):
+@pytest.mark.parametrize("gpu_backend", ["hopper"], indirect=True)
+def test_layers_on_very_few_choices(gpu_backend, rng, program, draws):
     stored = pick(rng, ("int4", "int4/128", *RECIPES))
     recipe, dtype = pick(rng, (None, "blockwise", "mxfp8")), pick(rng, (BF16, F16))
     choices, experts = int(rng.integers(1, 11)), int(rng.integers(3, 9))
     tokens = int(rng.integers(1, 24 // choices + 1))
-    widths = 32 * int(rng.integers(1, 80)), 32 * int(rng.integers(1, 33))
+    unit = 64 if stored in ("int4", "nvfp4") else 32  # the GEMV takes their scales in whole words
+    widths = [unit * int(rng.integers(1, longest // unit + 1)) for longest in (2560, 1024)]
     activation = pick(rng, ("swiglu", "gelu"))
     layer = serving.Layer(stored, recipe, dtype, activation, *rng.random(2) < 0.5)
-    check_served(gpu, rng, draws, layer, "decode_layer", tokens, choices, experts, widths)
+    sizes = tokens, choices, experts, widths
+    check_served(gpu_backend, rng, draws, layer, "gemv_decode_layer", *sizes)
 
 
 def test_layers_that_hopper_swaps(gpu, rng, program, draws):
