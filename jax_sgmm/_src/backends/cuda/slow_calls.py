@@ -20,7 +20,7 @@ from jax_sgmm._src.core.warning import SlowPathWarning
 ELEMENTS_THAT_OUTLAST_A_LAUNCH = 1 << 22
 # With more rows a group, a copy of the weights takes less time than their GEMM.
 _ROWS_THAT_HIDE_A_COPY = 256
-INSTALL_FOR_BLACKWELL = "pip install . -Ccmake.define.SGMM_BLACKWELL=ON"
+INSTALL_FOR_BLACKWELL = "pip install -e . -Ccmake.define.SGMM_BLACKWELL=ON"
 
 
 def warn_if_slow(a: Operand, b: Operand, request: Request, kernel: KernelChoice) -> None:
