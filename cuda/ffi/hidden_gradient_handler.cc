@@ -8,7 +8,7 @@ namespace {
 using enum DType;
 using Result = HiddenGradient::Result;
 
-// Reads an E4M3 or upcast result with `cols` columns. Its scales' dtype tells a block's length.
+// Reads an E4M3 or upcast result with `cols` columns. The dtype of any scales tells the block.
 LocalOutput read_local(const Call& call, const std::string& name, const Bounds& bounds, int cols,
                        Axis axis) {
   const Buffer* data = call.find(name);
@@ -16,7 +16,12 @@ LocalOutput read_local(const Call& call, const std::string& name, const Bounds& 
   const int batch = axis == kRowwise ? 1 : bounds.tiles();
   const int rows = axis == kRowwise ? bounds.rows : cols, length = axis == kRowwise ? cols : kTile;
   data->expect({kE4M3, kBF16}, {batch, rows, length});
-  if (data->dtype == kBF16) return {data->as<uint8_t>(), nullptr, cols, 32};
+  if (data->dtype == kBF16) {
+    const int block = call.attribute<int32_t>(name + "_block");
+    require(block == 32 || (block == kTile && axis == kRowwise),
+            "upcast blocks hold 32 elements, or rowwise 128");
+    return {data->as<uint8_t>(), nullptr, cols, block};
+  }
   const Buffer& scales = call.get(name + "_scale");
   const int block = scales.dtype == kF32 ? kTile : 32;
   scales.expect({kF32, kE8M0}, {batch, rows, ceil_div(length, block)});

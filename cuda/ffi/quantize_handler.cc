@@ -60,7 +60,11 @@ Output read_output(const Call& call, const std::string& axis, int groups, int ba
   data->expect({kE4M3, kE5M2, kE2M1, kBF16}, {batch, out_rows, pitch});
   Output output{data->data, data->dtype,
                 call.choice<Rule>(axis + "_rule", {"power_of_two", "amax", "two_level"}), pitch};
-  if (output.element == kBF16) output.block = 32;
+  if (output.element == kBF16) {
+    output.block = call.attribute<int32_t>(axis + "_block");
+    require(output.block == 32 || (output.block == kTile && axis == "rowwise"),
+            "upcast blocks hold 32 elements, or rowwise 128");
+  }
   if (const Buffer* scales = call.find(axis + "_scale")) {
     output.block = call.attribute<int32_t>(axis + "_block");
     output.square = call.attribute<bool>(axis + "_square");

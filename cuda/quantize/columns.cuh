@@ -7,15 +7,14 @@
 
 namespace sgmm {
 
-// The scale of a block of 128 is a float32, and that of a block of 32 an E8M0.
+// The scale of one block of a `LocalOutput`.
 template <int kBlock>
 struct LocalScale {
   using Stored = std::conditional_t<kBlock == kTile, uint32_t, uint8_t>;
   Scale scale;
 
   __device__ explicit LocalScale(float amax)
-      : scale(
-            power_of_two_scale(amax, DType::kE4M3, kBlock == kTile ? DType::kF32 : DType::kE8M0)) {}
+      : scale(power_of_two_scale(amax, DType::kE4M3, kScaleOfBlock<kBlock>)) {}
 
   __device__ void store(const LocalOutput& output, int64_t index) const {
     static_cast<Stored*>(output.scales)[index] = scale.bits;
@@ -62,7 +61,8 @@ __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& 
       const uint64_t at = (first_column + j) * kFragmentsPerRow + fragment;
       const uint4 codes = encode_as<DType::kE4M3>(values, local.scale.inverse);
       if (block.value < kTile && output.is_upcast()) {
-        store_upcast_block(codes, local.scale.bits, output.data, at / 2 * block.value, block.value);
+        store_upcast_fragments<block.value>(codes, local.scale.bits, output.data,
+                                            at / 2 * block.value, block.value);
         continue;
       }
       // A streaming store, which leaves L2 to the rows that are still being read.

@@ -20,7 +20,7 @@ __device__ auto stored_scale(const Quantization& job, int64_t token, unsigned co
 
 // Each warp reads 512 columns of one token, and writes them to each of the token's rows. It
 // quantizes them rowwise in blocks of `kBlock`, unless the token is E4M3 already. With a `kBlock`
-// of 0 it writes upcast MXFP8 if `output` is that, and else plain rows.
+// of 0 it writes upcast rows if `output` has those, and else plain rows.
 template <DType kType, int kBlock>
 __global__ void __launch_bounds__(32 * kWarps)
     scatter_rows(const __grid_constant__ Quantization job, const LocalOutput output) {
@@ -82,12 +82,14 @@ __global__ void __launch_bounds__(32 * kWarps)
           write_vectors(vectors, job.plain);
           continue;
         }
-        // Four neighbouring lanes hold a block of 32 of each vector.
-        const auto amax =
-            largest_in_lanes<4>(Vec2<kType>::round({vectors[0].amax(), vectors[1].amax()}));
-        const Vec8<DType::kBF16> upcast[] = {through_mxfp8(vectors[0], fabsf(amax[0])),
-                                             through_mxfp8(vectors[1], fabsf(amax[1]))};
-        write_vectors(upcast, output.data);
+        with_block(output, [&](auto block) {
+          const auto amax = largest_in_lanes<block.value / 8>(
+              Vec2<kType>::round({vectors[0].amax(), vectors[1].amax()}));
+          const Vec8<DType::kBF16> upcast[] = {
+              through_e4m3<block.value>(vectors[0], fabsf(amax[0])),
+              through_e4m3<block.value>(vectors[1], fabsf(amax[1]))};
+          write_vectors(upcast, output.data);
+        });
       } else {
         Fragment values;
 #pragma unroll

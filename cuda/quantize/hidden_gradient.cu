@@ -27,6 +27,18 @@ struct Identity {
   __device__ ValueAndSlope operator()(float x) const { return {x, 1.f}; }
 };
 
+// As `write_rowwise`, for results that are upcast.
+template <int kBlock, DType kType>
+__device__ void write_upcast_rows(const Vec8<kType> (&values)[kValues][1],
+                                  const HiddenGradient& job, bool exists, int64_t element) {
+  const auto largest = amax_of_halves<kBlock>(values);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (uint8_t* const data = job.results[half].rowwise.data; data && exists)
+      through_e4m3<kBlock>(values[half][0], fabsf(largest[half])).store(data, element);
+  }
+}
+
 // Computes the three values, and leaves this pass's in shared memory for the columnwise results.
 // Pass 0 also stores every other result.
 template <DType kType, DType kGradientType, bool kSumming>
@@ -85,6 +97,8 @@ __device__ void fill_tiles(Shared<kType>& shared, const HiddenGradient& job, con
       if (!rowwise.data) continue;
       with_block(rowwise, [&](auto block) {
         const unsigned pitch = rowwise.pitch, first_col = col;
+        if (rowwise.is_upcast())
+          return write_upcast_rows<block.value>(rounded, job, writing, row * pitch + first_col);
         write_rowwise<block.value>(rounded, job, writing, row * rowwise.pitch + first_col,
                                    row * ceil_div(pitch, block.value) + first_col / block.value,
                                    first_col % block.value == 0);

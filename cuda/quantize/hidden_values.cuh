@@ -28,6 +28,20 @@ __device__ float differentiate(Function function, bool gated, const Vec8<kType>&
   return dot;
 }
 
+// The amax of this thread's block of the gate's gradient and of up's, each with any sign. The whole
+// warp must call it.
+template <int kBlock, DType kType, int kVectors>
+__device__ Vec2<kType> amax_of_halves(
+    const Vec8<kType> (&values)[HiddenGradient::kValues][kVectors]) {
+  float amax[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    amax[half] = values[half][0].amax();
+    if constexpr (kVectors == 2) amax[half] = max_nan(amax[half], values[half][1].amax());
+  }
+  return largest_in_lanes<kBlock / (8 * kVectors)>(Vec2<kType>::round(amax));
+}
+
 // Quantizes this thread's part of one row of both halves' gradients, and stores it if the row
 // `exists`. The whole warp must call it. A thread has 8 * `kVectors` columns, which go to index
 // `element`, and one lane of each block `stores_scale`.
@@ -35,23 +49,11 @@ template <int kBlock, DType kType, int kVectors>
 __device__ void write_rowwise(const Vec8<kType> (&values)[HiddenGradient::kValues][kVectors],
                               const HiddenGradient& job, bool exists, uint64_t element,
                               uint64_t scale_index, bool stores_scale) {
-  float amax[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    amax[half] = values[half][0].amax();
-    if constexpr (kVectors == 2) amax[half] = max_nan(amax[half], values[half][1].amax());
-  }
-  const auto largest = largest_in_lanes<kBlock / (8 * kVectors)>(Vec2<kType>::round(amax));
+  const auto largest = amax_of_halves<kBlock>(values);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const LocalOutput& output = job.results[half].rowwise;
     if (!exists || !output.data) return;
-    if (kBlock < kTile && output.is_upcast()) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i)
-        through_mxfp8(values[half][i], fabsf(largest[half])).store(output.data, element + 8 * i);
-      continue;
-    }
     const LocalScale<kBlock> local(fabsf(largest[half]));
     struct alignas(8 * kVectors) Codes {
       uint2 vectors[kVectors];

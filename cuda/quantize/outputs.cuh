@@ -133,16 +133,17 @@ __device__ void write_fp4(const SharedTile<kType>& tile, Axis axis, const Output
                          PowerOfTwoBlocks<kElement, DType::kE8M0, 32>{});
 }
 
-template <DType kType>
+template <int kBlock, DType kType>
 __device__ void write_upcast(const SharedTile<kType>& tile, Axis axis, const Output& output,
                              const Destination& destination) {
-  constexpr int kBlock = 32;
-  const int offset = threadIdx.x % kFragmentsPerRow / 2 * kBlock;
+  const int offset = threadIdx.x % kFragmentsPerRow / 2 * 2 * kFragmentSize;
   tile.for_each_fragment(axis, [&](int row, int, const Fragment& values) {
-    const Scale scale = PowerOfTwoBlocks<DType::kE4M3, DType::kE8M0, kBlock>{}(values, row);
-    store_upcast_block(encode_as<DType::kE4M3>(values, scale.inverse), scale.bits, output.data,
-                       (destination.row + row) * output.pitch + destination.position + offset,
-                       row < destination.rows ? destination.length - offset : 0);
+    const Scale scale =
+        PowerOfTwoBlocks<DType::kE4M3, kScaleOfBlock<kBlock>, kBlock>{}(values, row);
+    store_upcast_fragments<kBlock>(
+        encode_as<DType::kE4M3>(values, scale.inverse), scale.bits, output.data,
+        (destination.row + row) * output.pitch + destination.position + offset,
+        row < destination.rows ? destination.length - offset : 0);
   });
 }
 
@@ -150,7 +151,11 @@ __device__ void write_upcast(const SharedTile<kType>& tile, Axis axis, const Out
 template <DType kType>
 __device__ void write_rows(const SharedTile<kType>& tile, Axis axis, const Output& output,
                            const Destination& destination, float square_amax) {
-  if (output.element == DType::kBF16) return write_upcast(tile, axis, output, destination);
+  if (output.element == DType::kBF16) {
+    if (axis == kRowwise && output.block == kTile)
+      return write_upcast<kTile>(tile, axis, output, destination);
+    return write_upcast<32>(tile, axis, output, destination);
+  }
   with_format<DType::kE4M3, DType::kE5M2, DType::kE2M1>(output.element, [&](auto element) {
     if constexpr (is_fp8(element.value)) {
       write_fp8<element.value>(tile, axis, output, destination, square_amax);

@@ -1,15 +1,21 @@
-// MXFP8 that is stored as the bfloat16 values which its codes stand for. Hopper's tensor cores
-// cannot apply a scale every 32 elements, so its GEMMs take those values.
+// MXFP8 or blockwise E4M3 that is stored as the bfloat16 values which its codes stand for. Hopper's
+// GEMMs take those values wherever they upcast the weights too.
 #pragma once
 
 #include "quantize/encode.cuh"
 
 namespace sgmm {
 
-// Eight E4M3 codes times their E8M0 scale. A value that quantization rounded up to 2^128 becomes
-// the largest finite one.
-__device__ inline Vec8<DType::kBF16> upcast_codes(uint2 codes, uint32_t scale_bits) {
-  const float scale = upcast_e8m0(scale_bits & 0xff);
+// The scale of a block of 128 is a float32, and that of a block of 32 an E8M0.
+template <int kBlock>
+constexpr DType kScaleOfBlock = kBlock == kTile ? DType::kF32 : DType::kE8M0;
+
+// Eight E4M3 codes times their scale. A value that quantization rounded up to 2^128 becomes the
+// largest finite one.
+template <int kBlock>
+__device__ Vec8<DType::kBF16> upcast_codes(uint2 codes, uint32_t scale_bits) {
+  const float scale =
+      kBlock == kTile ? __uint_as_float(scale_bits) : upcast_e8m0(scale_bits & 0xff);
   uint32_t words[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -22,17 +28,18 @@ __device__ inline Vec8<DType::kBF16> upcast_codes(uint2 codes, uint32_t scale_bi
 }
 
 // Quantizes and upcasts eight values, whose block has the magnitude `amax`.
-template <DType kType>
-__device__ Vec8<DType::kBF16> through_mxfp8(const Vec8<kType>& values, float amax) {
-  const Scale scale = power_of_two_scale(amax, DType::kE4M3, DType::kE8M0);
-  return upcast_codes(encode_vec8(values, scale.inverse), scale.bits);
+template <int kBlock, DType kType>
+__device__ Vec8<DType::kBF16> through_e4m3(const Vec8<kType>& values, float amax) {
+  const Scale scale = power_of_two_scale(amax, DType::kE4M3, kScaleOfBlock<kBlock>);
+  return upcast_codes<kBlock>(encode_vec8(values, scale.inverse), scale.bits);
 }
 
-// Stores the fragments of a block that start within its first `count` values, from index `first`
-// of `data` on. Two neighbouring lanes have one each, and the whole warp must call it. The lanes
-// trade halves, so that each store fills whole sectors of 32 bytes.
-__device__ inline void store_upcast_block(uint4 codes, uint32_t scale_bits, void* data,
-                                          int64_t first, int count) {
+// Stores 32 values from index `first` of `data` on, but no fragment that starts after the first
+// `count`. Two neighbouring lanes have one fragment each, and the whole warp must call it. The
+// lanes trade halves, so that each store fills whole sectors of 32 bytes.
+template <int kBlock>
+__device__ void store_upcast_fragments(uint4 codes, uint32_t scale_bits, void* data, int64_t first,
+                                       int count) {
   const bool odd = lane_index() % 2;
   const uint2 traded{__shfl_xor_sync(kWholeWarp, odd ? codes.x : codes.z, 1),
                      __shfl_xor_sync(kWholeWarp, odd ? codes.y : codes.w, 1)};
@@ -42,7 +49,7 @@ __device__ inline void store_upcast_block(uint4 codes, uint32_t scale_bits, void
   for (int i = 0; i < 2; ++i) {
     if (kFragmentSize * i >= count) break;
     __stcs(static_cast<uint4*>(data) + (first >> 3) + 2 * i + odd,
-           upcast_codes(halves[i], scale_bits).chunks[0]);
+           upcast_codes<kBlock>(halves[i], scale_bits).chunks[0]);
   }
 }
 

@@ -27,6 +27,8 @@ FP8_STEP = ["hopper_fp8_projection", "hopper_fp8_transposed"]
         (tuning.Step("blockwise", "blockwise", 77, halves=True), [*FP8_STEP, "mma_thin"]),
         (tuning.Step("blockwise", None, 5), ["hopper_transposed"]),
         (tuning.Step("mxfp4", "blockwise", 24), ["hopper_mxfp4_prefill", "hopper_transposed"]),
+        (tuning.Step("mxfp4", "blockwise"), ["hopper_mxfp4_prefill", "hopper_transposed"]),
+        (tuning.Step("int4", "blockwise"), ["hopper_upcast_prefill", "hopper_transposed"]),
         (tuning.Step("int4", None, 70), ["hopper_upcast_prefill", "hopper_transposed"]),
         (tuning.Step("rowwise", "blockwise", 8), ["hopper_transposed", "mma_thin"]),
     ],

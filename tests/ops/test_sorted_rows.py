@@ -12,7 +12,13 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.activations import find_activation
 from jax_sgmm._src.core.dequantization import dequantize
-from jax_sgmm._src.core.recipes import PER_ROW, TENSORWISE, TENSORWISE_E5M2, UPCAST_MXFP8
+from jax_sgmm._src.core.recipes import (
+    PER_ROW,
+    TENSORWISE,
+    TENSORWISE_E5M2,
+    UPCAST_BLOCKWISE,
+    UPCAST_MXFP8,
+)
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeSpec
 from jax_sgmm._src.layers import rows as passes
 from jax_sgmm._src.layers.rows import Forms, Groups
@@ -22,13 +28,15 @@ FORMATS = {
     TENSORWISE: oracle.value_format("tensorwise"),
     TENSORWISE_E5M2: oracle.gradient_format("tensorwise"),
     UPCAST_MXFP8: oracle.value_format("mxfp8"),
+    UPCAST_BLOCKWISE: oracle.value_format("blockwise"),
 }
 PAIRS = [
-    *((fmt, fmt) for fmt in FORMATS),
+    *((fmt, fmt) for fmt in FORMATS if fmt != UPCAST_BLOCKWISE),
     *((fmt, None) for fmt in FORMATS),
     (None, PER_ROW),
     (PER_ROW, TENSORWISE_E5M2),
     (TENSORWISE, UPCAST_MXFP8),
+    (UPCAST_BLOCKWISE, UPCAST_MXFP8),
 ]
 EXPERTS = 5
 
@@ -92,12 +100,15 @@ def test_a_group_of_more_tiles_than_run_at_once_beside_small_ones(gpu, rng):
             np.testing.assert_allclose(actual[span], expected, rtol=3e-7)
 
 
-def test_upcast_mxfp8_keeps_nan_and_stays_finite(platform):
-    x = np.ones((1, 32, 64), F32)
+@pytest.mark.parametrize(
+    ("fmt", "block"), [(UPCAST_MXFP8, 32), (UPCAST_BLOCKWISE, 128)], ids=["mxfp8", "blockwise"]
+)
+def test_upcast_rows_keep_nan_and_stay_finite(platform, fmt, block):
+    x = np.ones((1, 32, 256), F32)
     x[0, 1, 3], x[0, 2, 40] = np.inf, np.finfo(F32).max
-    spec = QuantizeSpec(UPCAST_MXFP8)
+    spec = QuantizeSpec(fmt)
     rows = platform.run(lambda x: ops.quantize(QuantizeInputs(x), spec).rowwise.data[0], x)
-    assert np.isnan(rows[1, :32]).all() and np.isnan(rows).sum() == 32
+    assert np.isnan(rows[1, :block]).all() and np.isnan(rows).sum() == block
     assert rows[2, 40] == jnp.finfo(BF16).max
 
 

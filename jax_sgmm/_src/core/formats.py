@@ -54,7 +54,12 @@ class Format(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return 16 if self.element == BF16 else ELEMENTS[self.element].bits
+        return 16 if self.is_upcast else ELEMENTS[self.element].bits
+
+    @property
+    def is_upcast(self) -> bool:
+        """Whether it holds quantized values in bfloat16, and so stores no scales."""
+        return self.element == BF16
 
     @property
     def is_packed(self) -> bool:
@@ -83,7 +88,7 @@ class Format(NamedTuple):
     @property
     def fits_bfloat16(self) -> bool:
         """Whether the dtypes alone make an element times its block scale exact in bfloat16."""
-        return self.scale_dtype is None or self.scale_dtype in NARROW_SCALES
+        return self.is_upcast or self.scale_dtype is None or self.scale_dtype in NARROW_SCALES
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the block scales for data of `shape`."""

@@ -58,10 +58,14 @@ PER_ROW = Format(E4M3, (1, None), F32, "amax")
 TENSORWISE = Format(E4M3, rule="amax")
 TENSORWISE_E5M2 = Format(E5M2, rule="amax")
 MXFP8 = Format(E4M3, (1, 32), E8M0, "power_of_two")
-# The values of MXFP8 in bfloat16, which is how Hopper's GEMMs take them.
-UPCAST_MXFP8 = Format(BF16, rule="power_of_two")
 MXFP4 = Format(E2M1, (1, 32), E8M0, "power_of_two")
 NVFP4 = Format(E2M1, (1, 16), E4M3, "two_level")
+
+# Hopper's GEMMs that upcast their weights take FP8 rows in bfloat16, with the scales multiplied in.
+UPCAST_MXFP8 = Format(BF16, None, E8M0, "power_of_two")
+UPCAST_BLOCKWISE = Format(BF16, None, F32, "power_of_two")
+UPCAST_OF = {MXFP8: UPCAST_MXFP8, BLOCKWISE_1X128: UPCAST_BLOCKWISE}
+BEFORE_UPCAST = {upcast: fmt for fmt, upcast in UPCAST_OF.items()}
 
 _BLOCKWISE, _MXFP8 = (BLOCKWISE_1X128, BLOCKWISE_128X128), (MXFP8, MXFP8)
 _TABLE: dict[RecipeName, tuple[tuple[Format, Format], ...]] = {  # forward, dgrad, wgrad

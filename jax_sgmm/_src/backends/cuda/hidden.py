@@ -4,6 +4,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from jax_sgmm._src.backends.cuda import ffi
+from jax_sgmm._src.backends.cuda.quantizer import format_attributes
 from jax_sgmm._src.core import tiles
 from jax_sgmm._src.core.arithmetic import ceil_div
 from jax_sgmm._src.core.formats import F32
@@ -39,7 +40,7 @@ def buffers(
     """The operands, result types and attributes of dact on hidden rows of `width`."""
     (x, *up), _, bounds, routes, router_weights = inputs
     rows, tile_count = len(x), tiles.tile_count(len(x), len(bounds))
-    results = {}
+    results, attributes = {}, dict[str, object](weigh_hidden=spec.weigh_hidden)
     for name, forms in _forms_by_name(spec).items():
         cols = x.shape[1] if name == "dx" else width
         if forms.plain:
@@ -50,6 +51,8 @@ def buffers(
         ):
             if fmt is not None:
                 results[f"{name}_{axis}"] = ShapeDtypeStruct(shape, fmt.element)
+            if fmt is not None and fmt.is_upcast:
+                attributes |= format_attributes(f"{name}_{axis}", fmt)
             if fmt is not None and fmt.block is not None:
                 results[f"{name}_{axis}_scale"] = ShapeDtypeStruct(
                     fmt.scale_shape(shape), fmt.scale_dtype
@@ -69,7 +72,7 @@ def buffers(
         "router_weights": row_weights,
         "bounds": bounds,
     }
-    return operands, results, {"weigh_hidden": spec.weigh_hidden}
+    return operands, results, attributes
 
 
 def results_of(

@@ -24,7 +24,7 @@ from jax_sgmm._src.backends.cuda.conversions import (
 from jax_sgmm._src.core.activations import Activation
 from jax_sgmm._src.core.formats import BF16, F32
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import UPCAST_MXFP8
+from jax_sgmm._src.core.recipes import BEFORE_UPCAST, UPCAST_MXFP8
 from jax_sgmm._src.core.specs import GemmSpec
 
 # A kernel upcasts a weight anew for every 128 rows. From this many a group, one pass is cheaper.
@@ -265,7 +265,7 @@ def _exact_conversions(
     # Only Hopper multiplies such tokens by MXFP4, and a program for an unknown GPU must run on any.
     is_portable = not upcasts or b.is_plain or ffi.target_capability()
     # Rows that the quantizer upcast are offered below, like those that are upcast here.
-    if is_portable and a.format != UPCAST_MXFP8:
+    if is_portable and a.format not in BEFORE_UPCAST:
         yield _AS_STORED
     if not (upcasts or _fits_bfloat16(a)):
         if _promotes(b):
@@ -305,7 +305,7 @@ def _in_bfloat16(operand: Operand, request: Request) -> Conversion:
 def _has_own_scales(operand: Operand) -> bool:
     """Whether the library made its float32 scales, which are then powers of two."""
     fmt = operand.format
-    return fmt is not None and fmt.power_of_two and fmt.scale_dtype == F32
+    return fmt is not None and fmt.power_of_two and fmt.scale_dtype == F32 and not fmt.is_upcast
 
 
 def _upcasts_tokens(a: Operand, b: Operand, request: Request) -> bool:

@@ -15,6 +15,7 @@ from jax_sgmm._src.core.activations import HALVES
 from jax_sgmm._src.core.arithmetic import ceil_div, round_up
 from jax_sgmm._src.core.formats import F32, Format
 from jax_sgmm._src.core.operands import Parts
+from jax_sgmm._src.core.recipes import BEFORE_UPCAST
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.core.tiles import TILE
 
@@ -132,8 +133,8 @@ def launch_quantize(
         | ({"swizzled": True} if spec.swizzled else {})
         | {"rounds_to_bf16": spec.rounds_to_bf16}
         | ffi.activation_attributes(spec.activation)
-        | _format_attributes("rowwise", spec.rowwise)
-        | _format_attributes("columnwise", spec.columnwise),
+        | format_attributes("rowwise", spec.rowwise)
+        | format_attributes("columnwise", spec.columnwise),
     )
     if spec.swizzled:
         of_rows, of_columns = _whole(arrays, "rowwise"), _whole(arrays, "columnwise")
@@ -211,10 +212,11 @@ def _parts(
     return Parts(arrays[axis][index, :out_rows, :length], scale, arrays.get(f"{axis}_group_scale"))
 
 
-def _format_attributes(axis: str, fmt: Format | None) -> dict[str, object]:
+def format_attributes(axis: str, fmt: Format | None) -> dict[str, object]:
+    """The attributes that tell a handler the format of its result `axis`."""
     if fmt is None:
         return {}
-    height, width = fmt.block or (1, None)
+    height, width = BEFORE_UPCAST.get(fmt, fmt).block or (1, None)
     return {
         f"{axis}_rule": fmt.rule,
         f"{axis}_block": np.int32(width or 0),

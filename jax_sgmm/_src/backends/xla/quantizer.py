@@ -9,7 +9,7 @@ from jax_sgmm._src.core.activation_math import fused_value
 from jax_sgmm._src.core.dequantization import dequantize, expand_blocks
 from jax_sgmm._src.core.formats import BF16, Format
 from jax_sgmm._src.core.operands import Parts, from_stack
-from jax_sgmm._src.core.recipes import MXFP8, UPCAST_MXFP8
+from jax_sgmm._src.core.recipes import BEFORE_UPCAST
 from jax_sgmm._src.core.specs import QuantizeInputs, QuantizeResult, QuantizeSpec
 
 # The mesh axes that cut an array's rows, and those that cut its columns.
@@ -29,8 +29,8 @@ def _cast(values: jax.Array, fmt: Format, multiplier: jax.Array) -> jax.Array:
 
 def _quantize_blocks(values: jax.Array, fmt: Format, axes: tuple[str, ...] = ()) -> Parts:
     """Quantize along the last axis, which `axes` cut, for a recipe with block scales alone."""
-    if fmt == UPCAST_MXFP8:
-        blocks = from_stack(_quantize_blocks(values, MXFP8), MXFP8)
+    if fp8 := BEFORE_UPCAST.get(fmt):
+        blocks = from_stack(_quantize_blocks(values, fp8), fp8)
         return Parts(dequantize(blocks, BF16), None, None)
     assert fmt.block is not None
     amax = scales.block_amax(values, fmt.block)
