@@ -5,18 +5,19 @@ follow the plan. The logger "jax_sgmm" prints each plan at the level DEBUG.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 from jax.core import ShapedArray
 
 from jax_sgmm._src.core.formats import unweighted_dtype
-from jax_sgmm._src.core.recipes import BLOCKWISE_1X128, MXFP8
+from jax_sgmm._src.core.recipes import BEFORE_UPCAST, BLOCKWISE_1X128, MXFP8
 from jax_sgmm._src.core.specs import DecodeSpec, GemmSpec, QuantizeSpec
 from jax_sgmm._src.layers.call import Call
 from jax_sgmm._src.layers.fusions import FusionRules
-from jax_sgmm._src.layers.layer import joins_halves
-from jax_sgmm._src.layers.rows import Forms, upcasts_rows
+from jax_sgmm._src.layers.layer import Projection, joins_halves
+from jax_sgmm._src.layers.rows import Forms, as_read
 from jax_sgmm._src.layers.swizzling import swizzled, swizzles
 from jax_sgmm._src.ops import Gemm, GemmStep, Mode
 
@@ -101,8 +102,6 @@ def plan_layer(call: Call) -> LayerPlan:
         return LayerPlan(call, decode, None, None, ())
     forward = _plan_forward(call, rules)
     backward = _plan_backward(call, forward, rules) if call.wanted.names else None
-    if upcasts_rows(call):
-        forward, backward = _with_upcast_rows(forward, backward)
     return LayerPlan(call, None, *_with_swizzling(call, forward, backward), tuple(rules.declined))
 
 
@@ -137,25 +136,6 @@ def _with_swizzling(
     return forward, backward
 
 
-def _with_upcast_rows(
-    forward: ForwardPlan, backward: BackwardPlan | None
-) -> tuple[ForwardPlan, BackwardPlan | None]:
-    """The same steps, in which the passes write MXFP8 as bfloat16 unless it is saved."""
-    x, hidden = (forms.upcast(columnwise=False) for forms in (forward.x, forward.hidden))
-    if backward is not None:
-        # XLA cuts a joined gradient into its halves, and upcasts it in the same pass.
-        gradients = (f if forward.up.joins else f.upcast() for f in backward.dpreactivation)
-        backward = backward._replace(
-            dy_for_bias=backward.dy_for_bias.upcast(),
-            dy_for_dgrad=backward.dy_for_dgrad.upcast(),
-            dy_for_wgrad=backward.dy_for_wgrad.upcast(),
-            dpreactivation=tuple(gradients),
-            hidden=backward.hidden.upcast(),
-            x=backward.x.upcast(),
-        )
-    return forward._replace(x=x, hidden=hidden), backward
-
-
 def weighs_hidden_rows(call: Call) -> bool:
     """Whether the router weights enter wgrad with the hidden rows, and not with `dy`.
 
@@ -167,17 +147,28 @@ def weighs_hidden_rows(call: Call) -> bool:
 
 def _forms(
     call: Call,
+    projection: Projection,
     *,
     of_gradient: bool = False,
     rowwise: object = False,
     columnwise: object = False,
     dbias: object = False,
+    is_saved: object = False,
+    is_joined: object = False,
 ) -> Forms:
-    """The forms that the recipe gives a projection's input, or the gradient of its result."""
+    """The forms that the recipe gives a projection's input, or the gradient of its result.
+
+    They are upcast if the projection's GEMMs would do that first. But a columnwise form that
+    `is_saved` stays small, and XLA upcasts a gradient that `is_joined` as it cuts it in halves.
+    """
     _, forward, dgrad, wgrad = call.formats or (None,) * 4
     row_gemm = dgrad if of_gradient else forward
     of_rows = row_gemm.a if rowwise and row_gemm else None
     of_columns = (wgrad.b if of_gradient else wgrad.a) if columnwise and wgrad else None
+    if of_rows and not is_joined:
+        of_rows = as_read(call, of_rows, projection, Mode.DGRAD if of_gradient else Mode.FORWARD)
+    if of_columns and not (is_joined or is_saved):
+        of_columns = as_read(call, of_columns, projection, Mode.WGRAD)
     plain = bool((rowwise and not of_rows) or (columnwise and not of_columns))
     spec = QuantizeSpec(of_rows, of_columns, plain=plain, dbias=bool(dbias), zero_padding=False)
     # Under `vmap`, rowwise scales belong to one member's rows of an expert, and columnwise ones to
@@ -221,11 +212,13 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
     # Only what is returned as it is needs zeros in its dead rows.
     up_spec = GemmSpec(call.dtype, zero_padding=is_sorted and not (down or activation))
     up_step = rules.up_forward(_gemms(call, Mode.FORWARD, up_spec, is_down=False), saves)
-    x = _forms(call, rowwise=up and not up_step.gathers, columnwise="sorted rows" in saves)
+    rowwise, columnwise = bool(up) and not up_step.gathers, "sorted rows" in saves
+    x = _forms(call, up, rowwise=rowwise, columnwise=columnwise, is_saved=True)
     if not down:
         hidden = Forms(QuantizeSpec(plain=True, zero_padding=is_sorted))
     else:
-        hidden = _forms(call, rowwise=not up_step.activates, columnwise="hidden rows" in saves)
+        rowwise, columnwise = not up_step.activates, "hidden rows" in saves
+        hidden = _forms(call, down, rowwise=rowwise, columnwise=columnwise, is_saved=True)
     hidden = hidden._replace(spec=hidden.spec._replace(activation=activation))
     # A row is rounded before its router weight applies, so float16 would not do for it.
     dtype = call.result_dtype if router_weights is None else unweighted_dtype(call.dtype)
@@ -239,7 +232,8 @@ def _plan_forward(call: Call, rules: FusionRules) -> ForwardPlan:
 def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> BackwardPlan:
     (_, _, up, down), wanted = call.arrays, call.wanted
     dpreactivation = _dpreactivation_forms(call, forward.up.joins)
-    hidden = _forms(call, columnwise=wanted.needs_hidden and "hidden rows" not in forward.saves)
+    recomputes_hidden = wanted.needs_hidden and "hidden rows" not in forward.saves
+    hidden = _forms(call, down, columnwise=recomputes_hidden)
     down_dgrad, dact = GemmStep(), "quantizer"
     if down and wanted.needs_dh:
         spec = GemmSpec(call.dh_dtype, zero_padding=False)
@@ -262,7 +256,7 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
     up_wgrad = rules.up_wgrad(up_wgrad, forward.up.joins, "tokens" in forward.saves)
     up_dgrad = rules.up_dgrad(up_dgrad, forward.up.joins, "w_in" in forward.one_copy)
     reads_dy = (down_dgrad.gemms and not down_dgrad.gathers) or wanted.lora_a_out
-    has_sorted_dy = _forms(call, of_gradient=True, rowwise=reads_dy).spec.plain
+    has_sorted_dy = _forms(call, down, of_gradient=True, rowwise=reads_dy).spec.plain
     down_wgrad = rules.down_wgrad(_wgrads(call, (wanted.w_out,), is_down=True), has_sorted_dy)
     return BackwardPlan(
         *_dy_forms(call, rowwise=bool(reads_dy), is_gathered=down_wgrad.gathers),
@@ -271,7 +265,7 @@ def _plan_backward(call: Call, forward: ForwardPlan, rules: FusionRules) -> Back
         dpreactivation,
         hidden,
         down_wgrad,
-        _forms(call, columnwise="tokens" in forward.saves and not up_wgrad.gathers),
+        _forms(call, up, columnwise="tokens" in forward.saves and not up_wgrad.gathers),
         up_wgrad,
         up_dgrad,
     )
@@ -283,7 +277,8 @@ def _dy_forms(call: Call, rowwise: bool, is_gathered: bool) -> tuple[Forms, Form
     dbias = call.wanted.b_out
 
     def forms(weighted: bool = False, **needed: object) -> Forms:
-        return _forms(call, of_gradient=True, **needed)._replace(weighted=weighted)
+        unweighted = _forms(call, call.arrays.down, of_gradient=True, **needed)
+        return unweighted._replace(weighted=weighted)
 
     if call.arrays.router_weights is None:
         return (forms(rowwise=rowwise, columnwise=columnwise, dbias=dbias),) * 3
@@ -303,8 +298,9 @@ def _dpreactivation_forms(call: Call, is_joined: bool) -> tuple[Forms, ...]:
         return (Forms(QuantizeSpec(plain=wanted.x is not None, zero_padding=False)),)
     gradients = wanted.w_in, wanted.b_in, wanted.lora_a_in, wanted.lora_b_in
     per_array = [map(any, gradients)] if is_joined else zip(*gradients, strict=True)
+    forms = functools.partial(_forms, call, call.arrays.up, of_gradient=True, is_joined=is_joined)
     return tuple(
-        _forms(call, of_gradient=True, rowwise=wanted.x or da, columnwise=dw or db, dbias=dbias)
+        forms(rowwise=wanted.x or da, columnwise=dw or db, dbias=dbias)
         for dw, dbias, da, db in per_array
     )
 
@@ -315,7 +311,7 @@ def _for_hidden_kernel(forms: Forms, half_width: int) -> Forms:
     The kernel writes blockwise and MXFP8 results itself. For any other format, or if a block would
     span gate and up, it writes plain rows, which a second pass quantizes.
     """
-    rowwise, columnwise = forms.spec.rowwise, forms.spec.columnwise
+    rowwise, columnwise = (fmt and BEFORE_UPCAST.get(fmt, fmt) for fmt in forms.spec[:2])
     has_small_blocks = {rowwise, columnwise} <= {None, BLOCKWISE_1X128, MXFP8}
     spans_halves = bool(rowwise and rowwise.block and half_width % (rowwise.block[1] or 1))
     return forms._replace(via_plain=forms.via_plain or not has_small_blocks or spans_halves)

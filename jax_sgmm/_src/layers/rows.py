@@ -8,12 +8,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jax_sgmm._src import ops
 from jax_sgmm._src.backends import cuda
 from jax_sgmm._src.core import operands, routes, swizzle
+from jax_sgmm._src.core.formats import Format
 from jax_sgmm._src.core.operands import Layout, Operand
-from jax_sgmm._src.core.recipes import MXFP8, UPCAST_MXFP8, FormatPair
+from jax_sgmm._src.core.recipes import MXFP4, MXFP8, UPCAST_OF, FormatPair
 from jax_sgmm._src.core.routes import Routes
 from jax_sgmm._src.core.specs import DispatchInputs, QuantizeInputs, QuantizeResult, QuantizeSpec
 from jax_sgmm._src.layers.call import Call
-from jax_sgmm._src.layers.layer import Layer, Routing, has_adapters
+from jax_sgmm._src.layers.layer import Layer, Projection, Routing, Weights, has_adapters
+from jax_sgmm._src.ops import Mode
 
 
 class Groups(NamedTuple):
@@ -37,15 +39,6 @@ class Forms(NamedTuple):
             return self.spec
         return self.spec._replace(rowwise=None, columnwise=None, plain=True)
 
-    def upcast(self, columnwise: bool = True) -> "Forms":
-        """The same forms with `UPCAST_MXFP8` in place of MXFP8: rowwise, and also `columnwise`."""
-        spec = self.spec
-        if spec.rowwise == MXFP8:
-            spec = spec._replace(rowwise=UPCAST_MXFP8)
-        if columnwise and spec.columnwise == MXFP8:
-            spec = spec._replace(columnwise=UPCAST_MXFP8)
-        return self._replace(spec=spec)
-
 
 class Rows(NamedTuple):
     """A matrix of sorted rows. Its dead rows hold garbage, so only the operations may read it."""
@@ -56,15 +49,24 @@ class Rows(NamedTuple):
     dbias: jax.Array | None = None  # the sum of each group's rows
 
 
-def upcasts_rows(call: Call) -> bool:
-    """Whether all GEMMs would upcast MXFP8 rows first.
+def as_read(call: Call, fmt: Format, projection: Projection, mode: Mode) -> Format:
+    """The format in which a projection's GEMMs take rows of `fmt`: that, or its upcast values.
 
-    Some of those for decode, for adapters and for frozen weights read the rows in FP8.
+    Hopper upcasts MXFP8 rows, and any that meet 4-bit weights, but for MXFP4's forward GEMM. Some
+    of the GEMMs for decode, for adapters and for frozen FP8 weights read the rows in FP8.
     """
-    weights = call.arrays.up + call.arrays.down
-    if cuda.is_decode(call.rows, call.arrays.experts) or has_adapters(weights):
-        return False
-    return call.capability == cuda.HOPPER and not (call.obstacle or any(w.frozen for w in weights))
+    is_decode = cuda.is_decode(call.rows, call.arrays.experts)
+    if call.capability != cuda.HOPPER or call.obstacle or is_decode or has_adapters(projection):
+        return fmt
+
+    def upcasts(weights: Weights) -> bool:
+        stored = weights.forward.format if weights.frozen and weights.forward else None
+        if stored is None or mode is Mode.WGRAD:
+            return fmt == MXFP8
+        multiplies_fp8 = mode is Mode.FORWARD and stored[:3] == MXFP4[:3]
+        return stored.is_packed and not multiplies_fp8
+
+    return UPCAST_OF.get(fmt, fmt) if all(map(upcasts, projection)) else fmt
 
 
 def sort(layer: Layer, experts: int, routing: Routing) -> Groups:
