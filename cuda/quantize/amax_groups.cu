@@ -1,18 +1,17 @@
 // FP8 quantization with a scale for each row, column or group, which spans many tiles.
 //
-// To read each tile only once, a CTA measures its tile and keeps it in registers. It writes the
-// tile when its peers have been measured too, which are the tiles that share a scale with it. CTAs
-// claim tiles in order from a counter, so peers run side by side.
+// To read each tile only once, a CTA measures a tile and holds it until its peers have been
+// measured too, which are the tiles that share a scale with it. CTAs claim tiles in order from a
+// counter, so peers run side by side. While a CTA holds one tile in shared memory, it reads and
+// measures the next, and so it rarely has to wait.
 //
-// The matrices of a large stack have so many tiles that most CTAs would be waiting. There a CTA
-// writes a tile of an earlier matrix instead, which it reads again while L2 still has it.
-//
-// A CTA with more peers than can run at once does not wait, and no CTA waits for long. It then puts
+// A CTA does not wait for more peers than all CTAs can hold, and never waits for long. It then puts
 // its tile on a list, which a second kernel reads again and writes. The bits are the same either
-// way.
+// way. A stack whose matrices are known to be too large goes to the second kernel as a whole.
 //
 // Gathered rows with one scale for a whole group take the kernels of amax_tokens.cuh.
 #include <cuda/atomic>
+#include <cuda/std/utility>
 
 #include "quantize/amax_tiles.cuh"
 #include "quantize/amax_tokens.cuh"
@@ -24,13 +23,11 @@ namespace {
 
 // A poll takes about a microsecond, and peers normally finish within a few.
 constexpr int kMostPolls = 200;
-// In a stack, writing trails measuring by one matrix and this many tiles.
-constexpr int kFurtherLag = 64;
 
 enum class Input { kPlain, kActivated, kGathered };
 
-template <DType kType, Input kInput>
-constexpr int kCtasPerSm = kType == DType::kF32 ? 2 : 3 + (kInput == Input::kGathered);
+template <DType kType>
+constexpr int kCtasPerSm = kType == DType::kF32 ? 2 : 3;
 
 // The parts of `Quantization::counters`, which all start as zeros.
 struct Counters {
@@ -80,6 +77,7 @@ class Work {
     Item item;
     bool exists, starts_group;
     int first_peer, peers;
+    unsigned index;
   };
 
   // The whole warp must call it.
@@ -96,7 +94,8 @@ class Work {
             tile_in_group < group.tiles,
             tile_in_group == 0,
             group.first_tile * strips_ + (by_strips_ ? strip : 0),
-            group.tiles * (by_strips_ ? 1 : strips_)};
+            group.tiles * (by_strips_ ? 1 : strips_),
+            index};
   }
 
  private:
@@ -128,64 +127,110 @@ __device__ void load_patch(Patch<kType>& patch, const Source& source, const Wind
 
 using Counter = cuda::atomic_ref<unsigned, cuda::thread_scope_device>;
 
+__device__ bool has_reached(unsigned& counter, int target) {
+  return Counter(counter).load(cuda::memory_order_acquire) >= target;
+}
+
 // Whether `counter` reaches `target` within `polls`.
 __device__ bool reaches(unsigned& counter, int target, int polls) {
   for (int poll = 0; poll < polls; ++poll) {
-    if (Counter(counter).load(cuda::memory_order_acquire) >= target) return true;
+    if (has_reached(counter, target)) return true;
     __nanosleep(100);
   }
   return false;
 }
 
-// With item i a CTA measures tile i, and writes tile i - lag.
+template <DType kType>
+struct Shared {
+  AmaxTile tile;
+  Work::Task tasks[3];  // the held one, the fresh one and the next, in turns
+  uint4 held[kPatchEdge * Vec8<kType>::kChunks][kQuantizeThreads];  // each thread's own patch
+
+  __device__ void exchange_with_held(Patch<kType>& patch) {
+    constexpr int kChunks = Vec8<kType>::kChunks;
+#pragma unroll
+    for (int i = 0; i < kPatchEdge * kChunks; ++i)
+      cuda::std::swap(patch[i / kChunks].chunks[i % kChunks], held[i][threadIdx.x]);
+  }
+};
+
+extern __shared__ uint4 shared_memory[];
+
+// In each turn a CTA measures a fresh tile, and writes the one that it has held since the last.
 template <DType kType, Input kInput>
-__global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType, kInput>)
-    measure_and_write(const __grid_constant__ Quantization job, const int lag,
-                      const int most_peers) {
-  __shared__ AmaxTile shared;
-  __shared__ unsigned claimed[2];  // this item and the next, in turns
+__global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType>)
+    measure_and_write(const __grid_constant__ Quantization job, const int most_peers) {
+  auto& shared = *reinterpret_cast<Shared<kType>*>(shared_memory);
   const Work work(job);
   const Counters counters(job);
   // Three warps claim, count and wait, so that their latencies overlap.
   const bool claims = threadIdx.x == 0, counts = threadIdx.x == 32, waits = threadIdx.x == 64;
+  // The first warp finds the task of the item that was claimed, and leaves it for the whole CTA.
+  const auto announce = [&](unsigned claimed, Work::Task& task) {
+    if (threadIdx.x >= 32) return;
+    const unsigned index = warp_uniform(claimed);
+    const Work::Task found = index < work.count() ? work.task(index) : Work::Task{.index = index};
+    if (claims) task = found;
+  };
+  announce(claims ? atomicAdd(counters.claimed, 1) : 0, shared.tasks[1]);
+  if (claims) shared.tasks[0].exists = false;
   bool has_timed_out = false;
-  if (claims) claimed[0] = atomicAdd(counters.claimed, 1);
-  for (int turn = 0;; turn ^= 1) {
+  for (int turn = 0;; turn = (turn + 1) % 3) {
     __syncthreads();
-    const unsigned index = claimed[turn];
-    if (index >= work.count() + lag) return;
-    Work::Task task = index < work.count() ? work.task(index) : Work::Task{};
+    const Work::Task &held = shared.tasks[turn], &fresh = shared.tasks[(turn + 1) % 3];
+    if (fresh.index >= work.count() && !held.exists) return;
     Patch<kType> patch;
-    if (task.exists) {
-      load_patch<kInput>(patch, job.source, task.item.window);
-      shared.measure(patch, job, task.item);
-      __syncthreads();
-      if (counts)
-        Counter(counters.measured[task.first_peer]).fetch_add(1, cuda::memory_order_release);
-    }
-    if (lag > 0) {
-      task = index >= lag ? work.task(index - lag) : Work::Task{};
-      if (task.exists) load_patch<kInput>(patch, job.source, task.item.window);
-    }
-    bool writes = false;
-    if (task.exists && waits) {
-      if (task.peers <= most_peers) {
-        writes =
-            reaches(counters.measured[task.first_peer], task.peers, has_timed_out ? 1 : kMostPolls);
-        has_timed_out |= !writes;
+    load_patch<kInput>(patch, job.source, fresh.exists ? fresh.item.window : Window{});
+    // The held tile's peers have usually been measured by now.
+    bool is_ready = held.exists && has_reached(counters.measured[held.first_peer], held.peers);
+    const float amax = is_ready ? AmaxTile::load_amax(job, held.item) : 0.f;
+    shared.tile.measure(patch, job);
+    is_ready = __syncthreads_and(is_ready);
+    if (fresh.exists) shared.tile.publish(job, fresh.item);
+    if (is_ready) shared.tile.set_scales(amax, job, held.item, held.starts_group);
+    shared.exchange_with_held(patch);
+    __syncthreads();
+    if (counts && fresh.exists)
+      Counter(counters.measured[fresh.first_peer]).fetch_add(1, cuda::memory_order_release);
+    if (held.exists && !is_ready) {
+      if (waits && held.peers <= most_peers) {
+        is_ready =
+            reaches(counters.measured[held.first_peer], held.peers, has_timed_out ? 1 : kMostPolls);
+        has_timed_out |= !is_ready;
       }
-      if (!writes) counters.list[atomicAdd(counters.listed, 1)] = index - lag;
+      if (waits && !is_ready) counters.list[atomicAdd(counters.listed, 1)] = held.index;
+      is_ready = __syncthreads_or(is_ready);
+      if (is_ready) {
+        shared.tile.set_scales(AmaxTile::load_amax(job, held.item), job, held.item,
+                               held.starts_group);
+        __syncthreads();
+      }
     }
-    writes = __syncthreads_or(writes);
-    const unsigned next = claims ? atomicAdd(counters.claimed, 1) : 0;
-    if (writes) shared.write(patch, job, task.item, task.starts_group);
-    if (claims) claimed[turn ^ 1] = next;
+    // A CTA that claimed before it waits might wait for its own next tile.
+    const unsigned claimed = claims ? atomicAdd(counters.claimed, 1) : 0;
+    if (is_ready) shared.tile.write(patch, job, held.item);
+    announce(claimed, shared.tasks[(turn + 2) % 3]);
   }
+}
+
+// Measures item `blockIdx.x` of a stack.
+template <DType kType>
+__global__ void __launch_bounds__(kQuantizeThreads)
+    measure_stack(const __grid_constant__ Quantization job) {
+  __shared__ AmaxTile shared;
+  const Item item = Work(job).task(blockIdx.x).item;
+  Patch<kType> patch;
+  load_patch<Input::kPlain>(patch, job.source, item.window);
+  shared.measure(patch, job);
+  __syncthreads();
+  shared.publish(job, item);
 }
 
 // Writes the items on the list, or else all.
 template <DType kType, Input kInput>
-__global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType, kInput>)
+__global__ void __launch_bounds__(kQuantizeThreads,
+                                  kCtasPerSm<kType> +
+                                      (kInput == Input::kGathered && kType != DType::kF32))
     write_measured(const __grid_constant__ Quantization job, const bool from_list) {
   __shared__ AmaxTile shared;
   const Work work(job);
@@ -197,22 +242,31 @@ __global__ void __launch_bounds__(kQuantizeThreads, kCtasPerSm<kType, kInput>)
     if (!task.exists) continue;
     Patch<kType> patch;
     load_patch<kInput>(patch, job.source, task.item.window);
-    shared.write(patch, job, task.item, task.starts_group);
+    shared.set_scales(AmaxTile::load_amax(job, task.item), job, task.item, task.starts_group);
+    __syncthreads();
+    shared.write(patch, job, task.item);
     __syncthreads();
   }
 }
 
 template <DType kType, Input kInput>
 void launch_as(const Quantization& job, cudaStream_t stream) {
-  const int resident = kCtasPerSm<kType, kInput> * device_attribute(cudaDevAttrMultiProcessorCount);
+  const int fitting =
+      device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) /
+      (sizeof(Shared<kType>) + device_attribute(cudaDevAttrReservedSharedMemoryPerBlock));
+  const int resident =
+      std::min(fitting, kCtasPerSm<kType>) * device_attribute(cudaDevAttrMultiProcessorCount);
   const int ctas = std::min<int64_t>(job.items(), resident);
-  // The margin is for SMs that another stream's kernel occupies.
-  const int at_once = resident * 3 / 4;
-  const int64_t per_matrix = job.items() / job.bounds.groups;
-  const bool holds_tiles = job.bounds.spans || job.items() <= at_once;
-  const int lag = holds_tiles ? 0 : std::min(per_matrix + kFurtherLag, job.items());
-  launch<measure_and_write<kType, kInput>>(ctas, kQuantizeThreads, 0, stream, job, lag,
-                                           std::max(lag, at_once));
+  // Each CTA can have two measured tiles. The margin is for SMs that another stream's kernel has.
+  const int most_peers = 2 * resident * 3 / 4;
+  if (kInput == Input::kPlain && !job.bounds.spans &&
+      job.items() / job.bounds.groups > most_peers) {
+    launch<measure_stack<kType>>(job.items(), kQuantizeThreads, 0, stream, job);
+    return launch<write_measured<kType, kInput>>(job.items(), kQuantizeThreads, 0, stream, job,
+                                                 false);
+  }
+  launch<measure_and_write<kType, kInput>>(ctas, kQuantizeThreads, sizeof(Shared<kType>), stream,
+                                           job, most_peers);
   launch<write_measured<kType, kInput>>(ctas, kQuantizeThreads, 0, stream, job, true);
 }
 

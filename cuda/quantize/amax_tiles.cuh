@@ -1,6 +1,6 @@
 // The two steps of FP8 quantization with a scale for each row, column or group, on one tile in
-// registers. `measure` adds the tile's magnitudes to the amax values in global memory, and `write`
-// quantizes it once those are complete.
+// registers. First the tile's magnitudes are added to the amax values in global memory. Once those
+// are complete, the tile is quantized.
 #pragma once
 
 #include "quantize/encode.cuh"
@@ -12,47 +12,71 @@ namespace sgmm {
 template <DType kType>
 using Patch = Vec8<kType>[kPatchEdge];
 
-// An object of this class lies in shared memory. The whole CTA must call each method, and must pass
-// a barrier between two calls.
+// An object of this class lies in shared memory. The whole CTA must call each method.
 class AmaxTile {
  public:
+  // Finds the tile's magnitudes. `publish` follows after a barrier.
   template <DType kType>
-  __device__ void measure(const Patch<kType>& patch, const Quantization& job, const Item& item) {
-    if (job.outputs[kRowwise].data) collect_rows(patch);
-    if (job.outputs[kColumnwise].data) collect_columns(patch);
-    __syncthreads();
-    const Output& output = job.outputs[own_axis()];
-    if (!output.data) return;
-    float amax = own_axis() == kRowwise ? of_lines_[kRowwise][own_line()] : 0.f;
-    if (own_axis() == kColumnwise) {
+  __device__ void measure(const Patch<kType>& patch, const Quantization& job) {
+    const Output &rowwise = job.outputs[kRowwise], &columnwise = job.outputs[kColumnwise];
+    if (rowwise.group_scale_per_row) collect_rows(patch);
+    if (columnwise.group_scale_per_row) collect_columns(patch);
+    if (has_one_scale(rowwise) || has_one_scale(columnwise)) collect_whole(patch);
+  }
+
+  // Adds the magnitudes to the amax values in global memory.
+  __device__ void publish(const Quantization& job, const Item& item) const {
+    const Line line = own_line_in(job, item);
+    if (!line.exists) return;
+    float amax = 0.f;
+    if (!job.outputs[own_axis()].group_scale_per_row) {
+      if (own_line() > 0) return;
+      for (const float of_warp : warp_maxima_) amax = max_nan(amax, of_warp);
+    } else if (own_axis() == kRowwise) {
+      amax = row_maxima_[own_line()];
+    } else {
 #pragma unroll
       for (const auto& of_warp : column_maxima_) amax = max_nan(amax, fabsf(of_warp[own_line()]));
     }
-    const Destination destination = destination_of(job, item, own_axis());
-    if (!output.group_scale_per_row) {
-      amax = amax_in_warp(amax);
-      if (lane_index() == 0) atomic_max(output.amax + item.group, amax);
-    } else if (own_line() < destination.rows) {
-      atomic_max(output.amax + destination.group_scale_row + own_line(), amax);
-    }
+    atomic_max(job.outputs[own_axis()].amax + line.scale_index, amax);
   }
 
-  // The first tile of each group, even of an empty one, must be written: it stores the scales.
+  // Reads the complete amax of this thread's line. Other CTAs of the same launch may have written
+  // it, so the load bypasses L1.
+  __device__ static float load_amax(const Quantization& job, const Item& item) {
+    const Line line = own_line_in(job, item);
+    return line.exists ? __ldcg(job.outputs[own_axis()].amax + line.scale_index) : 0.f;
+  }
+
+  // Turns the result of `load_amax` into a scale. `write` follows after a barrier. The first tile
+  // of each group stores the scales, so even an empty group must have one.
+  __device__ void set_scales(float amax, const Quantization& job, const Item& item,
+                             bool starts_group) {
+    const Output& output = job.outputs[own_axis()];
+    if (!output.data) return;
+    const Scale scale = amax_scale(amax, output.element);
+    inverses_[own_axis()][own_line()] = scale.inverse;
+    if (own_axis() == kRowwise ? item.window.col > 0 : !starts_group) return;
+    const Line line = own_line_in(job, item);
+    if (line.exists && (output.group_scale_per_row || own_line() == 0))
+      output.group_scale[line.scale_index] = __uint_as_float(scale.bits);
+  }
+
+  // The CTA must pass a barrier before it calls `set_scales` or `write` again.
   template <DType kType>
-  __device__ void write(const Patch<kType>& patch, const Quantization& job, const Item& item,
-                        bool starts_group) {
-    find_inverses(job, item, own_axis() == kRowwise ? item.window.col == 0 : starts_group);
-    __syncthreads();
+  __device__ void write(const Patch<kType>& patch, const Quantization& job, const Item& item) {
+    const Output &rowwise = job.outputs[kRowwise], &columnwise = job.outputs[kColumnwise];
     PatchCodes codes;
-    if (const Output& output = job.outputs[kRowwise]; output.data) {
-      encode<kRowwise>(patch, output.element, codes);
-      store(codes, output, destination_of(job, item, kRowwise));
+    if (rowwise.data) {
+      encode<kRowwise>(patch, rowwise.element, codes);
+      store(codes, rowwise, destination_of(job, item, kRowwise));
     }
-    if (const Output& output = job.outputs[kColumnwise]; output.data) {
-      encode<kColumnwise>(patch, output.element, codes);
-      transposer_.transpose(codes);
-      store(codes, output, destination_of(job, item, kColumnwise));
-    }
+    if (!columnwise.data) return;
+    const bool shares_codes = has_one_scale(rowwise) && has_one_scale(columnwise) &&
+                              rowwise.element == columnwise.element;
+    if (!shares_codes) encode<kColumnwise>(patch, columnwise.element, codes);
+    transposer_.transpose(codes);
+    store(codes, columnwise, destination_of(job, item, kColumnwise));
   }
 
  private:
@@ -61,6 +85,32 @@ class AmaxTile {
   __device__ static Axis own_axis() { return Axis(threadIdx.x / kTile); }
   __device__ static int own_line() { return threadIdx.x % kTile; }
 
+  struct Line {
+    bool exists;
+    int64_t scale_index;
+  };
+
+  __device__ static Line own_line_in(const Quantization& job, const Item& item) {
+    const Output& output = job.outputs[own_axis()];
+    if (!output.group_scale_per_row) return {output.data != nullptr, item.group};
+    const Destination destination = destination_of(job, item, own_axis());
+    return {own_line() < destination.rows, destination.group_scale_row + own_line()};
+  }
+
+  __device__ static bool has_one_scale(const Output& output) {
+    return output.data && !output.group_scale_per_row;
+  }
+
+  template <DType kType>
+  __device__ void collect_whole(const Patch<kType>& patch) {
+    Vec2<kType> largest = patch[0].pair_at(0);
+#pragma unroll
+    for (int i = 1; i < 4 * kPatchEdge; ++i)
+      largest = largest.larger_magnitudes(patch[i / 4].pair_at(i % 4));
+    const float amax = amax_in_warp(largest.amax());
+    if (lane_index() == 0) warp_maxima_[threadIdx.x / 32] = amax;
+  }
+
   template <DType kType>
   __device__ void collect_rows(const Patch<kType>& patch) {
 #pragma unroll
@@ -68,8 +118,8 @@ class AmaxTile {
       const auto pair = Vec2<kType>::round({patch[i].amax(), patch[i + 1].amax()});
       const float2 largest = largest_in_lanes<kTile / kPatchEdge>(pair).values();
       if (fill_col() > 0) continue;
-      of_lines_[kRowwise][patch_row() + i] = fabsf(largest.x);
-      of_lines_[kRowwise][patch_row() + i + 1] = fabsf(largest.y);
+      row_maxima_[patch_row() + i] = fabsf(largest.x);
+      row_maxima_[patch_row() + i + 1] = fabsf(largest.y);
     }
   }
 
@@ -90,24 +140,10 @@ class AmaxTile {
         low.x, low.y, high.x, high.y};
   }
 
-  __device__ void find_inverses(const Quantization& job, const Item& item, bool stores_scales) {
-    const Output& output = job.outputs[own_axis()];
-    if (!output.data) return;
-    const Destination destination = destination_of(job, item, own_axis());
-    const bool per_row = output.group_scale_per_row;
-    const bool exists = !per_row || own_line() < destination.rows;
-    const int64_t index = per_row ? destination.group_scale_row + own_line() : item.group;
-    // Other CTAs of the same launch may have written the amax, so the load bypasses L1.
-    const Scale scale = amax_scale(exists ? __ldcg(output.amax + index) : 0.f, output.element);
-    of_lines_[own_axis()][own_line()] = scale.inverse;
-    if (stores_scales && exists && (per_row || own_line() == 0))
-      output.group_scale[index] = __uint_as_float(scale.bits);
-  }
-
   template <Axis kAxis, DType kType>
   __device__ void encode(const Patch<kType>& patch, DType element, PatchCodes& codes) const {
     float inverses[kPatchEdge];
-    const float* own = of_lines_[kAxis] + (kAxis == kRowwise ? patch_row() : fill_col());
+    const float* own = inverses_[kAxis] + (kAxis == kRowwise ? patch_row() : fill_col());
     memcpy(inverses, __builtin_assume_aligned(own, 16), sizeof(inverses));
     with_fp8_format(element, [&](auto type) {
 #pragma unroll
@@ -138,7 +174,8 @@ class AmaxTile {
     }
   }
 
-  alignas(16) float of_lines_[2][kTile];  // amax values in `measure`, inverse scales in `write`
+  alignas(16) float inverses_[2][kTile];
+  float row_maxima_[kTile], warp_maxima_[kQuantizeThreads / 32];
   alignas(16) float column_maxima_[kQuantizeThreads / 32][kTile];  // of each warp, with any sign
   CodeTransposer transposer_;
 };

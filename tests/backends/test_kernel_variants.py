@@ -276,10 +276,11 @@ def test_quantizers(gpu, rng, dtype, stack):
     check_each(cases, outcomes, lambda one, outcome: quantize_cases.check(one, *outcome))
 
 
-def test_a_stack_of_more_tiles_than_run_at_once(gpu, rng):
-    """A CTA writes a tile of an earlier matrix than the one that it measures."""
+@pytest.mark.parametrize("matrices", [3, 1])
+def test_a_stack_of_more_tiles_than_run_at_once(gpu, rng, matrices):
+    """Each CTA holds a tile while it measures the next. One large matrix is read twice instead."""
     cases = [Case(recipe, dtype=BF16) for recipe in ("rowwise", "tensorwise")]
-    quantize_cases.run_and_check(gpu, rng, cases, (3, 128 * 200, 16))
+    quantize_cases.run_and_check(gpu, rng, cases, (matrices, 128 * 600 // matrices, 16))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
