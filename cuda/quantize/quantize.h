@@ -40,7 +40,7 @@ enum class Rule : int32_t { kPowerOfTwo, kAmax, kTwoLevel };
 // One quantized result, whose rows run along the quantized axis.
 struct Output {
   void* data;
-  DType element;  // bfloat16 stands for upcast MXFP8, as in a `LocalOutput`
+  DType element;  // bfloat16 stands for upcast values, as in a `LocalOutput`
   Rule rule;
   int pitch;
   void* scales;  // one for every `block` elements of a row, or of 128 rows if `square`
@@ -100,7 +100,7 @@ struct LocalOutput {
   int pitch;  // the columns of the matrix that was quantized
   int block;
 
-  // MXFP8 without scales: `data` holds the values in bfloat16, as upcast_codes.cuh explains.
+  // Without scales, `data` holds the values in bfloat16, as upcast_codes.cuh explains.
   __host__ __device__ bool is_upcast() const { return data && !scales; }
 };
 

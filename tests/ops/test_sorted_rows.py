@@ -112,6 +112,22 @@ def test_upcast_rows_keep_nan_and_stay_finite(platform, fmt, block):
     assert rows[2, 40] == jnp.finfo(BF16).max
 
 
+@pytest.mark.parametrize("fmt", [UPCAST_MXFP8, UPCAST_BLOCKWISE], ids=["mxfp8", "blockwise"])
+def test_upcast_rows_round_every_bfloat16_value(gpu, rng, fmt):
+    """Each row has 128 neighbouring values, and every 32nd is replaced by up to 2^20 times more."""
+    x = np.tile(np.arange(0x7F00, dtype=np.uint16).reshape(-1, 128), (8, 1))
+    x[:, ::32] = np.minimum(x[:, -1:] + rng.integers(0, 20 * 128, (len(x), 1)), 0x7EFF)
+    x = (x | rng.integers(0, 2, x.shape, np.uint16) << 15).view(BF16)
+    ids, forms = np.zeros((len(x), 1), np.int32), Forms(QuantizeSpec(fmt, zero_padding=False))
+
+    def run(x, ids):
+        routes, bounds = ops.sort_by_expert(ids, 1)
+        return passes.dispatched(x, forms, Groups(bounds, bounds, routes)).rowwise.data
+
+    expected = oracle.rounded(oracle.seen_along(1, x, FORMATS[fmt]), BF16)
+    np.testing.assert_array_equal(gpu.run(run, x, ids).astype(F32), expected.astype(F32))
+
+
 @pytest.mark.parametrize("fmt", [PER_ROW, TENSORWISE], ids=["rowwise", "tensorwise"])
 def test_no_bounds_make_the_quantizer_wait_for_ever(gpu, rng, fmt):
     """Its CTAs wait for each other. After bounds that overlap or are out of order, it is right."""
