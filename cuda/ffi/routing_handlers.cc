@@ -63,7 +63,9 @@ std::string_view run_balance(const Call& call, cudaStream_t stream) {
        call.get("shares").expect({kF32}, {experts}).as<float>(),
        call.get("live_tokens").expect({kS32}, {1}).as<int>()},
       call.get("largest").expect({kF32}, {tokens}).as<float>(),
-      call.get("total").expect({kF32}, {tokens}).as<float>(),
+      call.get("inverse").expect({kF32}, {tokens}).as<float>(),
+      call.get("slopes").expect({kF32}, {experts}).as<float>(),
+      call.get("loss").expect({kF32}, {1}).as<float>(),
       call.get("scratch").expect({kS32}, {balance_scratch_words(tokens, experts)}).as<int>()};
   call.require_all_read();
   launch_balance(job, stream);

@@ -77,8 +77,9 @@ struct Balance {
   const int* ids;  // [tokens, k]
   Scoring scoring;
   LoadSums sums;
-  // A token's share of an expert is exp(log score - largest) / total. Both are 0 unless it is live.
-  float *largest, *total;
+  // A live token's share of an expert is exp(log score - largest) * inverse. Others have zeros.
+  float *largest, *inverse;
+  float *slopes, *loss;  // the loss is the sum of each expert's slope times its shares
   int* scratch;
 };
 

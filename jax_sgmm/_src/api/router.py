@@ -13,7 +13,7 @@ from jax_sgmm._src import ops
 from jax_sgmm._src.core import checks, collectives, groups, meshes
 from jax_sgmm._src.core.formats import F32
 from jax_sgmm._src.core.groups import Integers
-from jax_sgmm._src.core.router import RouterSpec, Scoring
+from jax_sgmm._src.core.router import RouterSpec, Scoring, loss_slopes
 
 
 class RouteOptions(NamedTuple):
@@ -145,10 +145,10 @@ def balance(
         )
     sums = meshes.vary_together((local.counts, local.shares, local.live_tokens))
     axes = tuple(axis for axis in axes if axis not in collectives.invariant_axes(axes, sums[0]))
-    counts, scores, total = lax.psum(sums, axes) if axes else sums
-    load = counts.astype(F32)
-    pairs = jnp.maximum(load.sum() * total.astype(F32), 1)  # of a choice and a token
-    return logits.shape[-1] * (load * scores).sum() / pairs, counts
+    if not axes:
+        return local.loss, local.counts
+    counts, shares, live_tokens = lax.psum(sums, axes)
+    return (loss_slopes(counts, live_tokens) * shares).sum(), counts
 
 
 def _checked_logits(logits: ArrayLike, scoring: Scoring) -> jax.Array:

@@ -32,14 +32,23 @@ class LoadSums(NamedTuple):
     """What the balance loss and its derivative need of a routing.
 
     A token is live if one of its ids names an expert, and one of its logits is above minus
-    infinity. Its share of an expert is `exp(log_score - largest) / total`.
+    infinity. Its share of an expert is `exp(log_score - largest) * inverse`.
     """
 
     counts: jax.Array  # int32 [E]: how often live tokens chose each expert
     shares: jax.Array  # float32 [E]: the sum of their shares
     live_tokens: jax.Array  # int32 []
     largest: jax.Array  # float32 [...], with no derivative; 0 for a token that is not live
-    total: jax.Array  # float32 [...]; likewise 0
+    inverse: jax.Array  # float32 [...]; likewise 0
+    slopes: jax.Array  # float32 [E]: the result of `loss_slopes`
+    loss: jax.Array  # float32 []: the sum of `slopes * shares`
+
+
+def loss_slopes(counts: jax.Array, live_tokens: jax.Array) -> jax.Array:
+    """What each expert's sum of shares is multiplied by in the balance loss."""
+    load = counts.astype(F32)
+    pairs = jnp.maximum(load.sum() * live_tokens.astype(F32), 1)  # of a choice and a token
+    return load * (len(counts) / pairs)
 
 
 def with_shared_choices(

@@ -35,8 +35,11 @@ def load_sums(logits: jax.Array, ids: jax.Array, scoring: Scoring) -> LoadSums:
     logits, ids = meshes.vary_together((_at_most_32_bits(logits), ids))
     twin, kernels = (functools.partial(b.load_sums, scoring=scoring) for b in (xla, cuda))
     sums = fused("load_sums", twin, kernels, lax.stop_gradient(logits), ids)
-    shares, total = _shares_with_derivative(scoring, sums.shares, sums.total, sums.largest, logits)
-    return sums._replace(shares=shares, total=total)
+    values = sums.shares, sums.inverse, sums.loss
+    shares, inverse, loss = _sums_with_derivative(
+        scoring, values, sums.largest, sums.slopes, logits
+    )
+    return sums._replace(shares=shares, inverse=inverse, loss=loss)
 
 
 def _suits_kernels(logits: jax.Array) -> bool:
@@ -79,24 +82,28 @@ def _replayed_jvp(spec: RouterSpec, primals: tuple, tangents: tuple) -> tuple[ja
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _shares_with_derivative(
-    scoring: Scoring, shares: jax.Array, total: jax.Array, largest: jax.Array, logits: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """`shares` and `total` of a `LoadSums`, with the derivatives of their definition."""
-    return shares, total
+def _sums_with_derivative(
+    scoring: Scoring,
+    values: tuple[jax.Array, ...],
+    largest: jax.Array,
+    slopes: jax.Array,
+    logits: jax.Array,
+) -> tuple[jax.Array, ...]:
+    """`shares`, `inverse` and `loss` of a `LoadSums`, with the derivatives of their definition."""
+    return values
 
 
-@_shares_with_derivative.defjvp
-def _shares_jvp(scoring: Scoring, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    (*_, largest, logits), logits_dot = primals, tangents[-1]
-    shares, total = _shares_with_derivative(scoring, *primals)
-    live = total[..., None] != 0
+@_sums_with_derivative.defjvp
+def _sums_jvp(scoring: Scoring, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (_, largest, slopes, logits), logits_dot = primals, tangents[-1]
+    values = _sums_with_derivative(scoring, *primals)
+    inverse = values[1][..., None]
+    live = inverse != 0
     log_scores, log_scores_dot = _jvp_of_live(router.log_scores, scoring, live, logits, logits_dot)
-    powers = jnp.where(live, jnp.exp(log_scores - largest[..., None]), 0)
-    inverse = 1 / jnp.where(live, total[..., None], 1)
-    total_dot = (powers * log_scores_dot).sum(axis=-1)
-    each_dot = powers * inverse * (log_scores_dot - total_dot[..., None] * inverse)
-    return (shares, total), (each_dot.sum(axis=tuple(range(logits.ndim - 1))), total_dot)
+    each = jnp.where(live, jnp.exp(log_scores - largest[..., None]), 0) * inverse
+    mean_dot = (each * log_scores_dot).sum(axis=-1, keepdims=True)
+    shares_dot = (each * (log_scores_dot - mean_dot)).sum(axis=tuple(range(logits.ndim - 1)))
+    return values, (shares_dot, (-inverse * mean_dot).squeeze(-1), (slopes * shares_dot).sum())
 
 
 def _jvp_of_live(

@@ -60,17 +60,18 @@ def load_sums(logits: jax.Array, ids: jax.Array, scoring: Scoring) -> LoadSums:
         "shares": ShapeDtypeStruct((experts,), F32),
         "live_tokens": ShapeDtypeStruct((1,), jnp.int32),
         "largest": ShapeDtypeStruct((tokens,), F32),
-        "total": ShapeDtypeStruct((tokens,), F32),
+        "inverse": ShapeDtypeStruct((tokens,), F32),
+        "slopes": ShapeDtypeStruct((experts,), F32),
+        "loss": ShapeDtypeStruct((1,), F32),
         "scratch": ShapeDtypeStruct(
             (ffi.extension().balance_scratch_words(tokens, experts),), jnp.int32
         ),
     }
     operands = {"logits": rows, "ids": ids.reshape(tokens, -1)}
     arrays = ffi.call(ffi.BALANCE, operands, results, {"scoring": scoring})
-    counts, shares, live_tokens, largest, total, _ = arrays.values()
-    return LoadSums(
-        counts, shares, live_tokens.reshape(()), largest.reshape(leading), total.reshape(leading)
-    )
+    counts, shares, live_tokens, largest, inverse, slopes, loss, _ = arrays.values()
+    per_token = largest.reshape(leading), inverse.reshape(leading)
+    return LoadSums(counts, shares, live_tokens.reshape(()), *per_token, slopes, loss.reshape(()))
 
 
 def sort_by_expert(ids: jax.Array, experts: int) -> tuple[Routes, jax.Array]:

@@ -51,18 +51,15 @@ def load_sums(logits: jax.Array, ids: jax.Array, scoring: Scoring) -> LoadSums:
     log_scores = router.log_scores(jnp.where(live, wide, 0), scoring)
     largest = jnp.where(live, lax.stop_gradient(log_scores).max(axis=-1, keepdims=True), 0)
     powers = jnp.where(live, jnp.exp(log_scores - largest), 0)
-    total = powers.sum(axis=-1, keepdims=True)
+    inverse = jnp.where(live, 1 / jnp.where(live, powers.sum(axis=-1, keepdims=True), 1), 0)
     masks = router.one_hot_choices(jnp.where(live, ids, -1), experts)
     times_chosen = functools.reduce(
         jnp.add, (mask.astype(jnp.int32) for mask in masks), jnp.zeros_like(wide, jnp.int32)
     )
-    return LoadSums(
-        times_chosen.sum(axis=tokens, dtype=jnp.int32),
-        (powers / jnp.where(live, total, 1)).sum(axis=tokens),
-        live.sum(dtype=jnp.int32),
-        largest.squeeze(-1),
-        total.squeeze(-1),
-    )
+    counts, live_tokens = times_chosen.sum(axis=tokens, dtype=jnp.int32), live.sum(dtype=jnp.int32)
+    shares, slopes = (powers * inverse).sum(axis=tokens), router.loss_slopes(counts, live_tokens)
+    per_token = largest.squeeze(-1), inverse.squeeze(-1)
+    return LoadSums(counts, shares, live_tokens, *per_token, slopes, (slopes * shares).sum())
 
 
 def _choose(logits: jax.Array, bias: jax.Array | None, spec: RouterSpec) -> jax.Array:
