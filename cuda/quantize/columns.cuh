@@ -7,6 +7,34 @@
 
 namespace sgmm {
 
+// Element `index` of a pair, times a power of two. In bfloat16 one instruction both scales and
+// widens it, where that would take two: the product goes to the upper half of a pair, and x * 0 + 0
+// to the lower half. An infinity thus becomes NaN, which its block's scale is anyway.
+template <DType kType>
+__device__ float times_power_of_two(Vec2<kType> pair, int index, float factor) {
+  if constexpr (kType == DType::kBF16) {
+    const auto as_pair = as_half2<kType>;
+    const uint32_t bits = __float_as_uint(factor);
+    // Adding -0 keeps a zero's sign. Written as a constant, it would be built anew for each
+    // element.
+    const uint32_t minus_zero = ~bits & 0x80000000u;
+    const auto x =
+        index ? __high2bfloat162(as_pair(pair.bits)) : __low2bfloat162(as_pair(pair.bits));
+    return __uint_as_float(as_word(__hfma2(x, as_pair(bits), as_pair(minus_zero))));
+  } else {
+    return __fmul_rn(pair[index], factor);
+  }
+}
+
+// The E4M3 codes of `value(0)` to `value(3)`.
+__device__ uint32_t encode_four(auto value) {
+  const uint16_t low = downcast_pair<DType::kE4M3>(value(0), value(1));
+  const uint16_t high = downcast_pair<DType::kE4M3>(value(2), value(3));
+  uint32_t codes;  // joined in this way, the second conversion does the joining
+  asm("mov.b32 %0, {%1, %2};" : "=r"(codes) : "h"(low), "h"(high));
+  return codes;
+}
+
 // The scale of one block of a `LocalOutput`.
 template <int kBlock>
 struct LocalScale {
@@ -55,11 +83,13 @@ __device__ void write_columns(const SharedTile<kType>& tile, const LocalOutput& 
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const LocalScale<block.value> local(fabsf(largest[j / 2][j % 2]));
-      Fragment values;
-#pragma unroll
-      for (int i = 0; i < kFragmentSize; ++i) values[i] = pairs[j / 2][i][j % 2];
+      const auto four = [&](int first) {
+        return encode_four([&](int i) {
+          return times_power_of_two(pairs[j / 2][first + i], j % 2, local.scale.inverse);
+        });
+      };
       const uint64_t at = (first_column + j) * kFragmentsPerRow + fragment;
-      const uint4 codes = encode_as<DType::kE4M3>(values, local.scale.inverse);
+      const uint4 codes{four(0), four(4), four(8), four(12)};
       if (block.value < kTile && output.is_upcast()) {
         store_upcast_fragments<block.value>(codes, local.scale.bits, output.data,
                                             at / 2 * block.value, block.value);

@@ -59,8 +59,15 @@ __device__ void write_rowwise(const Vec8<kType> (&values)[HiddenGradient::kValue
       uint2 vectors[kVectors];
     } codes;
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i)
-      codes.vectors[i] = encode_vec8(values[half][i], local.scale.inverse);
+    for (int vec = 0; vec < kVectors; ++vec) {
+      const auto four = [&](int first) {
+        return encode_four([&](int i) {
+          return times_power_of_two(values[half][vec].pair_at(first + i / 2), i % 2,
+                                    local.scale.inverse);
+        });
+      };
+      codes.vectors[vec] = {four(0), four(2)};
+    }
     *reinterpret_cast<Codes*>(output.data + element) = codes;
     if (stores_scale) local.store(output, scale_index);
   }
