@@ -11,6 +11,7 @@
 // that load the weights and the scales gather too.
 #pragma once
 
+#include "gemm/sm90/gather_indices.cuh"
 #include "gemm/sm90/stages.cuh"
 
 namespace sgmm::sm90 {
@@ -32,6 +33,12 @@ class GatheredStages : public Stages<Shape, Instruction, kScaling> {
   static constexpr int kConverterRegisters = kHasOwnWarps ? 40 : 0;
 
   static CUtensorMap map_a(const Gemm&) { return {}; }
+
+  // The scheduler learns of a tile first, and so brings its indices at least as far as L2.
+  __device__ static Tile described(const Params& params, const Tile& tile, int) {
+    prefetch_indices(params.gemm.a.gather, {tile.row, tile.rows});
+    return tile;
+  }
 
   __device__ void init() {
     Base::init(1);
@@ -56,10 +63,13 @@ class GatheredStages : public Stages<Shape, Instruction, kScaling> {
     }
   }
 
-  // In FP8, loads a tile's scales and the second warp's share of its tokens.
+  // In FP8, loads a tile's scales and the second warp's share of its tokens. Otherwise this warp is
+  // free to run ahead.
   __device__ void load_scales(Buffers* buffers, const Params& params, const Tile& tile,
                               State& state) {
-    if constexpr (!kHasOwnWarps) {
+    if constexpr (kHasOwnWarps) {
+      prefetch_indices(params.gemm.a.gather, {tile.row, tile.rows});
+    } else {
       const typename Base::Scales::Source source(params, tile);
       gather(buffers, params.gemm.a, tile, state, 1, [&](int k) {
         source.load(this->scales_[state.stage], this->pipeline_.full[state.stage], params,

@@ -5,6 +5,7 @@
 // gathering that would take a copy between them, which makes the GEMM a quarter slower.
 #pragma once
 
+#include "gemm/sm90/gather_indices.cuh"
 #include "gemm/sm90/stages.cuh"
 
 namespace sgmm::sm90 {
@@ -39,6 +40,11 @@ class GatheredWgradStages : public Stages<Shape, Instruction, Scaling::kNone> {
     }
   }
 
+  // There are no scales, so this warp is free to run ahead.
+  __device__ static void load_scales(Buffers*, const Params& params, const Tile& tile, State&) {
+    prefetch_indices(params.gemm.b.gather, {tile.k_start, tile.k});
+  }
+
   // Gathers one warp's rows of `b`, swizzled as TMA would.
   __device__ void convert(Buffers* buffers, const Gemm& gemm, const Tile tile, State& state) {
     if (tile.k == 0) return;
@@ -46,18 +52,26 @@ class GatheredWgradStages : public Stages<Shape, Instruction, Scaling::kNone> {
     const unsigned lane = fresh_lane_index(), warp = threadIdx.x / 32 % kGatherers;
     const int chunk = lane % 8, first_row = warp * kRowsPerWarp + lane / 8;
     const int offset = first_row * kBoxWidthBytes + (chunk ^ lane / 8) * 16;
+    const int col = tile.col + 8 * chunk;
     const auto gather = [&](const Tokens& tokens, int k) {
+      // The addresses come before the wait, so that a stage is refilled as soon as it is free.
+      const uint16_t* sources[kRowsPerLane];
+#pragma unroll
+      for (int i = 0; i < kRowsPerLane; ++i) {
+        const bool exists = row_in_group(tile, k, first_row + 4 * i) >= k &&
+                            tokens.of_row[i] < unsigned(b.gather.source_rows);
+        sources[i] = exists ? static_cast<const uint16_t*>(b.data) + col +
+                                  uint64_t{tokens.of_row[i]} * unsigned(b.rows)
+                            : nullptr;
+        asm volatile("" : "+l"(sources[i]));
+      }
       this->pipeline_.wait_empty(state);
-      const uint32_t target = shared_address(buffers[state.stage].b) + offset;
 #pragma unroll
-      for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
-        const int col = tile.col + box * kBoxCols + 8 * chunk;
+      for (int i = 0; i < kRowsPerLane; ++i) {
 #pragma unroll
-        for (int i = 0; i < kRowsPerLane; ++i) {
-          const bool exists = col < b.rows && row_in_group(tile, k, first_row + 4 * i) >= k;
-          cp_async_row((target ^ i % 2 * 64) + box * kBoxBytes + 4 * i * kBoxWidthBytes,
-                       static_cast<const uint16_t*>(b.data) + col, 2u * b.rows, tokens.of_row[i],
-                       exists ? b.gather.source_rows : 0);
+        for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
+          cp_async_16(&buffers[state.stage].b[box][(offset ^ i % 2 * 64) + 4 * i * kBoxWidthBytes],
+                      sources[i] + box * kBoxCols, sources[i] && col + box * kBoxCols < b.rows);
         }
       }
       gathered_[state.stage].arrive_after_cp_async();
