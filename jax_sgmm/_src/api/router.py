@@ -191,11 +191,10 @@ def _checked_mask(mask: ArrayLike | Integers, logits: jax.Array) -> jax.Array:
 
 
 def _checked_count(name: str, count: object, most: int, what: str) -> int:
-    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
-        raise TypeError(f"{name} must be a Python or NumPy integer, but was {count!r}")
-    if not 1 <= int(count) <= most:
+    value = checks.as_integer(name, count)
+    if not 1 <= value <= most:
         raise ValueError(f"{name} must be from 1 to {most}, {what}, but was {count}")
-    return int(count)
+    return value
 
 
 def _checked_groups(
