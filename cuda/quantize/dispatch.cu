@@ -215,9 +215,8 @@ Quantization launch_dispatch(Quantization job, cudaStream_t stream) {
   // once.
   if (job.source.rows_per_token == 1 && rows.data && columns.data && !quantized) return job;
   if ((is_local_e4m3(columns) || is_upcast(columns)) && bits_of(job.source.dtype) <= 16) {
-    const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
     with_format<DType::kBF16, DType::kF16, DType::kE4M3>(job.source.dtype, [&](auto type) {
-      launch<gather_columns<type.value>>(capped_grid(items), kQuantizeThreads, 0, stream, job,
+      launch<gather_columns<type.value>>(capped_grid(job.items()), kQuantizeThreads, 0, stream, job,
                                          as_local(columns, job.cols));
     });
     columns = {};

@@ -133,7 +133,7 @@ __global__ void finish_group_scales(const Output output) {
 
 template <DType kType>
 void launch_tiles(const Quantization& job, bool measuring, cudaStream_t stream) {
-  const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
+  const int64_t items = job.items();
   // In a gated gradient, two CTAs read the same inputs, one for each half. They share them in L2
   // only if they run together, and CTAs that take several tiles drift apart.
   const bool capped = job.bounds.spans && !(job.source.activation.gated && job.source.dy);

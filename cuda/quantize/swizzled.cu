@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kQuantizeThreads, 4)
 
 template <bool kGathering>
 void launch_as(const Quantization& job, cudaStream_t stream) {
-  const int64_t items = int64_t{job.tiles()} * ceil_div(job.cols, kTile);
+  const int64_t items = job.items();
   // The two halves of a gated gradient share their inputs in L2, if each CTA takes only one item.
   const int64_t ctas = job.source.activation.gated && job.source.dy ? items : capped_grid(items);
   launch<quantize_swizzled<kGathering>, sm100::kTarget, Start::kAfterPrevious>(
