@@ -4,6 +4,7 @@
 // gradients are written rowwise and columnwise, and the hidden rows only columnwise.
 #pragma once
 
+#include "pipeline/named_barriers.cuh"
 #include "pipeline/pipeline.cuh"
 #include "quantize/hidden_values.cuh"
 
@@ -100,7 +101,7 @@ class QuantizedResults {
       }
       if (value == kHidden) handover.release(0);
     }
-    sync_warpgroup();
+    sync_epilogue<kThreads>();
   }
 
   // The whole warp must call it.
@@ -119,7 +120,7 @@ class QuantizedResults {
     for (int row = written + own_row(); row < kTile; row += kRowsAtOnce) put({}, buffers, row);
     tile_ = first_tile(group, window.row);
     col_ = window.col;
-    sync_warpgroup();
+    sync_epilogue<kThreads>();
   }
 
  private:
@@ -128,11 +129,6 @@ class QuantizedResults {
     for (int value = 0; value < kValues; ++value) {
       for (const int j : {0, 1}) buffers.tiles[value].put(row, own_col(j), values[value][j]);
     }
-  }
-
-  __device__ static void sync_warpgroup() {
-    // Barriers 1 to 4 belong to the warpgroups that multiply.
-    asm volatile("bar.sync 5, %0;" ::"n"(kThreads) : "memory");
   }
 
   int tile_ = -1, col_ = 0;  // the tile that is yet to be written columnwise

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gemm/sm90/stages.cuh"
+#include "pipeline/named_barriers.cuh"
 
 namespace sgmm::sm90 {
 

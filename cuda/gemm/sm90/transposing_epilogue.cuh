@@ -6,6 +6,7 @@
 #pragma once
 
 #include "gemm/sm90/stages.cuh"
+#include "pipeline/named_barriers.cuh"
 
 namespace sgmm::sm90 {
 
@@ -81,11 +82,6 @@ class TransposingEpilogue {
   __device__ static void wait_for_stores() {
     ptx::cp_async_bulk_wait_group_read(ptx::n32_t<0>());
     __syncwarp();
-  }
-
- private:
-  __device__ static void sync_warpgroup(int warpgroup) {
-    asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
   }
 };
 

@@ -93,15 +93,4 @@ __device__ inline void stmatrix_transposed(void* shared, uint4 pairs) {
                : "memory");
 }
 
-// Whether `holds` in any thread of consumer warpgroup number `warpgroup`, all of which must call
-// it.
-__device__ inline bool any_in_warpgroup(bool holds, int warpgroup) {
-  uint32_t any;
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p;}"
-      : "=r"(any)
-      : "r"(uint32_t(holds)), "r"(1 + warpgroup));
-  return warp_uniform(any);
-}
-
 }  // namespace sgmm::sm90

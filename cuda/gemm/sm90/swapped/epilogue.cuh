@@ -7,6 +7,7 @@
 #include "common/vectors.cuh"
 #include "gemm/sm90/swapped/stages.cuh"
 #include "gemm/sm90/token_order.cuh"
+#include "pipeline/named_barriers.cuh"
 
 namespace sgmm::sm90 {
 
@@ -30,7 +31,7 @@ class StagedEpilogue {
                         int first_row) {
     const int lane = fresh_lane_index(), token = lane / 16 * 8 + lane % 8;
     Eight* target = &staged_[panel][token][first_row / 8 + lane / 8 % 2];
-    sync_consumers();  // with those that still read the previous tile
+    sync_epilogue<32 * Shape::kWarps>();  // with those that still read the previous tile
 #pragma unroll
     for (int first = 0; first < kCount; first += 8) {
       if (2 * first >= tokens) break;
@@ -44,7 +45,7 @@ class StagedEpilogue {
 
   __device__ void finish(const SwappedParams& params, const Tile& tile, int warp) const {
     const Gemm& gemm = params.gemm;
-    sync_consumers();
+    sync_epilogue<32 * Shape::kWarps>();
     if (gemm.out) store_products(params, tile, warp);
     if (gemm.hidden.present()) {
       with_function(gemm.hidden.activation,
@@ -54,11 +55,6 @@ class StagedEpilogue {
 
  private:
   static constexpr int kTokensAtOnce = 32 / kLanes * Shape::kWarps;
-
-  // Barrier 0 is the CTA's, and 1 to 4 are the warpgroups'.
-  __device__ static void sync_consumers() {
-    asm volatile("bar.sync 5, %0;" ::"n"(32 * Shape::kWarps) : "memory");
-  }
 
   __device__ void store_products(const SwappedParams& params, const Tile& tile, int warp) const {
     const Gemm& gemm = params.gemm;

@@ -12,6 +12,7 @@
 
 #include "gemm/sm90/e2m1_to_e4m3.cuh"
 #include "gemm/sm90/swapped/mainloop.cuh"
+#include "pipeline/named_barriers.cuh"
 
 namespace sgmm::sm90 {
 
