@@ -25,8 +25,19 @@ template <int kRows, int kCols>
 class TileOrder {
  public:
   __device__ explicit TileOrder(const Gemm& gemm)
-      : gemm_(gemm), col_tiles_(ceil_div(gemm.tiled_cols(), kCols)) {
+      : TileOrder(gemm, ceil_div(gemm.tiled_cols(), kCols)) {}
+
+  // Visits only the first `col_tiles` columns of tiles.
+  __device__ TileOrder(const Gemm& gemm, int col_tiles) : gemm_(gemm), col_tiles_(col_tiles) {
     load_window(0, 0);
+  }
+
+  // Starts over with other `col_tiles`, once the tiles have run out. Returns how many there were.
+  __device__ int restart(int col_tiles) {
+    const int count = __shfl_sync(kWholeWarp, tiles_end_, 31);
+    col_tiles_ = col_tiles;
+    load_window(0, 0);
+    return count;
   }
 
   // The whole warp must call it, and `index` must not decrease from call to call.

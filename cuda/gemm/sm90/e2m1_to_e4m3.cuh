@@ -7,9 +7,10 @@
 
 namespace sgmm::sm90 {
 
-// Expands a block of E2M1 codes to E4M3. Each code's magnitude selects a byte of `table`. With
-// `kShiftsByDot`, a dot product does the right shifts, which spares the integer pipe.
-template <bool kShiftsByDot = false>
+// Returns `word >> 16` by a dot product, which spares the integer pipe.
+__device__ inline uint32_t upper_half(uint32_t word) { return __dp2a_lo(word, 0x100u, 0u); }
+
+// Expands a block of E2M1 codes to E4M3. Each code's magnitude selects a byte of `table`.
 __device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 table) {
   const uint32_t eights[] = {block.x, block.y, block.z, block.w};
 #pragma unroll
@@ -22,8 +23,25 @@ __device__ inline void expand_block(uint32_t (&words)[8], uint4 block, uint2 tab
              (cuda::ptx::prmt(codes << 4, codes, sign_bytes) & 0x80808080u);
     };
     words[2 * i] = four(magnitudes, 0x5140);
-    words[2 * i + 1] =
-        four(kShiftsByDot ? __dp2a_lo(magnitudes, 0x100u, 0u) : magnitudes >> 16, 0x7362);
+    words[2 * i + 1] = four(upper_half(magnitudes), 0x7362);
+  }
+}
+
+// The same with less work for the integer pipe, if all E4M3 codes are even. `tables` has the eight
+// positive codes, and then half of each negative one. No byte of those has its top bit set, so a
+// selector that has its own set gives zero. Each element thus comes from one of two lookups.
+__device__ inline void expand_by_sign(uint32_t (&words)[8], uint4 block,
+                                      const uint32_t (&tables)[4]) {
+  const auto four = [&](uint32_t codes, uint32_t negated) {
+    return cuda::ptx::prmt(tables[0], tables[1], codes) +
+           2 * cuda::ptx::prmt(tables[2], tables[3], negated);
+  };
+  const uint32_t eights[] = {block.x, block.y, block.z, block.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t codes = eights[i], negated = codes ^ 0x88888888u;
+    words[2 * i] = four(codes, negated);
+    words[2 * i + 1] = four(upper_half(codes), upper_half(negated));
   }
 }
 

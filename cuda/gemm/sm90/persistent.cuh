@@ -13,7 +13,7 @@
 // dact the last consumer warpgroup multiplies nothing, and runs the epilogue.
 //
 // A `Converting` CTA has one more warpgroup, between the consumers and the producers. Its role,
-// `convert`, writes the weights into the stages.
+// `convert`, converts weights or gathers rows in the stages.
 //
 // A small kernel (prepare.h) first zeroes the tile counter, and with `kStepScales` transposes the
 // block scales.
@@ -101,7 +101,9 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
       }
       return tile;
     };
-    if (blockIdx.x % Cta::kClusterSize == 0) {
+    if constexpr (Chaining<Cta>) {
+      shared.queue.template schedule<typename Cta::Order>(gemm, params.claiming, described);
+    } else if (blockIdx.x % Cta::kClusterSize == 0) {
       shared.queue.schedule(gemm, params.claiming, described);
     }
   } else {

@@ -20,10 +20,11 @@ class TileQueue {
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
   // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
+  template <class Order = TileOrder<kRows, kCols * kClusterSize>>
   __device__ void schedule(const Gemm& gemm, bool claiming, auto described) {
     // The first claim is in flight while the bounds load.
     int claimed = claiming ? claim(gemm.scratch) : blockIdx.x / kClusterSize;
-    TileOrder<kRows, kCols * kClusterSize> order(gemm);
+    Order order(gemm);
     PipelineState<kStages> state;
     for (int round = 1;; ++round) {
       const Tile tile = order.locate(warp_uniform(claimed));

@@ -29,7 +29,8 @@ class UpcastCta {
   static constexpr int kWarps = 16, kBoxTokens = 32, kBoxK = kBoxWidthBytes / 2;
   static constexpr int kScaleBytesPerStage = bytes_of(kScale, kStageK / kBlock);
   // Scales of 8 or 16 bits have a pipeline of their own, in chunks.
-  static constexpr int kChunks = 3, kChunkStages = kChunkBytes / kScaleBytesPerStage;
+  using Chunk = ScaleChunk<4, 8, 36>;
+  static constexpr int kChunks = 3, kChunkStages = Chunk::kBytes / kScaleBytesPerStage;
   static constexpr int kChunkK = kChunkStages * kStageK;
   // Float32 scales of 128 x 128 blocks travel with their stage instead. They are split into a power
   // of two and a residual, as gemm/block_scales.cuh explains.
@@ -115,8 +116,8 @@ class UpcastCta {
     queue.for_each([&](const Tile& tile) {
       for (int first = 0; first < row_bytes; first += kChunkStages * kScaleBytesPerStage) {
         scale_pipeline_.wait_empty(state);
-        copy_scale_chunk(scales_[state.stage], first_scale(gemm, tile, 0),
-                         min(scales.rows - tile.col, kCols), row_bytes, first);
+        Chunk::copy<8>(scales_[state.stage], first_scale(gemm, tile, 0),
+                       min(scales.rows - tile.col, kCols), row_bytes, first);
         scale_pipeline_.full[state.stage].arrive_after_cp_async();
         state.advance();
       }
@@ -216,12 +217,12 @@ class UpcastCta {
   template <class Op>
   __device__ void multiply_chunks(typename Op::CRegisters& acc, const Gemm& gemm, const Tile& tile,
                                   const Row (&weights)[2], const int (&rows)[2], States& state) {
-    const int misalignments[] = {misalignment(first_scale(gemm, tile, rows[0])),
-                                 misalignment(first_scale(gemm, tile, rows[1]))};
+    const int misalignments[] = {Chunk::misalignment(first_scale(gemm, tile, rows[0])),
+                                 Chunk::misalignment(first_scale(gemm, tile, rows[1]))};
     for (int left = gemm.a.k; left > 0; left -= kChunkK, state.chunk.advance()) {
       const uint8_t* scales[] = {
-          &scales_[state.chunk.stage][kChunkPitch * rows[0] + misalignments[0]],
-          &scales_[state.chunk.stage][kChunkPitch * rows[1] + misalignments[1]]};
+          &scales_[state.chunk.stage][Chunk::kPitch * rows[0] + misalignments[0]],
+          &scales_[state.chunk.stage][Chunk::kPitch * rows[1] + misalignments[1]]};
       scale_pipeline_.wait_full(state.chunk);
 #pragma unroll 1
       for (int k = min(left, kChunkK); k > 0; k -= kStageK, state.operands.advance()) {
@@ -287,7 +288,7 @@ class UpcastCta {
   }
 
   Stage stages_[kStages];
-  uint8_t scales_[kChunks][kCols * kChunkPitch];
+  uint8_t scales_[kChunks][kCols * Chunk::kPitch];
   Pipeline<kStages> stage_pipeline_;
   Barrier reordered_[kStages];
   Pipeline<kChunks> scale_pipeline_;

@@ -4,6 +4,7 @@
 #include "gemm/sm90/swapped/epilogue.cuh"
 #include "gemm/sm90/swapped/handover.cuh"
 #include "gemm/sm90/swapped/mainloop.cuh"
+#include "gemm/sm90/swapped/order.cuh"
 #include "gemm/sm90/swapped_epilogue.cuh"
 
 namespace sgmm::sm90 {
@@ -15,6 +16,7 @@ class SwappedCta {
   using Epilogue = StagedEpilogue<Shape>;
 
  public:
+  using Order = WideTilesFirst<Shape::kTokens>;
   static constexpr int kWarpgroups = Shape::kWarps / 4, kClusterSize = 1;
   static constexpr int kRows = Shape::kTokens, kCols = kPanelCols;
   static constexpr bool kDecode = false, kStepScales = false, kRelaying = false, kChaining = true;
@@ -35,26 +37,13 @@ class SwappedCta {
     params.hidden = job.hidden;
     params.chained = job.chained;
     params.early_tiles = job.early_tiles;
-    params.guesses = Stages::kWholeLines && !job.chained;
     params.scale_bytes = bytes_of(gemm.b.scales.dtype, kStepK / gemm.b.scales.block_k);
-    params.chunk_steps = kChunkBytes / 4 * 4 / params.scale_bytes;
+    params.chunk_steps = kChunkBytes / params.scale_bytes;
     params.a = make_tensor_map(tokens.elements, DType::kE4M3,
-                               {kBoxWidthBytes, tokens.rows, Stages::kBoxes * tokens.steps},
+                               {kBoxWidthBytes, tokens.rows, Stages::kStepBoxes * tokens.steps},
                                {kBoxWidthBytes, int64_t{kBoxWidthBytes} * tokens.rows},
                                kBoxWidthBytes, Stages::kBoxTokens);
-    const bool shares_lines = bytes_of(gemm.b.dtype, gemm.b.k) % 128 != 0;
-    params.first_inner_step = shares_lines ? 1 : 0;
-    params.end_inner_step = tokens.steps - (shares_lines ? 128 / Stages::kRowBytes : 0);
-    for (int panel = 0; panel < 2; ++panel) {
-      const WeightColumns& weights = params.weights[panel] = job.weights[panel];
-      if (shares_lines) {
-        params.row_ends[panel] = map_operand(weights.b, Stages::kRowBytes, kPanelCols,
-                                             CU_TENSOR_MAP_L2_PROMOTION_L2_64B);
-      }
-      (panel ? params.second_half : params.b) =
-          map_operand(weights.b, Stages::kRowBytes, kPanelCols, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
-      params.cols[panel] = std::min(weights.b.rows - weights.first_row, gemm.tiled_cols());
-    }
+    map_weights(params, job.weights);
     launch_persistent<SwappedCta>(params, stream);
   }
 
@@ -64,9 +53,10 @@ class SwappedCta {
     const int col_tiles = ceil_div(params.gemm.tiled_cols(), kPanelCols);
     const Tile tile{.group = int(blockIdx.x) / col_tiles,
                     .col = int(blockIdx.x) % col_tiles * kPanelCols};
-    if (params.guesses && tile.group < params.gemm.bounds.groups) {
-      Stages::prefetch(params, tile);
+    if (params.first_inner_step > 0 && lane_index() < 2) {
+      prefetch_tensor_map(params.row_ends[lane_index()]);
     }
+    if (!params.chained && tile.group < params.gemm.bounds.groups) Stages::prefetch(params, tile);
   }
 
   __device__ void init() { stages_.init(); }
@@ -83,7 +73,8 @@ class SwappedCta {
         stages_.load_steps(buffers_, params, tile, first_panel, state, waits);
       }
       // Once the consumers have freed a stage of this tile, they are done with the previous one.
-      if (params.hidden.finished_steps && params.tokens.steps > Stages::kStages) {
+      if (params.hidden.finished_steps &&
+          params.tokens.steps > Stages::kStages * Stages::kStageSteps) {
         report_finished(params.hidden, previous, params.hidden_steps_in(previous));
       }
       previous = tile;
@@ -117,8 +108,7 @@ class SwappedCta {
           multiply(acc, at, params, tile, typename Shape::Widths());
         } else {
           // This warpgroup lies past the last column, and only frees the stages.
-          at.for_each_chunk(params,
-                            [&](int, int steps) { at.for_each_step(steps, [](int, int) {}); });
+          at.for_each_chunk(params, [&](int, int steps) { at.for_each_step(steps, [](Step) {}); });
         }
         stage_or_store(acc, at, params, tile);
       }
@@ -127,6 +117,30 @@ class SwappedCta {
   }
 
  private:
+  // Chooses how much a load of weights fetches into L2, as `SwappedParams::row_ends` explains.
+  static void map_weights(SwappedParams& params, const WeightColumns (&panels)[2]) {
+    const Gemm& gemm = params.gemm;
+    const bool shares_lines = bytes_of(gemm.b.dtype, gemm.b.k) % 128 != 0;
+    // Such rows give each stage of two steps parts of two lines, which are best fetched together.
+    const bool two_lines = shares_lines && Stages::kStageSteps == 2;
+    const auto promotion =
+        two_lines ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+    const int last_steps = shares_lines ? (two_lines ? 256 : 128) / Stages::kStepBytes : 0;
+    params.first_inner_step = shares_lines ? 1 : 0;
+    params.end_inner_step = params.tokens.steps - last_steps;
+    params.evicts_first = Stages::kWholeLines || (Stages::kRowBytes == 128 && !shares_lines);
+    for (int panel = 0; panel < 2; ++panel) {
+      const WeightColumns& weights = params.weights[panel] = panels[panel];
+      params.cols[panel] = std::min(weights.b.rows - weights.first_row, gemm.tiled_cols());
+      (panel ? params.second_half : params.b) =
+          map_operand(weights.b, Stages::kRowBytes, kSlabRows, promotion);
+      if (shares_lines) {
+        params.row_ends[panel] =
+            map_operand(weights.b, Stages::kRowBytes, kSlabRows, CU_TENSOR_MAP_L2_PROMOTION_L2_64B);
+      }
+    }
+  }
+
   // A CTA that multiplies one panel at a time takes a tile's panels in turn.
   __device__ static int rounds(const SwappedParams& params) {
     return Shape::kPanels == 2 ? 1 : params.panels();
@@ -149,8 +163,8 @@ class SwappedCta {
 
   __device__ void stage_or_store(float (&acc)[kRows / 2], const Consumer<Shape>& at,
                                  const SwappedParams& params, const Tile& tile) {
-    const int row = at.first_row() + fresh_lane_index() / 4;
-    const float2 biases{at.chunk().bias(at.slot(), row), at.chunk().bias(at.slot(), row + 8)};
+    const float* first = at.chunk().biases[at.slot()] + at.first_row() + fresh_lane_index() / 4;
+    const float2 biases{first[0], first[8]};
     stages_.chunk_pipeline.release(at.state.chunk.stage);
     at.state.chunk.advance();
 

@@ -14,18 +14,19 @@ struct Int4Weights {
                                   const Tile& tile) {
     // Lane 4g + c has weights 32c to 32c + 31 of a step, which share a scale.
     const int own_scale = at.lane % 4 * params.scale_bytes / 8 * 2;
-    const int offset = at.scales_offset(params, tile) + own_scale;
+    const int offsets[] = {at.scales_offset(params, tile, at.row(0)) + own_scale,
+                           at.scales_offset(params, tile, at.row(1)) + own_scale};
     at.for_each_chunk(params, [&](int, int steps) {
-      const uint8_t* scales = at.chunk().weight_scales[at.slot()] + offset;
-      at.for_each_step(steps, [&](int step, int stage) {
+      at.for_each_step(steps, [&](Step step) {
         uint32_t rows[2][16];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const uint8_t* scale = scales + 8 * half * kChunkPitch + step * params.scale_bytes;
-          upcast(rows[half], at.read_weights(stage, half, at.lane % 4),
+          const uint8_t* scale =
+              at.weight_scales(offsets[half]) + step.in_chunk * params.scale_bytes;
+          upcast(rows[half], at.read_weights(at.state.step.stage, half, at.lane % 4),
                  *reinterpret_cast<const uint16_t*>(scale));
         }
-        at.template start<typename FromRegisters<kTokens, 2 * kCount>::Op>(acc, true, rows);
+        at.template start<typename FromRegisters<kTokens, 2 * kCount>::Op>(acc, true, rows, step);
         at.wait(acc, rows);
       });
     });
@@ -45,7 +46,7 @@ struct Int4Weights {
 }  // namespace
 
 void launch_swapped_int4(const SwappedGemm& job, cudaStream_t stream) {
-  SwappedCta<SwappedShape<Int4Weights, 2, 5, 16, 32, 48>>::launch(job, stream);
+  SwappedCta<SwappedShape<Int4Weights, 2, 5, 1, 16, 32, 48>>::launch(job, stream);
 }
 
 }  // namespace sgmm::sm90

@@ -9,11 +9,10 @@ namespace sm90 {
 void launch_swapped_mxfp4(const SwappedGemm& job, cudaStream_t stream) {
   // With few tokens the time goes into expanding, which takes four warpgroups. With many, each
   // expanded weight should meet as many as the registers of two warpgroups allow.
-  if (is_decode(job.gemm)) {
-    return SwappedCta<SwappedShape<Mxfp4Weights, 2, 7, 8, 16, 24, 32, 48>, true>::launch(job,
-                                                                                         stream);
-  }
-  SwappedCta<SwappedShape<Mxfp4Weights, 1, 4, 32, 64, 96, 128, 160>, true>::launch(job, stream);
+  using FewTokens = SwappedShape<Mxfp4Weights, 2, 4, 2, 8, 16, 24, 32>;
+  using ManyTokens = SwappedShape<Mxfp4Weights, 1, 4, 1, 32, 64, 96, 128, 160>;
+  is_decode(job.gemm) ? SwappedCta<FewTokens, true>::launch(job, stream)
+                      : SwappedCta<ManyTokens, true>::launch(job, stream);
 }
 
 }  // namespace sm90

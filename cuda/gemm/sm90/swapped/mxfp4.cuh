@@ -22,10 +22,17 @@ constexpr int kWindowSpan = 11, kUnitWindow = 127 - 5, kNanScale = 255;
 // the accumulator neither overflows nor underflows long before the result would.
 constexpr int kHeadroom = 3, kLowestWindow = kUnitWindow - 32;
 
-// The E4M3 codes of the eight E2M1 magnitudes times 2^(offset - 5), one in each byte. Zero stays
-// zero, whatever `offset` is.
+// Words 0 and 1 have the E4M3 codes of the eight E2M1 magnitudes times 2^(offset - 5), one in each
+// byte. Words 2 and 3 have half the codes of their negatives. Zero stays zero, whatever `offset`
+// is.
+__device__ inline uint32_t table_word(int index, uint32_t offset) {
+  constexpr uint32_t kLowest[] = {0x14100800, 0x24201c18, 0x4a484440, 0x52504e4c};
+  constexpr uint32_t kBinade[] = {0x08080800, 0x08080808, 0x04040400, 0x04040404};
+  return kLowest[index] + offset * kBinade[index];
+}
+
 __device__ inline uint2 e4m3_table(uint32_t offset) {
-  return {0x14100800u + offset * 0x08080800u, 0x24201c18u + offset * 0x08080808u};
+  return {table_word(0, offset), table_word(1, offset)};
 }
 
 // The largest value among the four lanes that share a row.
@@ -48,7 +55,8 @@ class Mxfp4Mainloop {
   __device__ Mxfp4Mainloop(const Consumer<Shape>& at, const SwappedParams& params, const Tile& tile)
       : at_(at),
         params_(params),
-        offset_(at.scales_offset(params, tile) + at.lane % 4),
+        offsets_{at.scales_offset(params, tile, at.row(0)) + int(at.lane % 4),
+                 at.scales_offset(params, tile, at.row(1)) + int(at.lane % 4)},
         cols_(warp_uniform(params.cols_in(tile, at.panel()) - at.first_row())) {}
 
   __device__ void run(Accumulator& acc) {
@@ -56,30 +64,28 @@ class Mxfp4Mainloop {
       if (any_in_warpgroup(!fits_windows(first_step), at_.warp / 4)) {
         // The widest tile goes in two parts, since this loop has no registers for all of it.
         constexpr int kFront = std::min(kTokens, 128);
-        at_.for_each_step(steps, [&](int step, int stage) {
-          multiply_in_passes<0, kFront>(acc, step, stage);
-          if constexpr (kFront < kTokens) multiply_in_passes<kFront, kTokens>(acc, step, stage);
+        at_.template for_each_step<1>(steps, [&](Step step) {
+          multiply_in_passes<0, kFront>(acc, step);
+          if constexpr (kFront < kTokens) multiply_in_passes<kFront, kTokens>(acc, step);
         });
       } else if constexpr (Shape::kPanels == 1) {
         multiply_expanding_ahead(acc, steps);
       } else {
-        at_.for_each_step(steps, [&](int step, int stage) {
-          Expanded weights = expand(step, stage);
-          at_.template multiply_and_promote<0, kTokens>(acc, weights.rows, step, {1.f, 1.f}, [] {});
-        });
+        multiply_by_sign(acc, steps);
       }
     });
     apply_unit(acc, 0);
     apply_unit(acc, 1);
+    at_.sort_rows(acc);
   }
 
  private:
-  __device__ uint4 block(int stage, int half) const {
-    return at_.read_weights(stage, half, at_.lane % 4);
+  __device__ uint4 block(int stage, Step step, int half) const {
+    return at_.read_weights(stage, half, 4 * step.in_stage + at_.lane % 4);
   }
 
-  __device__ int scale(int step, int half) const {
-    return at_.chunk().weight_scales[at_.slot()][offset_ + 8 * half * kChunkPitch + 4 * step];
+  __device__ int scale(Step step, int half) const {
+    return at_.weight_scales(offsets_[half])[4 * step.in_chunk];
   }
 
   // Multiplies a row of the accumulator by its unit, which is then 1.
@@ -94,14 +100,15 @@ class Mxfp4Mainloop {
   // checks scales 8c to 8c + 7 of its rows, four at a time.
   __device__ bool fits_windows(int first_step) {
     constexpr uint32_t kEachByte = 0x01010101u;
-    const int lane = fresh_lane_index(), own = lane % 4, row_start = offset_ - own;
+    const int lane = fresh_lane_index(), own = lane % 4;
     const int left = params_.weights[0].b.scales.cols - 4 * first_step;
     const int count = min(left, 4 * kMostFp8ChunkSteps) - 8 * own;
-    const uint8_t* first = at_.chunk().weight_scales[at_.slot()] + (row_start & ~3) + 8 * own;
     bool fits = true;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto* words = reinterpret_cast<const uint32_t*>(first + 8 * half * kChunkPitch);
+      const int row_start = offsets_[half] - own;
+      const auto* words =
+          reinterpret_cast<const uint32_t*>(at_.weight_scales(row_start & ~3)) + 2 * own;
       uint32_t scales[2], present[2], outside = 0;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
@@ -120,19 +127,44 @@ class Mxfp4Mainloop {
         const uint32_t offsets = scales[i] - window * kEachByte;
         outside |= (offsets | offsets + (15 - kWindowSpan) * kEachByte) & present[i];
       }
-      fits &= lane / 4 + 8 * half >= cols_ || !(outside & 0xf0 * kEachByte);
+      fits &= at_.row_of(lane) + 8 * half >= cols_ || !(outside & 0xf0 * kEachByte);
     }
     return fits;
   }
 
-  __device__ Expanded expand(int step, int stage) const {
+  __device__ Expanded expand(Step step, int stage) const {
     Expanded weights;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      expand_block<true>(weights.rows[half], block(stage, half),
-                         e4m3_table(scale(step, half) - windows_[half]));
+      expand_block(weights.rows[half], block(stage, step, half),
+                   e4m3_table(scale(step, half) - windows_[half]));
     }
     return weights;
+  }
+
+  // Four warpgroups hide each other's waits, so what counts is the instructions of a step.
+  __device__ void multiply_by_sign(Accumulator& acc, int steps) const {
+    // The tables are linear in the scale. The compiler would subtract the window in every step.
+    uint32_t at_zero[2][4];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) at_zero[half][i] = table_word(i, -windows_[half]);
+      fence_operands(at_zero[half]);
+    }
+    at_.for_each_step(steps, [&](Step step) {
+      uint32_t rows[2][8];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        uint32_t tables[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          tables[i] = at_zero[half][i] + scale(step, half) * (table_word(i, 1) - table_word(i, 0));
+        }
+        expand_by_sign(rows[half], block(at_.state.step.stage, step, half), tables);
+      }
+      at_.template multiply_and_promote<0, kTokens>(acc, rows, step, {1.f, 1.f}, [] {});
+    });
   }
 
   // Two warpgroups cannot hide each other's work, so each expands a step during the previous one.
@@ -140,14 +172,14 @@ class Mxfp4Mainloop {
     auto& pipeline = at_.stages.step_pipeline;
     auto& state = at_.state.step;
     pipeline.wait_full(state);
-    Expanded weights = expand(0, state.stage);
+    Expanded weights = expand({}, state.stage);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, state.advance()) {
       Expanded next;
-      at_.template multiply_and_promote<0, kTokens>(acc, weights.rows, step, {1.f, 1.f}, [&] {
+      at_.template multiply_and_promote<0, kTokens>(acc, weights.rows, {step}, {1.f, 1.f}, [&] {
         if (step + 1 < steps) {
           pipeline.wait_full(state.next());
-          next = expand(step + 1, state.next().stage);
+          next = expand({step + 1}, state.next().stage);
         } else {
           next = {};  // or its registers would be held through the whole loop
         }
@@ -160,7 +192,7 @@ class Mxfp4Mainloop {
   // A pass takes the largest of a row's pending blocks, and the others in the window below it. A
   // block of zeros needs no pass, unless its scale is NaN.
   template <int kFirst, int kEnd>
-  __device__ void multiply_in_passes(Accumulator& acc, int step, int stage) {
+  __device__ void multiply_in_passes(Accumulator& acc, Step step) {
     bool pending[] = {true, true};
 #pragma unroll 1
     do {
@@ -168,7 +200,7 @@ class Mxfp4Mainloop {
       float factors[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const uint4 codes = block(stage, half);
+        const uint4 codes = block(at_.state.step.stage, step, half);
         const int own = scale(step, half);
         const bool is_zero = !((codes.x | codes.y | codes.z | codes.w) & 0x77777777u);
         const bool counts = pending[half] && (!is_zero || own == kNanScale);
@@ -176,8 +208,8 @@ class Mxfp4Mainloop {
         // A large factor times a small unit could overflow where their product does not.
         if (window > kUnitWindow) apply_unit(acc, half);
         pending[half] = counts && own < window;
-        expand_block<true>(rows[half], codes,
-                           counts && own >= window ? e4m3_table(own - window) : uint2{});
+        expand_block(rows[half], codes,
+                     counts && own >= window ? e4m3_table(own - window) : uint2{});
         factors[half] = largest == kNanScale ? NAN : power_of_two(window - windows_[half]);
       }
       at_.template multiply_and_promote<kFirst, kEnd>(acc, rows, step, {factors[0], factors[1]},
@@ -187,8 +219,8 @@ class Mxfp4Mainloop {
 
   const Consumer<Shape>& at_;
   const SwappedParams& params_;
-  const int offset_;  // of this lane's first scale in a chunk
-  const int cols_;    // how many of the warp's rows exist
+  const int offsets_[2];  // of this lane's first scales in a chunk
+  const int cols_;        // how many of the warp's rows exist
   int windows_[2] = {};
 };
 

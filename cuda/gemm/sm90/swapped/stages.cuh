@@ -1,5 +1,5 @@
 // The shared memory from which the swapped GEMM multiplies, and the producer warps that fill it.
-// Each stage holds a step of tokens and weights. Their scales arrive in chunks of several steps.
+// A stage holds one or two steps of tokens and weights. Their scales arrive in longer chunks.
 #pragma once
 
 #include "common/casts.cuh"
@@ -14,17 +14,19 @@ namespace sgmm::sm90 {
 // A panel is 128 columns of the result, which are 128 rows of weights. A consumer warp takes 16 of
 // them. Lane 4g + c has rows g and g + 8 of those, which are called its halves.
 constexpr int kPanelCols = 128, kWarpsPerPanel = 8;
-// With FP8 tokens, a row has four bytes of scales in each step.
-constexpr int kMostFp8ChunkSteps = kChunkBytes / 4;
+// A chunk serves 32 bytes of each row of scales. With FP8 tokens, a step takes four of them.
+using WeightScales = ScaleChunk<16, 3, 48>;
+constexpr int kChunkBytes = WeightScales::kBytes / 16 * 16, kMostFp8ChunkSteps = kChunkBytes / 4;
 
 // A tile has one or two panels, of which the CTA multiplies `kPanels` at once. It takes the
-// narrowest wgmma of `kWidths` that holds its tokens.
-template <class Format_, int kPanels_, int kStages_, int... kWidths>
+// narrowest wgmma of `kWidths` that holds its tokens. It has `kStages` stages of `kStageSteps`
+// steps.
+template <class Format_, int kPanels_, int kStages_, int kStageSteps_, int... kWidths>
 struct SwappedShape {
   using Format = Format_;
   using Widths = std::integer_sequence<int, kWidths...>;
   static constexpr int kTokens = std::max({kWidths...}), kPanels = kPanels_, kStages = kStages_;
-  static constexpr int kWarps = kWarpsPerPanel * kPanels;
+  static constexpr int kStageSteps = kStageSteps_, kWarps = kWarpsPerPanel * kPanels;
   static constexpr bool kFp8Tokens = Format::kTokens == DType::kE4M3;
 };
 
@@ -42,7 +44,7 @@ struct SwappedParams : Params {
   int scale_bytes;  // of one row in one step
   int chunk_steps;
   int early_tiles;
-  bool guesses;  // whether `prefetch_guess` is worth it
+  bool evicts_first;  // whether a stage uses up the cache lines that it loads
 
   __device__ int panels() const { return gemm.paired_cols ? 2 : 1; }
 
@@ -54,6 +56,11 @@ struct SwappedParams : Params {
   // How many of a panel's columns exist. The result is not clamped at 0.
   __device__ int cols_in(const Tile& tile, int panel) const {
     return min(cols[panel] - tile.col, kPanelCols);
+  }
+
+  // How many of a panel's slabs exist. Only those are loaded, since TMA is slow to fill in zeros.
+  __device__ int slabs_in(const Tile& tile, int panel) const {
+    return ceil_div(max(cols_in(tile, panel), 0), kSlabRows);
   }
 
   // How many steps of the hidden rows a tile gives.
@@ -77,13 +84,17 @@ class SwappedStages {
   using Format = typename Shape::Format;
 
  public:
-  static constexpr int kStages = Shape::kStages, kChunks = 3,
-                       kBoxTokens = Shape::kPanels == 2 ? 16 : 32;
-  static constexpr int kRowBytes = bytes_of(Format::kElement, kStepK);
-  // A step of FP8 weights is a whole cache line, which is read once. With 4 bits, half of the line
-  // must stay in L2 for the next step.
-  static constexpr bool kWholeLines = kRowBytes == 128;
-  static constexpr int kBoxes = bytes_of(Format::kTokens, kStepK) / kBoxWidthBytes;
+  static constexpr int kStages = Shape::kStages, kStageSteps = Shape::kStageSteps;
+  static constexpr int kChunks = Shape::kPanels == 2 ? 3 : 2;
+  static constexpr int kBoxTokens = Shape::kPanels == 2 ? 16 : 32;
+  static constexpr int kStepBytes = bytes_of(Format::kElement, kStepK);
+  static constexpr int kRowBytes = kStageSteps * kStepBytes;
+  static constexpr int kSlabBytes = kSlabRows * kRowBytes;
+  // A step of FP8 weights is a whole cache line, which is read once. With 4 bits, part of a line
+  // may have to stay in L2 for the next stage.
+  static constexpr bool kWholeLines = kStepBytes == 128;
+  static constexpr int kStepBoxes = bytes_of(Format::kTokens, kStepK) / kBoxWidthBytes;
+  static constexpr int kBoxes = kStageSteps * kStepBoxes;
 
   struct Buffers {
     uint8_t tokens[kBoxes][Shape::kTokens][kBoxWidthBytes];
@@ -94,12 +105,8 @@ class SwappedStages {
     // Lane 4g + c needs the scales of tokens 2c and 2c + 1 of every eight. Each 16 tokens are
     // stored so that it gets its four in one load: 0 1 8 9 | 2 3 10 11 | ...
     alignas(16) float token_scales[kMostFp8ChunkSteps][Shape::kTokens];
-    uint8_t weight_scales[Shape::kPanels][kPanelCols * kChunkPitch];
-
-    // In a tile's last chunk, each row's word of padding holds its bias.
-    __device__ float& bias(int slot, int row) {
-      return reinterpret_cast<float*>(weight_scales[slot] + row * kChunkPitch)[kChunkWords];
-    }
+    uint8_t weight_scales[Shape::kPanels][kPanelCols][WeightScales::kPitch];
+    float biases[Shape::kPanels][kPanelCols];  // only in a tile's last chunk
   };
 
   struct State {
@@ -132,43 +139,56 @@ class SwappedStages {
       pdl_wait();
     }
     const int token_bytes = kBoxes * ceil_div(tile.rows, kBoxTokens) * kBoxTokens * kBoxWidthBytes;
-    const int rows[] = {params.first_weight_row(tile, first_panel),
-                        params.first_weight_row(tile, 1)};
+    int rows[Shape::kPanels], slabs[Shape::kPanels], bytes = token_bytes;
+#pragma unroll
+    for (int slot = 0; slot < Shape::kPanels; ++slot) {
+      rows[slot] = params.first_weight_row(tile, first_panel + slot);
+      slabs[slot] = params.slabs_in(tile, first_panel + slot);
+      bytes += slabs[slot] * kSlabBytes;
+    }
 #pragma unroll 1
-    for (int step = 0; step < params.tokens.steps; ++step, state.advance()) {
+    for (int step = 0; step < params.tokens.steps; step += kStageSteps, state.advance()) {
       Buffers& smem = buffers[state.stage];
       Barrier& full = step_pipeline.full[state.stage];
       step_pipeline.wait_empty(state);
       if (!elect_one()) continue;
-      full.arrive_expect_tx(sizeof(smem.weights) + token_bytes);
+      full.arrive_expect_tx(bytes);
 #pragma unroll
-      for (int panel = 0; panel < Shape::kPanels; ++panel) {
-        const CUtensorMap& map = params.weight_map(first_panel + panel, step);
-        const int3 at{step * kRowBytes, rows[panel], tile.group};
-        kWholeLines ? tma_load_evict_first(smem.weights[panel], map, at, full)
-                    : tma_load(smem.weights[panel], map, at, full);
+      for (int slot = 0; slot < Shape::kPanels; ++slot) {
+        const CUtensorMap& map = params.weight_map(first_panel + slot, step);
+#pragma unroll
+        for (int slab = 0; slab < kPanelCols / kSlabRows; ++slab) {
+          if (slab >= slabs[slot]) break;
+          uint8_t* target = smem.weights[slot] + slab * kSlabBytes;
+          const int3 at{step * kStepBytes, rows[slot] + slab * kSlabRows, tile.group};
+          params.evicts_first ? tma_load_evict_first(target, map, at, full)
+                              : tma_load(target, map, at, full);
+        }
       }
 #pragma unroll
       for (int i = 0; i < kBoxes * Shape::kTokens / kBoxTokens; ++i) {
         const int box = i % kBoxes, token = i / kBoxes * kBoxTokens;
         if (token >= tile.rows) break;
-        tma_load(smem.tokens[box][token], params.a, {0, tile.row + token, kBoxes * step + box},
+        tma_load(smem.tokens[box][token], params.a, {0, tile.row + token, kStepBoxes * step + box},
                  full);
       }
     }
   }
 
   // Fetches a tile's first weights into L2, which keeps memory busy while the previous kernel runs.
-  // One warp calls it.
+  // With 4-bit weights it measures slower. One warp calls it.
   __device__ static void prefetch(const SwappedParams& params, const Tile& tile) {
-    constexpr int kSteps = (128 << 10) / sizeof(Buffers::weights);
-    if (!elect_one()) return;
+    constexpr int kSteps = 4;
+    if (!kWholeLines || !elect_one()) return;
 #pragma unroll 1
-    for (int step = 0; step < min(params.tokens.steps, kSteps); ++step) {
+    for (int step = 0; step < min(params.tokens.steps, kSteps); step += kStageSteps) {
 #pragma unroll
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
-        tma_prefetch(params.weight_map(panel, step),
-                     {step * kRowBytes, params.first_weight_row(tile, panel), tile.group});
+#pragma unroll 1
+        for (int slab = 0; slab < params.slabs_in(tile, panel); ++slab) {
+          const int row = params.first_weight_row(tile, panel) + slab * kSlabRows;
+          tma_prefetch(params.weight_map(panel, step), {step * kStepBytes, row, tile.group});
+        }
       }
     }
   }
@@ -186,12 +206,17 @@ class SwappedStages {
 #pragma unroll 1
     for (int first = 0; first < params.tokens.steps; first += params.chunk_steps, state.advance()) {
       Chunk& chunk = chunks[state.stage];
+      // The biases are read while this warp would be waiting anyway.
+      const bool is_last = first + params.chunk_steps >= params.tokens.steps;
+      float biases[kRows / 32] = {};
+      if (is_last) read_biases(biases, params, tile, panel, first_row, rows);
       chunk_pipeline.wait_empty(state);
-      copy_scale_chunk(chunk.weight_scales[slot] + first_row * kChunkPitch, scales,
-                       Format::kBlockRows > 1 ? min(rows, 1) : rows, row_bytes,
-                       first * params.scale_bytes);
-      if (first + params.chunk_steps >= params.tokens.steps) {
-        load_biases<kRows>(chunk, params, tile, panel, first_row, rows);
+      WeightScales::copy<1>(chunk.weight_scales[slot][first_row], scales,
+                            Format::kBlockRows > 1 ? min(rows, 1) : rows, row_bytes,
+                            first * params.scale_bytes);
+#pragma unroll
+      for (int i = 0; i < kRows / 32; ++i) {
+        if (is_last) chunk.biases[slot][first_row + 32 * i + lane_index()] = biases[i];
       }
       if constexpr (Shape::kFp8Tokens) {
         if (waits && first == 0) pdl_wait();
@@ -219,25 +244,21 @@ class SwappedStages {
     }
   }
 
-  template <int kRows>
-  __device__ static void load_biases(Chunk& chunk, const SwappedParams& params, const Tile& tile,
-                                     int panel, int first_row, int rows) {
+  // Each lane reads the bias of every 32nd of `rows` rows.
+  template <int kCount>
+  __device__ static void read_biases(float (&biases)[kCount], const SwappedParams& params,
+                                     const Tile& tile, int panel, int first_row, int rows) {
     const Bias& bias = params.weights[panel].bias;
-    const int own_row = first_row + lane_index();
-    float biases[kRows / 32] = {};
-    if (bias.values) {
-      const int64_t first = bias.index(tile.group, params.first_weight_row(tile, panel) + own_row);
-      with_plain_format(bias.dtype, [&](auto type) {
+    if (!bias.values) return;
+    const int own_row = params.first_weight_row(tile, panel) + first_row + lane_index();
+    const int64_t first = bias.index(tile.group, own_row);
+    with_plain_format(bias.dtype, [&](auto type) {
 #pragma unroll
-        for (int i = 0; i < kRows / 32; ++i) {
-          if (32 * i + lane_index() >= rows) continue;
-          biases[i] = read_number<type.value>(bias.values, first + 32 * i * bias.row_stride);
-        }
-      });
-    }
-#pragma unroll
-    for (int i = 0; i < kRows / 32; ++i)
-      chunk.bias(panel % Shape::kPanels, own_row + 32 * i) = biases[i];
+      for (int i = 0; i < kCount; ++i) {
+        if (32 * i + lane_index() >= rows) continue;
+        biases[i] = read_number<type.value>(bias.values, first + 32 * i * bias.row_stride);
+      }
+    });
   }
 };
 
