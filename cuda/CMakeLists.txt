@@ -51,8 +51,7 @@ if("90" IN_LIST ARCHITECTURES OR "90-real" IN_LIST ARCHITECTURES)
   add_library(hopper OBJECT
     gemm/sm90/fp8.cu gemm/sm90/16bit.cu gemm/sm90/upcast.cu gemm/sm90/fp8_decode.cu
     gemm/sm90/fp8_projection.cu gemm/sm90/dact.cu gemm/sm90/prepare.cu gemm/sm90/fp8_transposed.cu
-    gemm/sm90/16bit_gathered.cu gemm/sm90/converted/upcast.cu
-    gemm/sm90/converted/mxfp4.cu gemm/sm90/converted/mxfp4_passes.cu
+    gemm/sm90/16bit_gathered.cu gemm/sm90/converted/upcast.cu gemm/sm90/converted/mxfp4.cu
     gemm/sm90/gemv/gemv.cu gemm/sm90/swapped/mxfp4.cu gemm/sm90/swapped/fp8.cu
     gemm/sm90/swapped/int4.cu gemm/sm90/swapped/pack_tokens.cu)
   set_target_properties(hopper PROPERTIES

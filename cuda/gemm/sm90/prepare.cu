@@ -2,6 +2,7 @@
 
 #include "common/groups.cuh"
 #include "common/launch.h"
+#include "gemm/sm90/converted/survey.cuh"
 #include "gemm/sm90/prepare.h"
 #include "pipeline/pdl.cuh"
 
@@ -63,21 +64,33 @@ __device__ void transpose(const Transposition& job, unsigned index, Span live) {
   }
 }
 
+__device__ Span live_rows(const Gemm& gemm, const Transposition& a) {
+  if (gemm.grouping != Grouping::kM) return {0, a.source.rows};
+  const int start = span_of(gemm.bounds, 0).start;
+  return {start, span_of(gemm.bounds, gemm.bounds.groups - 1).end() - start};
+}
+
 __global__ void __launch_bounds__(kThreads)
     prepare(const __grid_constant__ Gemm gemm, const Transposition a, const Transposition b) {
   pdl_launch_dependents();
   pdl_wait();
   if (blockIdx.x == 0 && threadIdx.x == 0) *gemm.scratch = 0;
   if (blockIdx.x < a.patches) {
-    Span live{0, a.source.rows};
-    if (gemm.grouping == Grouping::kM) {
-      live.start = span_of(gemm.bounds, 0).start;
-      live.size = span_of(gemm.bounds, gemm.bounds.groups - 1).end() - live.start;
-    }
-    transpose(a, blockIdx.x, live);
+    transpose(a, blockIdx.x, live_rows(gemm, a));
   } else if (blockIdx.x < a.patches + b.patches) {
     transpose(b, blockIdx.x - a.patches, {0, b.source.rows});
   }
+}
+
+// The same for MXFP4 weights, whose scales are surveyed and not transposed.
+__global__ void __launch_bounds__(kThreads)
+    prepare_mxfp4(const __grid_constant__ Gemm gemm, const Transposition a, Passes* passes) {
+  const int panel = blockIdx.x - a.patches;
+  pdl_launch_dependents();
+  pdl_wait();
+  if (blockIdx.x == 0 && threadIdx.x == 0) *gemm.scratch = 0;
+  if (panel < 0) return transpose(a, blockIdx.x, live_rows(gemm, a));
+  survey_panel<kThreads>(gemm, panel, passes[panel]);
 }
 
 Transposition plan(const Operand& operand, float* target) {
@@ -105,8 +118,14 @@ BothStepScales prepare_gemm(const Gemm& gemm, bool with_scales, cudaStream_t str
     a = plan(gemm.a, room);
     b = plan(gemm.b, room + transposed_words(gemm.a));
   }
-  const int64_t ctas = std::max<int64_t>(a.patches + b.patches, 1);
-  launch<prepare, Target::kHopper>(ctas, kThreads, 0, stream, gemm, a, b);
+  if (with_scales && gemm.b.dtype == DType::kE2M1) {
+    const int64_t ctas = a.patches + int64_t{gemm.b.batch} * panels_per_group(gemm);
+    launch<prepare_mxfp4, Target::kHopper>(ctas, kThreads, 0, stream, gemm, a,
+                                           passes_in_scratch(gemm));
+  } else {
+    const int64_t ctas = std::max<int64_t>(a.patches + b.patches, 1);
+    launch<prepare, Target::kHopper>(ctas, kThreads, 0, stream, gemm, a, b);
+  }
   return {result_of(a), result_of(b)};
 }
 

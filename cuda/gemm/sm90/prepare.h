@@ -2,7 +2,7 @@
 // scales from [rows, steps] to [steps, rows], where a step is 128 of K.
 //
 // The FP8 mainloop can then fetch a step's scales with one bulk copy. Gathering them a word at a
-// time inside the mainloop costs more than this pass.
+// time inside the mainloop costs more than this pass. For MXFP4 weights it also runs survey.cuh.
 #pragma once
 
 #include "gemm/problem.h"

@@ -8,6 +8,7 @@
 #include "gemm/sm90/e2m1_to_e4m3.cuh"
 #include "gemm/sm90/gemm_cta.cuh"
 #include "gemm/sm90/promoting_mainloop.cuh"
+#include "gemm/sm90/scale_chunks.cuh"
 
 namespace sgmm {
 namespace {
@@ -91,17 +92,20 @@ class Mxfp4Stages : public ConvertedStages<E4m3Instruction, Scaling::kWholeTile>
     const int source = lane / 4 * kStoredBytes + (lane % 4 ^ lane / 8) * 16;
     const int target = lane / 4 * kBoxWidthBytes + (2 * (lane % 4) ^ lane / 4) * 16;
     const uint2* tables = tables_ + (top == kNanScale ? kTablesPerPass : 0);
+    const unsigned to_index = kTopTable - top;
 
     // Past the last column or block, a lane reads the last scale. It is not stored, or meets zeros.
-    const int col = min(warp_uniform(tile.col) + warp * kRowsPerConverter, gemm.b.rows - 1);
-    const int blocks = gemm.b.scales.cols,
-              last = min(gemm.b.rows - col, kRowsPerConverter) * blocks - 1;
-    const uint8_t* first_scale = static_cast<const uint8_t*>(gemm.b.scales.values) +
-                                 (int64_t{warp_uniform(tile.group)} * gemm.b.rows + col) * blocks;
+    const int blocks = gemm.b.scales.cols;
+    const uint8_t* rows_of_scales[kColsPerLane];
+#pragma unroll
+    for (int i = 0; i < kColsPerLane; ++i) {
+      const int col = min(tile.col + warp * kRowsPerConverter + lane / 4 + 8 * i, gemm.b.rows - 1);
+      rows_of_scales[i] = scales_of_row<DType::kE8M0>(gemm.b.scales, tile.group, col);
+      asm volatile("" : "+l"(rows_of_scales[i]));  // or each step would compute it anew
+    }
     uint32_t scales[kColsPerLane];
     const auto load = [&](int i, int block) {
-      const int own = lane / 4 * blocks + min(block + lane % 4, blocks - 1);
-      scales[i] = load_scale<8>(first_scale + unsigned(min(own + 8 * i * blocks, last)));
+      scales[i] = load_scale<8>(rows_of_scales[i] + unsigned(min(block + lane % 4, blocks - 1)));
     };
 #pragma unroll
     for (int i = 0; i < kColsPerLane; ++i) load(i, 0);
@@ -112,7 +116,7 @@ class Mxfp4Stages : public ConvertedStages<E4m3Instruction, Scaling::kWholeTile>
       uint4 codes[kColsPerLane];
 #pragma unroll
       for (int i = 0; i < kColsPerLane; ++i)
-        table[i] = tables[min(top - scales[i], unsigned{kBinadesPerPass})];
+        table[i] = tables[min(scales[i] + to_index, unsigned{kBinadesPerPass})];
 #pragma unroll
       for (int i = 0; i < kColsPerLane; ++i) load(i, block + kBlocksPerStep);
       arrived_[state.stage].wait(state.phase);
@@ -132,16 +136,16 @@ class Mxfp4Stages : public ConvertedStages<E4m3Instruction, Scaling::kWholeTile>
     }
   }
 
-  // A pass picks a block's table by how far its scale lies below the pass's top. The last table is
-  // zeros, for the blocks of other passes. The pass for NaN has a second set of tables.
-  static constexpr int kTablesPerPass = kBinadesPerPass + 1;
+  // A pass picks a block's table by how far its scale lies above the pass's lowest. The last table
+  // is zeros, for the blocks of other passes. The pass for NaN has a second set of tables.
+  static constexpr int kTopTable = kBinadesPerPass - 1, kTablesPerPass = kBinadesPerPass + 1;
 
   template <size_t... kIndex>
   __device__ void fill_tables(std::index_sequence<kIndex...>) {
-    constexpr uint64_t kTables[] = {kIndex < kBinadesPerPass
-                                        ? shifted_magnitudes(kLargestShift - int(kIndex))
-                                    : kIndex == kTablesPerPass ? 0x7f7f7f7f7f7f7f7f
-                                                               : 0 ...};
+    constexpr uint64_t kTables[] = {
+        kIndex < kBinadesPerPass ? shifted_magnitudes(kLargestShift - kTopTable + int(kIndex))
+        : kIndex == kTablesPerPass + kTopTable ? 0x7f7f7f7f7f7f7f7f
+                                               : 0 ...};
     ((tables_[kIndex] = {uint32_t(kTables[kIndex]), uint32_t(kTables[kIndex] >> 32)}), ...);
   }
 
@@ -152,7 +156,7 @@ class Mxfp4Stages : public ConvertedStages<E4m3Instruction, Scaling::kWholeTile>
 
 void launch_hopper_mxfp4_prefill(const Gemm& gemm, cudaStream_t stream) {
   using Mainloop = PromotingMainloop<Mxfp4Stages>;
-  const Passes* passes = find_passes(gemm, stream);
+  const Passes* passes = passes_in_scratch(gemm);
   if (!gemm.hidden.present()) return GemmCta<Mainloop>::launch(gemm, stream, passes);
   GemmCta<Mainloop, ActivationEpilogue<FourSlabs, true>>::launch(gemm, stream, passes);
 }

@@ -8,8 +8,8 @@
 // 130:
 //   pass    0           1           2          ...   17
 //   bytes   130 to 116  115 to 101  100 to 86        255, which is NaN
-// Pass 0 is always made, and another only for a nonzero block in its range or for a NaN scale. A
-// small kernel finds the passes before the GEMM starts.
+// Pass 0 is always made, and another only for a nonzero block in its range or for a NaN scale.
+// survey.cuh finds the passes before the GEMM starts.
 #pragma once
 
 #include "gemm/sm90/prepare.h"
@@ -44,7 +44,9 @@ inline int64_t mxfp4_scratch_words(const Gemm& gemm) {
   return step_scale_words(gemm) + int64_t{gemm.b.batch} * panels_per_group(gemm);
 }
 
-// Launches the kernel that fills those in, and returns their address.
-const Passes* find_passes(const Gemm& gemm, cudaStream_t stream);
+// `prepare_gemm` fills those in.
+inline Passes* passes_in_scratch(const Gemm& gemm) {
+  return reinterpret_cast<Passes*>(gemm.scratch + step_scale_words(gemm));
+}
 
 }  // namespace sgmm::sm90

@@ -1,13 +1,10 @@
 // Finds the passes of each panel of MXFP4 weights. One CTA reads all the scales of one panel.
+#pragma once
+
 #include "common/groups.cuh"
-#include "common/launch.h"
 #include "gemm/sm90/converted/mxfp4_passes.h"
-#include "pipeline/pdl.cuh"
 
 namespace sgmm::sm90 {
-namespace {
-
-constexpr int kThreads = 256;
 
 // The scales of a panel, which are contiguous.
 struct Panel {
@@ -15,7 +12,7 @@ struct Panel {
   int64_t blocks;
 };
 
-__device__ Panel panel_at(const Gemm& gemm, int group, int index) {
+__device__ inline Panel panel_at(const Gemm& gemm, int group, int index) {
   const int half = index / panels_per_half(gemm), col = index % panels_per_half(gemm) * kPanelCols;
   const int64_t blocks_per_col = gemm.b.scales.cols;
   const int64_t first_col = int64_t{group} * gemm.b.rows + half * gemm.tiled_cols() + col;
@@ -24,7 +21,7 @@ __device__ Panel panel_at(const Gemm& gemm, int group, int index) {
 }
 
 // Whether all 32 elements of a block are zero. `block` counts the blocks of all groups.
-__device__ bool is_zero(const Gemm& gemm, int64_t block) {
+__device__ inline bool is_zero(const Gemm& gemm, int64_t block) {
   const void* data = gemm.b.data;
   if (gemm.halves == Halves::kBAlongN) {
     const int64_t per_half = int64_t{gemm.b.rows / 2} * gemm.b.scales.cols, half = block / per_half;
@@ -36,23 +33,23 @@ __device__ bool is_zero(const Gemm& gemm, int64_t block) {
 }
 
 // The largest `value` of the CTA, in every thread. `slot` must hold zero, and is used once.
-__device__ unsigned max_in_cta(unsigned value, unsigned& slot) {
+__device__ inline unsigned max_in_cta(unsigned value, unsigned& slot) {
   value = __reduce_max_sync(kWholeWarp, value);
   if (lane_index() == 0) atomicMax(&slot, value);
   __syncthreads();
   return slot;
 }
 
-__global__ void __launch_bounds__(kThreads)
-    survey_scales(const __grid_constant__ Gemm gemm, Passes* result) {
+// Finds the passes of the panel with this `index` among those of all groups. A whole CTA of
+// `kThreads` calls it, once.
+template <int kThreads>
+__device__ void survey_panel(const Gemm& gemm, int index, Passes& result) {
   __shared__ unsigned maxima[3], mask;
   if (threadIdx.x == 0) maxima[0] = maxima[1] = maxima[2] = mask = 0;
   __syncthreads();
-  pdl_launch_dependents();
-  pdl_wait();
-  const int group = blockIdx.x / panels_per_group(gemm);
+  const int group = index / panels_per_group(gemm);
   if (span_of(gemm.bounds, group).size == 0) return;
-  const auto [scales, blocks] = panel_at(gemm, group, blockIdx.x % panels_per_group(gemm));
+  const auto [scales, blocks] = panel_at(gemm, group, index % panels_per_group(gemm));
 
   // The range of the bytes, as two 16-bit lanes. Whole vectors are read where they are aligned.
   unsigned largest = 0, smallest = 0x00ff00ff;
@@ -73,7 +70,7 @@ __global__ void __launch_bounds__(kThreads)
   largest = max_in_cta(max(largest & 0xffff, largest >> 16), maxima[0]);
   smallest = 255 - max_in_cta(255 - min(smallest & 0xffff, smallest >> 16), maxima[1]);
   if (largest != kNanScale && largest - smallest < kBinadesPerPass) {
-    if (threadIdx.x == 0) result[blockIdx.x] = {largest, 1};
+    if (threadIdx.x == 0) result = {largest, 1};
     return;
   }
 
@@ -95,16 +92,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   atomicOr(&mask, own_mask);
   __syncthreads();
-  if (threadIdx.x == 0) result[blockIdx.x] = {largest, mask};
-}
-
-}  // namespace
-
-const Passes* find_passes(const Gemm& gemm, cudaStream_t stream) {
-  auto* const passes = reinterpret_cast<Passes*>(gemm.scratch + step_scale_words(gemm));
-  const int64_t panels = int64_t{gemm.b.batch} * panels_per_group(gemm);
-  launch<survey_scales, Target::kHopper>(panels, kThreads, 0, stream, gemm, passes);
-  return passes;
+  if (threadIdx.x == 0) result = {largest, mask};
 }
 
 }  // namespace sgmm::sm90
