@@ -30,14 +30,16 @@ CUtensorMap make_tensor_map(const void* data, DType dtype, std::array<int64_t, 3
                                 cuuint64_t(bytes_of(dtype, strides[1]))};
   const cuuint32_t box[] = {cuuint32_t(box_bytes / element_bytes), cuuint32_t(box_rows), 1};
   const cuuint32_t dense[] = {1, 1, 1};
+  const CUtensorMapDataType type = element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                   : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;
-  const CUresult status = encode(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-      const_cast<void*>(data), dims, pitches, box, dense, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-      : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                        : CU_TENSOR_MAP_SWIZZLE_32B,
-      l2_promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, type, 3, const_cast<void*>(data), dims, pitches, box, dense,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 box_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                 : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                   : CU_TENSOR_MAP_SWIZZLE_32B,
+                                 l2_promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("cuTensorMapEncodeTiled failed with code " + std::to_string(status));
   }

@@ -14,7 +14,8 @@ class StoreEpilogue {
   static constexpr int kWarpRows = 16, kBoxCols = kBoxWidthBytes / 2;
 
   // Each warp writes its own 16 rows to a staging buffer in shared memory, so no warp waits for
-  // another. TMA stores them from there during the next tile.
+  // another. TMA stores them from there during the next tile. In float32 the buffer holds only the
+  // first half of the columns, and the others are stored straight from registers.
   using Staged = uint8_t[Shape::kCols / kBoxCols][kWarpRows][kBoxWidthBytes];
   struct Buffers {
     Staged staged[Shape::kWarps][Shape::kSlabsEach];
@@ -23,7 +24,7 @@ class StoreEpilogue {
   // Adds the tensor maps of the result.
   static StageParams complete(StageParams params) {
     const Gemm& gemm = params.gemm;
-    if (!gemm.out || gemm.out_dtype == DType::kF32) return params;
+    if (!gemm.out) return params;
     const auto map = [&](void* out) {
       const int64_t pitch = gemm.out_pitch;
       return make_tensor_map(out, gemm.out_dtype, {pitch, gemm.out_rows(), 1}, {pitch, pitch},
@@ -73,12 +74,10 @@ class StoreEpilogue {
         }
       });
     }
-    // TMA stores all 16 rows of a box, even past the group's end, and float32 would need twice the
-    // staging. Those cases are stored straight from registers.
-    const int tma_rows = gemm.out_dtype == DType::kF32 ? 0 : live_rows;
+    // TMA stores all 16 rows of a box, even past the group's end, so fewer rows are not staged.
 #pragma unroll
     for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
-      pending.slabs += Shape::first_row(warp, own_slab) + kWarpRows <= tma_rows;
+      pending.slabs += Shape::first_row(warp, own_slab) + kWarpRows <= live_rows;
     }
     wait_for_stores();
     with_plain_format(gemm.out_dtype, [&](auto type) {
@@ -88,6 +87,9 @@ class StoreEpilogue {
                         live_rows - Shape::first_row(warp, own_slab)};
         if (own_slab < pending.slabs) {
           write_to_smem<type.value>(acc[own_slab], buffers.staged[warp][own_slab]);
+          if constexpr (type.value == DType::kF32) {
+            store_masked<type.value, Shape::kCols / 2>(acc[own_slab], gemm, rows, pending.col);
+          }
         } else if (rows.size > 0) {
           store_masked<type.value>(acc[own_slab], gemm, rows, pending.col);
         }
@@ -107,12 +109,13 @@ class StoreEpilogue {
     if (elect_one()) {
       const int col = col_in_half(params.gemm, pending.col);
       const CUtensorMap& out = col < pending.col ? params.second_half : params.out;
+      const int box_cols = params.gemm.out_dtype == DType::kF32 ? kBoxCols / 2 : kBoxCols;
 #pragma unroll
       for (int own_slab = 0; own_slab < Shape::kSlabsEach; ++own_slab) {
         if (own_slab > 0 && own_slab == pending.slabs) break;
 #pragma unroll
         for (int box = 0; box < Shape::kCols / kBoxCols; ++box) {
-          tma_store(out, {col + box * kBoxCols, pending.row + Shape::first_row(0, own_slab), 0},
+          tma_store(out, {col + box * box_cols, pending.row + Shape::first_row(0, own_slab), 0},
                     buffers.staged[warp][own_slab][box]);
         }
       }
@@ -184,8 +187,14 @@ class StoreEpilogue {
 
   template <DType kOut>
   __device__ static void write_to_smem(const Accumulator& acc, Staged& staged) {
-    if constexpr (kOut != DType::kF32) {
-      const int lane = fresh_lane_index();
+    const unsigned lane = fresh_lane_index();
+    if constexpr (kOut == DType::kF32) {
+#pragma unroll
+      for (int i = 0; i < Shape::kCols / 4; i += 2) {
+        const int row = lane / 4 + i / 2 % 2 * 8, chunk = (i / 4 % 4 * 2 + lane / 2 % 2) ^ lane / 4;
+        reinterpret_cast<float2*>(staged[i / 16][row])[2 * chunk + lane % 2] = {acc[i], acc[i + 1]};
+      }
+    } else {
 #pragma unroll
       for (int i = 0; i < Shape::kCols / 2; i += 8) {
         const auto pair = [&](int j) { return downcast_pair<kOut>(acc[i + j], acc[i + j + 1]); };
@@ -196,8 +205,8 @@ class StoreEpilogue {
 
   // Calls `use(pairs, index, entry)` for each pair of this lane's results that lies inside the
   // result. `acc[entry]` and `acc[entry + 1]` belong at pair number `index` from the address
-  // `pairs`. The tile has no more than `most_cols` columns.
-  template <DType kOut, class Use>
+  // `pairs`. It visits the tile's columns from `kFirstCol` up to `most_cols`.
+  template <DType kOut, int kFirstCol = 0, class Use>
   __device__ static void for_each_pair(const Gemm& gemm, Span rows, int tile_col, int most_cols,
                                        Use use) {
     const int col = col_in_half(gemm, tile_col), cols = min(gemm.out_pitch - col, most_cols);
@@ -209,7 +218,7 @@ class StoreEpilogue {
       if (row >= rows.size) break;
       const int64_t first = int64_t{rows.start + row} * gemm.out_pitch + col + lane % 4 * 2;
 #pragma unroll
-      for (int n = 0; n < Shape::kCols / 8; ++n) {
+      for (int n = kFirstCol / 8; n < Shape::kCols / 8; ++n) {
         if (8 * n >= cols) break;
         use(out + first * (bits_of(kOut) / 8), 4 * n, 4 * n + 2 * half);
       }
@@ -225,13 +234,14 @@ class StoreEpilogue {
     });
   }
 
-  template <DType kOut>
+  template <DType kOut, int kFirstCol = 0>
   __device__ static void store_masked(const Accumulator& acc, const Gemm& gemm, Span rows, int col,
                                       int most_cols = INT_MAX) {
-    for_each_pair<kOut>(gemm, rows, col, most_cols, [&](void* pairs, int index, int entry) {
-      float values[] = {acc[entry], acc[entry + 1]};
-      store_result<Vec2<kOut>>(pairs, index, values, false);
-    });
+    for_each_pair<kOut, kFirstCol>(gemm, rows, col, most_cols,
+                                   [&](void* pairs, int index, int entry) {
+                                     float values[] = {acc[entry], acc[entry + 1]};
+                                     store_result<Vec2<kOut>>(pairs, index, values, false);
+                                   });
   }
 
   alignas(8) float a_group_scales_[Shape::kRows],
