@@ -257,6 +257,7 @@ def test_quantizers(gpu, rng, dtype, stack):
     shape, sizes = ((2, 150, 144), None) if stack else ((ROWS, 144), SIZES)
     cases = [
         Case("blockwise", dtype=dtype),
+        Case("mxfp8", dtype=dtype),
         Case("mxfp8", E5M2, fusion="gradient+dbias", activation="swiglu", dtype=dtype),
         Case("rowwise", fusion="gradient+dbias", activation="srelu", dtype=dtype),
         Case("tensorwise", activation="gelu", dtype=dtype),
