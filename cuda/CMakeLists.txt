@@ -34,7 +34,7 @@ add_library(any_gpu OBJECT
   gemm/sm80/thin.cu
   quantize/amax_groups.cu quantize/amax_rows.cu
   quantize/dbias.cu quantize/dispatch.cu quantize/grouped.cu
-  quantize/hidden_gradient.cu quantize/packed.cu quantize/squares.cu
+  quantize/hidden_gradient.cu quantize/packed.cu quantize/weights.cu
   routing/balance.cu routing/combine.cu routing/route.cu routing/sort.cu)
 # No code here is particular to Blackwell, so it shares the PTX of 9.0, which shortens the build.
 set(with_own_ptx ${ARCHITECTURES})

@@ -156,7 +156,7 @@ void launch_quantize(const Quantization& whole, cudaStream_t stream) {
           : launch_amax_groups(launch_amax_rows(launch_dispatch(whole, stream), stream), stream);
   if (!job.outputs[kRowwise].data && !job.outputs[kColumnwise].data && !job.plain && !job.dbias)
     return;
-  if (launch_squares(job, stream)) return;
+  if (launch_weights(job, stream)) return;
   const auto pass = [&](bool measuring) {
     with_plain_format(job.source.dtype,
                       [&](auto type) { launch_tiles<type.value>(job, measuring, stream); });

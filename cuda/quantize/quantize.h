@@ -143,8 +143,8 @@ Quantization launch_dispatch(Quantization job, cudaStream_t stream);
 Quantization launch_amax_rows(Quantization job, cudaStream_t stream);
 Quantization launch_amax_groups(Quantization job, cudaStream_t stream);
 
-// Launches the kernel of squares.cu, and returns true, if it can do all of `job`.
-bool launch_squares(const Quantization& job, cudaStream_t stream);
+// Launches the kernel of weights.cu, and returns true, if it can do all of `job`.
+bool launch_weights(const Quantization& job, cudaStream_t stream);
 
 // Launches the kernel of swizzled.cu, which only a build with SGMM_BLACKWELL has.
 [[gnu::weak]] void launch_swizzling(const Quantization& job, cudaStream_t stream);

@@ -165,7 +165,7 @@ bool is_mxfp8(const Output& output) {
 
 }  // namespace
 
-bool launch_squares(const Quantization& job, cudaStream_t stream) {
+bool launch_weights(const Quantization& job, cudaStream_t stream) {
   const bool only_casts =
       !job.source.is_activated() && !job.bounds.spans && !job.plain && !job.dbias && !job.swizzled;
   const bool squares = std::ranges::all_of(job.outputs, is_blockwise);
