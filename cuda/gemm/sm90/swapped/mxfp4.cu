@@ -9,7 +9,7 @@ namespace sm90 {
 void launch_swapped_mxfp4(const SwappedGemm& job, cudaStream_t stream) {
   // With few tokens the time goes into expanding, which takes four warpgroups. With many, each
   // expanded weight should meet as many as the registers of two warpgroups allow.
-  using FewTokens = SwappedShape<Mxfp4Weights, 2, 4, 2, 8, 16, 24, 32>;
+  using FewTokens = SwappedShape<Mxfp4Weights, 2, 3, 2, 8, 16, 24, 32, 48>;
   using ManyTokens = SwappedShape<Mxfp4Weights, 1, 4, 1, 32, 64, 96, 128, 160>;
   is_decode(job.gemm) ? SwappedCta<FewTokens, true>::launch(job, stream)
                       : SwappedCta<ManyTokens, true>::launch(job, stream);
