@@ -145,7 +145,8 @@ def _draw_layers(tables: list[results.Json], axes: Axes, device: str) -> None:
     for index, (name, timings) in enumerate(bars.items()):
         places = np.arange(len(timings)) + (index - (len(bars) - 1) / 2) / (len(bars) + 1)
         times = [1e3 * (timing["seconds"] or 0) for timing in timings]
-        axes.bar_label(axes.bar(places, times, 1 / (len(bars) + 1), label=name), fmt="%.1f")
+        drawn = axes.bar(places, times, 1 / (len(bars) + 1), label=name)
+        axes.bar_label(drawn, fmt="%.1f", fontsize="x-small")
     if bars:
         axes.set_xticks(range(len(times)), [row["label"] for row in tables[0]["rows"]])
         axes.legend(fontsize="small")
@@ -163,8 +164,9 @@ def _draw_sweeps(tables: list[results.Json], device: str, path: Path) -> None:
         seconds = np.array(
             [(r["timings"][results.OURS]["seconds"], r["floor"]) for r in rows], float
         )
+        floor = "reading those weights alone"
         (line,) = axes.loglog(tokens, 1e6 * seconds[:, 0], ".-", label=name)
-        axes.loglog(tokens, 1e6 * seconds[:, 1], "--", color=line.get_color(), label="reading them")
+        axes.loglog(tokens, 1e6 * seconds[:, 1], "--", color=line.get_color(), label=floor)
     axes.set_xscale("log", base=2)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
