@@ -90,16 +90,16 @@ def test_parallel_splits_the_factors_as_their_weights(cpu):
 
 
 @pytest.mark.parametrize(
-    ("options", "error"),
+    ("options", "error", "message"),
     [
-        ({"rank": 0}, ValueError),
-        ({"rank": 1.5}, TypeError),
-        ({"rank": True}, TypeError),
-        ({"alpha": 0}, ValueError),
-        ({"alpha": "8"}, ValueError),
+        ({"rank": 0}, ValueError, "rank must be a positive"),
+        ({"rank": 1.5}, TypeError, "rank must be a Python or NumPy integer"),
+        ({"rank": True}, TypeError, "rank must be a Python or NumPy integer"),
+        ({"alpha": 0}, ValueError, "alpha must be a positive"),
+        ({"alpha": "8"}, ValueError, "alpha must be a positive"),
     ],
 )
-def test_bad_options_are_named(cpu, options, error):
+def test_bad_options_are_named(cpu, options, error, message):
     moe = nnx.eval_shape(lambda: MoE(8, 8, 2, 1, rngs=nnx.Rngs(0)))
-    with pytest.raises(error, match=f"{next(iter(options))} must be a "):
+    with pytest.raises(error, match=message):
         moe.add_adapters(**({"rank": 2} | options), rngs=nnx.Rngs(0))
