@@ -63,6 +63,24 @@ def test_the_plans_of_all_gpus_give_the_same_bits(cpu, rng, recipe):
 
 
 @needs_extension
+@pytest.mark.parametrize(("of_w_in", "is_fused"), [("blockwise", True), ("mxfp4", False)])
+def test_dact_is_not_fused_where_the_up_dgrad_takes_upcast_rows(of_w_in, is_fused):
+    """The epilogue writes only FP8, and a 4-bit `w_in` takes its gradient rows in bfloat16."""
+
+    def stored(recipe, *shape):
+        return jax.eval_shape(lambda w: quantize(w, recipe, axis=-2), ShapeDtypeStruct(shape, BF16))
+
+    def dx(x, ids, gates, w_in, w_out):
+        return jax.vjp(lambda x: moe_layer(x, ids, gates, w_in, w_out), x)[1](x)
+
+    x, ids = ShapeDtypeStruct((512, 256), BF16), ShapeDtypeStruct((512, 2), np.int32)
+    weights = stored(of_w_in, 4, 256, 256), stored("blockwise", 4, 128, 256)
+    found = launches(90, dx, x, ids, ShapeDtypeStruct((512, 2), F32), *weights)
+    assert any(one.startswith("hidden_gradient") for one in found) != is_fused, found
+    assert any(one.startswith("hopper") and "dact" in one for one in found) == is_fused, found
+
+
+@needs_extension
 def test_one_device_binds_no_primitive_deeply_and_runs_no_mesh_code(monkeypatch, rng):
     stacks, bind = [], Primitive.bind
 
