@@ -90,6 +90,10 @@ Hidden read_hidden(const Call& call, const Gemm& gemm) {
   return hidden;
 }
 
+bool is_blockwise_or_absent(const LocalOutput& output) {
+  return !output.data || (output.block == kTile && !output.is_upcast());
+}
+
 // A call with the buffer "x" fuses the activation's backward pass, with the GEMM's result as `dh`.
 std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
   if (!call.find("x")) return {};
@@ -104,8 +108,8 @@ std::optional<HiddenGradient> read_dact(const Call& call, const Gemm& gemm) {
   require(!job.results[0].rowwise.data == !job.results[1].rowwise.data || !job.activation.gated,
           "with 'x', both halves of the gradient must be rowwise, or neither");
   for (const HiddenGradient::Result& result : job.results) {
-    const bool blockwise =
-        !result.plain && result.rowwise.block % kTile == 0 && result.columnwise.block % kTile == 0;
+    const bool blockwise = !result.plain && is_blockwise_or_absent(result.rowwise) &&
+                           is_blockwise_or_absent(result.columnwise);
     require(is_fp8(gemm.a.dtype) ? blockwise : !result.rowwise.data && !result.columnwise.data,
             "with 'x', every result must have the format of 'a'");
   }

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import ShapeDtypeStruct
-from oracle import BF16, F32
+from oracle import BF16, E4M3, F32
 from programs import run_python
 
 import jax_sgmm
@@ -88,7 +88,8 @@ def gemm_call(**changes):
     def of_kind(*kinds):
         return {name: part for name, part in parts.items() if isinstance(part, kinds)}
 
-    results = ffi.call(ffi.GEMM, of_kind(np.ndarray), of_kind(ShapeDtypeStruct), of_kind(str, bool))
+    attributes = of_kind(str, bool, np.generic)
+    results = ffi.call(ffi.GEMM, of_kind(np.ndarray), of_kind(ShapeDtypeStruct), attributes)
     return np.asarray(results["out"])
 
 
@@ -111,6 +112,22 @@ def test_a_handler_answers_a_bad_call_with_an_error(gpu):
         x, result = jnp.ones((1, 8, 16)), ShapeDtypeStruct((1, 8, 16), F32)
         jax.block_until_ready(ffi.call(ffi.QUANTIZE, {"x": x}, {"plain": result}))
     np.testing.assert_array_equal(gemm_call(), 16)
+
+
+def test_the_dact_epilogue_refuses_an_upcast_result(gpu):
+    """It would write FP8 codes there, and their scales through a null pointer."""
+    with pytest.raises(jax.errors.JaxRuntimeError, match="must have the format of 'a'"):
+        gemm_call(
+            a=np.ones((1, 8, 16), E4M3),
+            b=np.ones((2, 128, 16), E4M3),
+            x=np.ones((8, 128), BF16),
+            router_weights=np.ones(8, F32),
+            router_weight_grads=ShapeDtypeStruct((8, 1), F32),
+            dx_rowwise=ShapeDtypeStruct((1, 8, 128), BF16),
+            dx_rowwise_block=np.int32(128),
+            weigh_hidden=False,
+            **ffi.activation_attributes(None) | {"family": "relu"},
+        )
 
 
 @pytest.mark.parametrize("kernel", ["", "mma_16bit"])
