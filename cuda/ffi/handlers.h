@@ -16,6 +16,9 @@ std::string_view run_combine(const Call& call, cudaStream_t stream);
 std::string_view run_gemm(const Call& call, cudaStream_t stream);
 std::string_view run_decode_layer(const Call& call, cudaStream_t stream);
 
+// The length of the blocks in which the upcast result `name` is rounded.
+int read_upcast_block(const Call& call, const std::string& name, Axis axis);
+
 // Reads every field of a `HiddenGradient` but `dh`, which a fused GEMM does not store.
 HiddenGradient read_hidden_gradient(const Call& call);
 

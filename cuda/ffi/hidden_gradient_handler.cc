@@ -16,12 +16,8 @@ LocalOutput read_local(const Call& call, const std::string& name, const Bounds& 
   const int batch = axis == kRowwise ? 1 : bounds.tiles();
   const int rows = axis == kRowwise ? bounds.rows : cols, length = axis == kRowwise ? cols : kTile;
   data->expect({kE4M3, kBF16}, {batch, rows, length});
-  if (data->dtype == kBF16) {
-    const int block = call.attribute<int32_t>(name + "_block");
-    require(block == 32 || (block == kTile && axis == kRowwise),
-            "upcast blocks hold 32 elements, or rowwise 128");
-    return {data->as<uint8_t>(), nullptr, cols, block};
-  }
+  if (data->dtype == kBF16)
+    return {data->as<uint8_t>(), nullptr, cols, read_upcast_block(call, name, axis)};
   const Buffer& scales = call.get(name + "_scale");
   const int block = scales.dtype == kF32 ? kTile : 32;
   scales.expect({kF32, kE8M0}, {batch, rows, ceil_div(length, block)});

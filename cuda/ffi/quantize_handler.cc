@@ -60,11 +60,8 @@ Output read_output(const Call& call, const std::string& axis, int groups, int ba
   data->expect({kE4M3, kE5M2, kE2M1, kBF16}, {batch, out_rows, pitch});
   Output output{data->data, data->dtype,
                 call.choice<Rule>(axis + "_rule", {"power_of_two", "amax", "two_level"}), pitch};
-  if (output.element == kBF16) {
-    output.block = call.attribute<int32_t>(axis + "_block");
-    require(output.block == 32 || (output.block == kTile && axis == "rowwise"),
-            "upcast blocks hold 32 elements, or rowwise 128");
-  }
+  if (output.element == kBF16)
+    output.block = read_upcast_block(call, axis, axis == "rowwise" ? kRowwise : kColumnwise);
   if (const Buffer* scales = call.find(axis + "_scale")) {
     output.block = call.attribute<int32_t>(axis + "_block");
     output.square = call.attribute<bool>(axis + "_square");
@@ -107,6 +104,13 @@ void read_scratch(const Call& call, Quantization& job) {
 }
 
 }  // namespace
+
+int read_upcast_block(const Call& call, const std::string& name, Axis axis) {
+  const int block = call.attribute<int32_t>(name + "_block");
+  require(block == 32 || (block == kTile && axis == kRowwise),
+          "upcast blocks hold 32 elements, or rowwise 128");
+  return block;
+}
 
 std::string_view run_quantize(const Call& call, cudaStream_t stream) {
   const Buffer& x = call.get("x").expect({kF32, kBF16, kF16, kE4M3}, {-1, -1, -1});

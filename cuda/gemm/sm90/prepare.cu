@@ -70,11 +70,15 @@ __device__ Span live_rows(const Gemm& gemm, const Transposition& a) {
   return {start, span_of(gemm.bounds, gemm.bounds.groups - 1).end() - start};
 }
 
-__global__ void __launch_bounds__(kThreads)
-    prepare(const __grid_constant__ Gemm gemm, const Transposition a, const Transposition b) {
+__device__ void wait_and_reset_counter(const Gemm& gemm) {
   pdl_launch_dependents();
   pdl_wait();
   if (blockIdx.x == 0 && threadIdx.x == 0) *gemm.scratch = 0;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    prepare(const __grid_constant__ Gemm gemm, const Transposition a, const Transposition b) {
+  wait_and_reset_counter(gemm);
   if (blockIdx.x < a.patches) {
     transpose(a, blockIdx.x, live_rows(gemm, a));
   } else if (blockIdx.x < a.patches + b.patches) {
@@ -86,9 +90,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void __launch_bounds__(kThreads)
     prepare_mxfp4(const __grid_constant__ Gemm gemm, const Transposition a, Passes* passes) {
   const int panel = blockIdx.x - a.patches;
-  pdl_launch_dependents();
-  pdl_wait();
-  if (blockIdx.x == 0 && threadIdx.x == 0) *gemm.scratch = 0;
+  wait_and_reset_counter(gemm);
   if (panel < 0) return transpose(a, blockIdx.x, live_rows(gemm, a));
   survey_panel<kThreads>(gemm, panel, passes[panel]);
 }

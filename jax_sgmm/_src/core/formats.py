@@ -95,6 +95,10 @@ class Format(NamedTuple):
         assert self.block is not None
         return scale_shape(shape, self.block)
 
+    def is_stored_as(self, other: "Format") -> bool:
+        """Whether both have the same elements and scales, however those were chosen."""
+        return self._replace(rule=other.rule) == other
+
     def without_scales(self) -> "Format":
         """The format of the bare elements."""
         return Format(self.element)

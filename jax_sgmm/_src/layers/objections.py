@@ -41,7 +41,7 @@ class Objections:
     def _expands_mxfp4(self) -> bool:
         """Whether the up projection has the operands of `hopper_mxfp4`."""
         stored = self.call.arrays.up[0].forward
-        is_mxfp4 = stored and stored.format and stored.format[:3] == MXFP4[:3]
+        is_mxfp4 = stored and stored.format and stored.format.is_stored_as(MXFP4)
         return bool(is_mxfp4 and self.forward and self.forward.a == BLOCKWISE_1X128)
 
     def _has_group_scales(self, projection: Projection, dgrad: bool = False) -> bool:
@@ -176,7 +176,7 @@ class Objections:
             if spec.dbias:
                 yield "the epilogue cannot sum the gradient of b_in"
             if not {spec.rowwise, spec.columnwise} <= {None, fmt} or (fmt and spec.plain):
-                yield "wgrad has another format than dgrad"
+                yield "a GEMM takes the gradient in another format than this dgrad's rows"
 
     def against_hidden_gradient(self, gradients: Sequence[Forms]) -> Reasons:
         call = self.call

@@ -63,7 +63,7 @@ def as_read(call: Call, fmt: Format, projection: Projection, mode: Mode) -> Form
         stored = weights.forward.format if weights.frozen and weights.forward else None
         if stored is None or mode is Mode.WGRAD:
             return fmt == MXFP8
-        multiplies_fp8 = mode is Mode.FORWARD and stored[:3] == MXFP4[:3]
+        multiplies_fp8 = mode is Mode.FORWARD and stored.is_stored_as(MXFP4)
         return stored.is_packed and not multiplies_fp8
 
     return UPCAST_OF.get(fmt, fmt) if all(map(upcasts, projection)) else fmt

@@ -176,7 +176,7 @@ class SwappedStages {
   }
 
   // Fetches a tile's first weights into L2, which keeps memory busy while the previous kernel runs.
-  // With 4-bit weights it measures slower. One warp calls it.
+  // 4-bit weights go without: it costs gpt-oss 5%, and gains qwen3 only 2%. One warp calls it.
   __device__ static void prefetch(const SwappedParams& params, const Tile& tile) {
     constexpr int kSteps = 4;
     if (!kWholeLines || !elect_one()) return;
