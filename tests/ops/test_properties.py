@@ -155,7 +155,8 @@ def draw_ids(rng, shape, experts):
 
 
 def test_layers(backend, rng, program, draws):
-    recipe, dtype = pick(rng, ("blockwise", "blockwise", "mxfp8", None)), pick(rng, (BF16, *DTYPES))
+    recipe = pick(rng, (*oracle.FP8_RECIPES, "blockwise", None))
+    dtype = pick(rng, (BF16, *DTYPES))
     options = {"recipe": recipe, "activation": pick(rng, ("swiglu", "geglu", "silu", "qgelu"))}
     tokens, choices, experts = draw_length(rng, 32), *map(int, rng.integers(1, 6, 2))
     widths = draw_length(rng, 64), pick(rng, (128, 256, 384, draw_length(rng, 64)))
@@ -164,6 +165,8 @@ def test_layers(backend, rng, program, draws):
         rng, tokens, choices, experts, *widths, dtype, gated=gated, bias=bias
     )
     given = training.split_halves(arrays) if gated and rng.random() < 0.5 else arrays
+    if recipe == "tensorwise":  # other gates, or halves, would have other scales than the oracle's
+        given = arrays = arrays | {"gates": np.sign(arrays["gates"])}
     run = backend.compile(training.layer_step(**options), given, dy, ids)
     with backend.launching("sort", "product", "combine"):
         for ids in (draw_ids(rng, (tokens, choices), experts) for _ in draws):
