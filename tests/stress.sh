@@ -34,9 +34,11 @@ racecheck() { sanitize 7 "" --tool racecheck --kernel-name kns=sgmm; }
 # any read of a Hopper GEMM's result for a read of unwritten memory. So it does not check copies to
 # the host, and the layers run on the other GEMMs, with a joined weight: for halves, XLA would
 # copy their unwritten dead rows, as it does in the test of the FP8 dispatch.
+# CUTLASS's `device_kernel` is left out. It writes tensor maps into fresh scratch with an atomic
+# exchange, which counts as a read although the old value is dropped.
 initcheck() {
   sanitize 4 "not (layers or dispatch_of) or (joined and not (hopper or blackwell))" \
-    --tool initcheck --check-api-memory-access no
+    --tool initcheck --check-api-memory-access no --kernel-name-exclude kns=device_kernel
 }
 
 python -c 'import jax; jax.devices("cuda")' || exit
