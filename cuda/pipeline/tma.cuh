@@ -37,8 +37,13 @@ __device__ inline void tma_load_evict_first(void* shared, const CUtensorMap& map
       : "memory");
 }
 
-// Prefetches a box into L2, also to be evicted first.
+// Prefetches a box into L2.
 __device__ inline void tma_prefetch(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z));
+}
+
+__device__ inline void tma_prefetch_evict_first(const CUtensorMap& map, int3 at) {
   asm volatile(
       "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
       "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], policy;}" ::

@@ -19,10 +19,12 @@
 // block scales.
 //
 // A `Chaining` CTA is one of a chain of kernels, the first of which zeroes the counter. It may
-// start its work before the previous one has ended. Warps 1 and 3 both load its scales.
+// start its work before the previous one has ended, and its consumers wait for that only through
+// the queue. Warps 1 and 3 both load its scales.
 #pragma once
 
 #include <algorithm>
+#include <climits>
 #include <concepts>
 
 #include "common/launch.h"
@@ -61,10 +63,11 @@ constexpr int kConsumerRegisters = [] {
   return pool / Cta::kWarpgroups / 8 * 8;
 }();
 
-// From this K on, a cluster claims only one tile ahead. It is lower for memory-bound kernels.
+// From this K on, a cluster claims only one tile ahead. Decode is bound by memory, and always does.
+// A `Chaining` CTA paces its own claims.
 template <class Cta>
 constexpr int kLongK = Cta::kDecode    ? 0
-                       : Chaining<Cta> ? 1024
+                       : Chaining<Cta> ? INT_MAX
                                        : 8192;
 
 template <class Cta>
@@ -102,9 +105,11 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
       return tile;
     };
     if constexpr (Chaining<Cta>) {
-      shared.queue.template schedule<typename Cta::Order>(gemm, params.claiming, described);
+      shared.queue.template schedule<typename Cta::Order>(
+          gemm, params.claiming, described,
+          [&](int tiles) { shared.cta.wait_nearly_loaded(tiles); });
     } else if (blockIdx.x % Cta::kClusterSize == 0) {
-      shared.queue.schedule(gemm, params.claiming, described);
+      shared.queue.schedule(gemm, params.claiming, described, [](int) {});
     }
   } else {
     if constexpr (Chaining<Cta>) {
@@ -130,7 +135,7 @@ __device__ void prefetch_first_weights(const Params& params) {
   const int col_tiles = ceil_div(weights.rows, Cta::kCols), group = blockIdx.x / col_tiles;
   const int start = lane_index() * bytes_of(weights.dtype, 128);
   if (group < weights.batch && start < kBytesPerRow) {
-    tma_prefetch(params.b, {start, int(blockIdx.x % col_tiles * Cta::kCols), group});
+    tma_prefetch_evict_first(params.b, {start, int(blockIdx.x % col_tiles * Cta::kCols), group});
   }
 }
 
@@ -158,8 +163,8 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   }
   Cta::kClusterSize > 1 ? sync_cluster() : __syncthreads();
   // The previous kernel may run until here, so the code above may only prefetch from global memory.
-  if (!Chaining<Cta> || !params.chained) pdl_wait();
-  if (Chaining<Cta>) pdl_launch_dependents();
+  if (!Chaining<Cta> || (warp >= kProducer && !params.chained)) pdl_wait();
+  if (Chaining<Cta> && warp >= kProducer) pdl_launch_dependents();
   if (warp >= kProducer) {
     ptx::setmaxnreg_dec(ptx::n32_t<Cta::kProducerRegisters>());
     produce(shared, params, warp % 4);

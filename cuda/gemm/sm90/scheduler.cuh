@@ -6,6 +6,13 @@
 
 namespace sgmm::sm90 {
 
+// A tile's group, rows and columns in uniform registers. Shared-memory reads would queue behind the
+// consumers' wgmmas.
+__device__ inline Tile in_registers(const Tile& tile) {
+  return {warp_uniform(tile.group), warp_uniform(tile.row), warp_uniform(tile.rows),
+          warp_uniform(tile.col)};
+}
+
 // A queue of tiles in shared memory. One warp of the cluster's first CTA, its leader, finds each
 // tile and posts it to the queues of all its CTAs, which take neighbouring columns of the same
 // rows.
@@ -20,8 +27,9 @@ class TileQueue {
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
   // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
+  // `pace(tiles)` may delay the claim that follows so many tiles.
   template <class Order = TileOrder<kRows, kCols * kClusterSize>>
-  __device__ void schedule(const Gemm& gemm, bool claiming, auto described) {
+  __device__ void schedule(const Gemm& gemm, bool claiming, auto described, auto pace) {
     // The first claim is in flight while the bounds load.
     int claimed = claiming ? claim(gemm.scratch) : blockIdx.x / kClusterSize;
     Order order(gemm);
@@ -40,6 +48,7 @@ class TileQueue {
       // Tiles with at least `kLongK` of K are claimed only one ahead, or a slow cluster would end
       // with a long backlog.
       if (kLongK == 0 || tile.k >= kLongK) pipeline_.wait_empty(state.next().next());
+      pace(round);
       // The first claims are delayed, or one cluster could take all tiles of a small GEMM.
       if (claiming && round < kStages) __nanosleep(500);
       state.advance();
@@ -56,6 +65,25 @@ class TileQueue {
       if (tiles_[state.stage].rows == 0) return;
       work(tiles_[state.stage]);
       kClusterSize == 1 ? pipeline_.release(state.stage) : pipeline_.release_to_leader(state.stage);
+    }
+  }
+
+  // The same in a cluster of one, with each tile `in_registers`. If it `rehearses`, it starts at
+  // once with a tile whose only row is -1. That runs the same instructions, and so caches them.
+  template <class Work>
+  __device__ void for_each(bool rehearses, Work work) {
+    static_assert(kClusterSize == 1);
+    PipelineState<kStages> state;
+#pragma unroll 1
+    for (;; rehearses = false) {
+      if (!rehearses) pipeline_.wait_full(state);
+      const Tile tile =
+          in_registers(rehearses ? Tile{.row = -1, .rows = 1} : Tile(tiles_[state.stage]));
+      if (tile.rows == 0) return;
+      work(tile);
+      if (tile.row < 0) continue;
+      pipeline_.release(state.stage);
+      state.advance();
     }
   }
 

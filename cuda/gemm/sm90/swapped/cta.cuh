@@ -61,6 +61,10 @@ class SwappedCta {
 
   __device__ void init() { stages_.init(); }
 
+  // A CTA that claims its next tile as late as it can leaves it to any that is further on, so the
+  // SMs end closer together.
+  __device__ void wait_nearly_loaded(int tiles) { stages_.nearly_loaded.wait((tiles - 1) % 2); }
+
   __device__ void load_operands(const SwappedParams& params, auto& queue) {
     PipelineState<Stages::kStages> state;
     Handover handover(params.chained, params.early_tiles);
@@ -98,10 +102,12 @@ class SwappedCta {
 
   __device__ __forceinline__ void consume(const SwappedParams& params, auto& queue, int warp) {
     typename Stages::State state;
-    queue.for_each([&](const Tile& posted) __attribute__((always_inline)) {
-      const Tile tile = in_registers(posted);
+    // All SMs end their first tile together, and memory idles while they fetch the activation's
+    // code. So they rehearse it while they would be waiting for that tile.
+    const bool rehearses = params.gemm.hidden.present() && !params.gemm.out;
+    queue.for_each(rehearses, [&](const Tile& tile) __attribute__((always_inline)) {
 #pragma unroll 1
-      for (int first_panel = 0; first_panel < rounds(params); ++first_panel) {
+      for (int first_panel = 0; first_panel < rounds(params) && tile.row >= 0; ++first_panel) {
         const Consumer<Shape> at{stages_, buffers_, state, unsigned(warp), first_panel};
         float acc[kRows / 2] = {};
         if (params.cols_in(tile, at.panel()) > at.first_row() / 64 * 64) {
@@ -172,6 +178,7 @@ class SwappedCta {
     if (!kAnyResult || Epilogue::serves(gemm)) {
       epilogue_.stage(acc, biases, tile.rows, at.panel(), at.first_row());
     } else {
+      pdl_wait();  // this path may read group scales, and the result to which it adds
       const int col = tile.col + at.first_row() + pair_up_rows(acc);
       if (col < gemm.tiled_cols()) {
         store_swapped(acc, gemm, tile, at.panel() * gemm.paired_cols + col, false);

@@ -75,6 +75,7 @@ class StagedEpilogue {
   }
 
   // The activation is rounded to bfloat16 before it is quantized, as a separate pass would do.
+  // Row -1, which is a rehearsal's, is not stored.
   template <class Function>
   __device__ void store_hidden(const SwappedParams& params, const Tile& tile, int warp,
                                Function function) const {
@@ -95,10 +96,11 @@ class StagedEpilogue {
           values[i] = function(x[i]).value * (gated ? clip_up(function, up[i]).value : 1.f);
         }
         const Eight hidden = col + 8 * own < cols ? Eight::round(values) : Eight{};
+        const int row = token < tile.rows ? tile.row + token : -1;
         if constexpr (Shape::kFp8Tokens) {
-          store_quantized(params, hidden, token < tile.rows ? tile.row + token : -1, col, cols);
-        } else if (token < tile.rows) {
-          store_reordered(params.hidden, hidden, tile.row + token, col);
+          store_quantized(params, hidden, row, col, cols);
+        } else if (row >= 0) {
+          store_reordered(params.hidden, hidden, row, col);
         }
       }
     }

@@ -73,12 +73,6 @@ struct SwappedParams : Params {
   }
 };
 
-// A tile in uniform registers. Shared-memory reads would queue behind the consumers' wgmmas.
-__device__ inline Tile in_registers(const Tile& tile) {
-  return {warp_uniform(tile.group), warp_uniform(tile.row), warp_uniform(tile.rows),
-          warp_uniform(tile.col)};
-}
-
 template <class Shape>
 class SwappedStages {
   using Format = typename Shape::Format;
@@ -93,6 +87,8 @@ class SwappedStages {
   // A step of FP8 weights is a whole cache line, which is read once. With 4 bits, part of a line
   // may have to stay in L2 for the next stage.
   static constexpr bool kWholeLines = kStepBytes == 128;
+  // So many steps before the end of a tile's loads, the scheduler may claim the next tile.
+  static constexpr int kClaimLead = 256 / kStepBytes;
   static constexpr int kStepBoxes = bytes_of(Format::kTokens, kStepK) / kBoxWidthBytes;
   static constexpr int kBoxes = kStageSteps * kStepBoxes;
 
@@ -117,10 +113,12 @@ class SwappedStages {
   Chunk chunks[kChunks];
   Pipeline<kStages> step_pipeline;
   Pipeline<kChunks> chunk_pipeline;
+  Barrier nearly_loaded;  // has one phase for each tile
 
   __device__ void init() {
     step_pipeline.init(1, Shape::kWarps);
     chunk_pipeline.init(2 * 32 * kScaleWarps, Shape::kWarps);
+    nearly_loaded.init(1);
   }
 
   // The scales of one row of a panel.
@@ -135,9 +133,12 @@ class SwappedStages {
   __device__ void load_steps(Buffers* buffers, const SwappedParams& params, const Tile& tile,
                              int first_panel, PipelineState<kStages>& state, bool waits) {
     if (waits) {
-      prefetch(params, tile);
+      if (kWholeLines) prefetch(params, tile);  // with 4-bit weights it gains nothing here
       pdl_wait();
     }
+    const bool ends_tile = first_panel + Shape::kPanels >= params.panels();
+    const int claim_step =
+        ends_tile ? max(params.tokens.steps - kClaimLead, 0) / kStageSteps * kStageSteps : -1;
     const int token_bytes = kBoxes * ceil_div(tile.rows, kBoxTokens) * kBoxTokens * kBoxWidthBytes;
     int rows[Shape::kPanels], slabs[Shape::kPanels], bytes = token_bytes;
 #pragma unroll
@@ -152,6 +153,7 @@ class SwappedStages {
       Barrier& full = step_pipeline.full[state.stage];
       step_pipeline.wait_empty(state);
       if (!elect_one()) continue;
+      if (step == claim_step) nearly_loaded.arrive();
       full.arrive_expect_tx(bytes);
 #pragma unroll
       for (int slot = 0; slot < Shape::kPanels; ++slot) {
@@ -176,10 +178,10 @@ class SwappedStages {
   }
 
   // Fetches a tile's first weights into L2, which keeps memory busy while the previous kernel runs.
-  // 4-bit weights go without: it costs gpt-oss 5%, and gains qwen3 only 2%. One warp calls it.
+  // Among loads that do not evict first, one that did would be lost. One warp calls it.
   __device__ static void prefetch(const SwappedParams& params, const Tile& tile) {
     constexpr int kSteps = 4;
-    if (!kWholeLines || !elect_one()) return;
+    if (!elect_one()) return;
 #pragma unroll 1
     for (int step = 0; step < min(params.tokens.steps, kSteps); step += kStageSteps) {
 #pragma unroll
@@ -187,7 +189,9 @@ class SwappedStages {
 #pragma unroll 1
         for (int slab = 0; slab < params.slabs_in(tile, panel); ++slab) {
           const int row = params.first_weight_row(tile, panel) + slab * kSlabRows;
-          tma_prefetch(params.weight_map(panel, step), {step * kStepBytes, row, tile.group});
+          const CUtensorMap& map = params.weight_map(panel, step);
+          const int3 at{step * kStepBytes, row, tile.group};
+          params.evicts_first ? tma_prefetch_evict_first(map, at) : tma_prefetch(map, at);
         }
       }
     }
