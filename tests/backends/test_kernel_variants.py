@@ -63,7 +63,13 @@ def test_column_scales_along_a_whole_axis(gpu_backend, rng):
 
 @pytest.mark.parametrize("rows", [480, 4800], ids=["decoding", "training"])
 @pytest.mark.parametrize(
-    ("a", "b"), [(Side("blockwise"),) * 2, (Side(None, BF16), Side("mxfp4"))], ids=repr
+    ("a", "b"),
+    [
+        (Side("blockwise"), Side("blockwise")),
+        (Side(None, BF16), Side("mxfp4")),
+        (Side("blockwise"), Side("mxfp4")),
+    ],
+    ids=repr,
 )
 def test_a_queue_of_tiles_that_wraps(gpu_backend, rng, a, b, rows):
     sizes = device_sizes(*[3] * 139, 40)
