@@ -164,6 +164,7 @@ __global__ void __launch_bounds__(kThreads<Cta>, 1) __cluster_dims__(Cta::kClust
   Cta::kClusterSize > 1 ? sync_cluster() : __syncthreads();
   // The previous kernel may run until here, so the code above may only prefetch from global memory.
   if (!Chaining<Cta> || (warp >= kProducer && !params.chained)) pdl_wait();
+  // One thread's call counts for its whole CTA, so the consumers, which skip the wait, make none.
   if (Chaining<Cta> && warp >= kProducer) pdl_launch_dependents();
   if (warp >= kProducer) {
     ptx::setmaxnreg_dec(ptx::n32_t<Cta::kProducerRegisters>());

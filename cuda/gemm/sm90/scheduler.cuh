@@ -27,7 +27,7 @@ class TileQueue {
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
   // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
-  // `pace(tiles)` may delay the claim that follows so many tiles.
+  // Before each further claim it calls `pace`, which may wait, with the count of its claims so far.
   template <class Order = TileOrder<kRows, kCols * kClusterSize>>
   __device__ void schedule(const Gemm& gemm, bool claiming, auto described, auto pace) {
     // The first claim is in flight while the bounds load.
@@ -68,8 +68,9 @@ class TileQueue {
     }
   }
 
-  // The same in a cluster of one, with each tile `in_registers`. If it `rehearses`, it starts at
-  // once with a tile whose only row is -1. That runs the same instructions, and so caches them.
+  // The same in a cluster of one, with each tile `in_registers`. If it `rehearses`, `work` first
+  // gets a dummy tile at row -1, which warms the instruction cache. Both kinds of tile must share
+  // one call of `work`, or the dummy would warm another inlined copy.
   template <class Work>
   __device__ void for_each(bool rehearses, Work work) {
     static_assert(kClusterSize == 1);

@@ -61,8 +61,8 @@ class SwappedCta {
 
   __device__ void init() { stages_.init(); }
 
-  // A CTA that claims its next tile as late as it can leaves it to any that is further on, so the
-  // SMs end closer together.
+  // Holds the scheduler until the last of the `tiles` that it has posted is nearly loaded. With
+  // such late claims the next tile goes to the first CTA that is free, so the SMs end together.
   __device__ void wait_nearly_loaded(int tiles) { stages_.nearly_loaded.wait((tiles - 1) % 2); }
 
   __device__ void load_operands(const SwappedParams& params, auto& queue) {
@@ -102,8 +102,9 @@ class SwappedCta {
 
   __device__ __forceinline__ void consume(const SwappedParams& params, auto& queue, int warp) {
     typename Stages::State state;
-    // All SMs end their first tile together, and memory idles while they fetch the activation's
-    // code. So they rehearse it while they would be waiting for that tile.
+    // All SMs reach their first epilogue together, and memory would idle through its instruction
+    // cache misses. So they rehearse it while they wait for the first tile. The rehearsal's tile
+    // has row -1, and is neither multiplied nor stored.
     const bool rehearses = params.gemm.hidden.present() && !params.gemm.out;
     queue.for_each(rehearses, [&](const Tile& tile) __attribute__((always_inline)) {
 #pragma unroll 1

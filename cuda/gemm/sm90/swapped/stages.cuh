@@ -87,7 +87,7 @@ class SwappedStages {
   // A step of FP8 weights is a whole cache line, which is read once. With 4 bits, part of a line
   // may have to stay in L2 for the next stage.
   static constexpr bool kWholeLines = kStepBytes == 128;
-  // So many steps before the end of a tile's loads, the scheduler may claim the next tile.
+  // The scheduler may claim the next tile once this many steps of the current one are left to load.
   static constexpr int kClaimLead = 256 / kStepBytes;
   static constexpr int kStepBoxes = bytes_of(Format::kTokens, kStepK) / kBoxWidthBytes;
   static constexpr int kBoxes = kStageSteps * kStepBoxes;
@@ -113,7 +113,7 @@ class SwappedStages {
   Chunk chunks[kChunks];
   Pipeline<kStages> step_pipeline;
   Pipeline<kChunks> chunk_pipeline;
-  Barrier nearly_loaded;  // has one phase for each tile
+  Barrier nearly_loaded;  // completes once for each tile, `kClaimLead` steps before its end
 
   __device__ void init() {
     step_pipeline.init(1, Shape::kWarps);
@@ -178,7 +178,8 @@ class SwappedStages {
   }
 
   // Fetches a tile's first weights into L2, which keeps memory busy while the previous kernel runs.
-  // Among loads that do not evict first, one that did would be lost. One warp calls it.
+  // It uses the loads' eviction policy: in an L2 full of normal lines, evict-first ones would leave
+  // before they are read. One warp calls it.
   __device__ static void prefetch(const SwappedParams& params, const Tile& tile) {
     constexpr int kSteps = 4;
     if (!elect_one()) return;
