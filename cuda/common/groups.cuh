@@ -11,6 +11,7 @@ struct Span {
   int size;
 
   __device__ int end() const { return start + size; }
+  __device__ bool holds(int row) const { return row >= start && row < end(); }
 };
 
 // Reads a group's rows. They are clamped, so that no value in device memory leads a kernel out of
@@ -19,6 +20,12 @@ __device__ inline Span span_of(const Bounds& bounds, int group) {
   const int2 raw = __ldg(bounds.spans + group);
   const int start = min(max(raw.x, 0), bounds.rows);
   return {start, min(max(raw.y, start), bounds.rows) - start};
+}
+
+// The rows from the first group's start to the last one's end, with any gaps between groups.
+__device__ inline Span span_of_all_groups(const Bounds& bounds) {
+  const int start = span_of(bounds, 0).start;
+  return {start, span_of(bounds, bounds.groups - 1).end() - start};
 }
 
 // The index of a group's first tile. The formula leaves room for a partial last tile in each

@@ -14,8 +14,7 @@ constexpr int kVectors = 4, kWarpCols = 32 * 8 * kVectors, kMostWarps = 16;
 __device__ Span source_rows(const Quantization& job) {
   if (job.source.scatter) return {0, job.source.gather.source_rows};
   if (!job.bounds.spans) return {0, job.bounds.groups * job.bounds.rows};
-  const int start = span_of(job.bounds, 0).start;
-  return {start, span_of(job.bounds, job.bounds.groups - 1).end() - start};
+  return span_of_all_groups(job.bounds);
 }
 
 template <DType kType, bool kActivated>

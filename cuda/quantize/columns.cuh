@@ -26,15 +26,6 @@ __device__ float times_power_of_two(Vec2<kType> pair, int index, float factor) {
   }
 }
 
-// The E4M3 codes of `value(0)` to `value(3)`.
-__device__ uint32_t encode_four(auto value) {
-  const uint16_t low = downcast_pair<DType::kE4M3>(value(0), value(1));
-  const uint16_t high = downcast_pair<DType::kE4M3>(value(2), value(3));
-  uint32_t codes;  // joined in this way, the second conversion does the joining
-  asm("mov.b32 %0, {%1, %2};" : "=r"(codes) : "h"(low), "h"(high));
-  return codes;
-}
-
 // The scale of one block of a `LocalOutput`.
 template <int kBlock>
 struct LocalScale {

@@ -46,13 +46,23 @@ __device__ uint4 encode_as(const Fragment& values, float inverse) {
   return {words[0], words[1], words[2], words[3]};
 }
 
+// The FP8 codes of `value(0)` to `value(3)`.
+template <DType kElement = DType::kE4M3>
+__device__ uint32_t encode_four(auto value) {
+  const uint16_t low = downcast_pair<kElement>(value(0), value(1));
+  const uint16_t high = downcast_pair<kElement>(value(2), value(3));
+  uint32_t codes;  // joined in this way, the second conversion does the joining
+  asm("mov.b32 %0, {%1, %2};" : "=r"(codes) : "h"(low), "h"(high));
+  return codes;
+}
+
 // Scales eight values, and rounds them to FP8.
 template <DType kElement = DType::kE4M3, DType kType>
 __device__ uint2 encode_vec8(const Vec8<kType>& values, float inverse) {
-  const auto codes = [&](int j) {
-    return quantize_pair<kElement>(values.pair_at(j).values(), inverse);
+  const auto four = [&](int first) {
+    return encode_four<kElement>([&](int i) { return __fmul_rn(values[first + i], inverse); });
   };
-  return {codes(0) | codes(1) << 16, codes(2) | codes(3) << 16};
+  return {four(0), four(4)};
 }
 
 }  // namespace sgmm

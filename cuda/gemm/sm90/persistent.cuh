@@ -24,7 +24,6 @@
 #pragma once
 
 #include <algorithm>
-#include <climits>
 #include <concepts>
 
 #include "common/launch.h"
@@ -63,15 +62,12 @@ constexpr int kConsumerRegisters = [] {
   return pool / Cta::kWarpgroups / 8 * 8;
 }();
 
-// From this K on, a cluster claims only one tile ahead. Decode is bound by memory, and always does.
-// A `Chaining` CTA paces its own claims.
-template <class Cta>
-constexpr int kLongK = Cta::kDecode    ? 0
-                       : Chaining<Cta> ? INT_MAX
-                                       : 8192;
+// From this K on, a cluster claims only one tile ahead, or a slow one would end with a long
+// backlog. Decode is bound by memory, and always does.
+constexpr int kLongK = 8192;
 
 template <class Cta>
-using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize, kLongK<Cta>>;
+using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize>;
 
 // What the kernel asks of a `Cta`. The kernel's `Arguments` are `Params`, or extend them.
 template <class Cta, class Arguments>
@@ -105,11 +101,14 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
       return tile;
     };
     if constexpr (Chaining<Cta>) {
-      shared.queue.template schedule<typename Cta::Order>(
-          gemm, params.claiming, described,
-          [&](int tiles) { shared.cta.wait_nearly_loaded(tiles); });
+      const auto pace = [&](const Tile&, int tiles) {
+        shared.cta.wait_nearly_loaded(tiles);
+        return false;
+      };
+      shared.queue.template schedule<typename Cta::Order>(gemm, params.claiming, described, pace);
     } else if (blockIdx.x % Cta::kClusterSize == 0) {
-      shared.queue.schedule(gemm, params.claiming, described, [](int) {});
+      const auto pace = [](const Tile& tile, int) { return Cta::kDecode || tile.k >= kLongK; };
+      shared.queue.schedule(gemm, params.claiming, described, pace);
     }
   } else {
     if constexpr (Chaining<Cta>) {

@@ -41,7 +41,7 @@ __device__ void transpose(const Transposition& job, unsigned index, Span live) {
             target_row = index / across % down * kThreads + threadIdx.x;
   // The GEMM copies scales in aligned groups of four rows, so each such group is written whole.
   if (target_row < (live.start & ~3) || (target_row & ~3) >= live.end()) return;
-  bool exists = target_row >= live.start && target_row < live.end();
+  bool exists = live.holds(target_row);
   unsigned row = target_row;
   if (exists && job.gather.present()) {
     row = job.gather.rows[target_row];
@@ -65,9 +65,7 @@ __device__ void transpose(const Transposition& job, unsigned index, Span live) {
 }
 
 __device__ Span live_rows(const Gemm& gemm, const Transposition& a) {
-  if (gemm.grouping != Grouping::kM) return {0, a.source.rows};
-  const int start = span_of(gemm.bounds, 0).start;
-  return {start, span_of(gemm.bounds, gemm.bounds.groups - 1).end() - start};
+  return gemm.grouping == Grouping::kM ? span_of_all_groups(gemm.bounds) : Span{0, a.source.rows};
 }
 
 __device__ void wait_and_reset_counter(const Gemm& gemm) {

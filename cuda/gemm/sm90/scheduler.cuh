@@ -19,7 +19,7 @@ __device__ inline Tile in_registers(const Tile& tile) {
 //
 // Clusters claim every tile from a global counter. So a cluster that starts late, because a
 // collective holds its SMs, leaves its share to the others.
-template <int kRows, int kCols, int kClusterSize, int kLongK>
+template <int kRows, int kCols, int kClusterSize>
 class TileQueue {
  public:
   static constexpr int kStages = 3;
@@ -27,7 +27,8 @@ class TileQueue {
   __device__ void init(int consumer_warps) { pipeline_.init(1, consumer_warps * kClusterSize); }
 
   // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
-  // Before each further claim it calls `pace`, which may wait, with the count of its claims so far.
+  // Before each further claim it calls `pace(last_tile, claims_so_far)`, which may wait, and which
+  // returns whether to claim only one tile ahead of the consumers.
   template <class Order = TileOrder<kRows, kCols * kClusterSize>>
   __device__ void schedule(const Gemm& gemm, bool claiming, auto described, auto pace) {
     // The first claim is in flight while the bounds load.
@@ -45,10 +46,7 @@ class TileQueue {
         state.advance();
         pipeline_.wait_empty(state);
       }
-      // Tiles with at least `kLongK` of K are claimed only one ahead, or a slow cluster would end
-      // with a long backlog.
-      if (kLongK == 0 || tile.k >= kLongK) pipeline_.wait_empty(state.next().next());
-      pace(round);
+      if (pace(tile, round)) pipeline_.wait_empty(state.next().next());
       // The first claims are delayed, or one cluster could take all tiles of a small GEMM.
       if (claiming && round < kStages) __nanosleep(500);
       state.advance();

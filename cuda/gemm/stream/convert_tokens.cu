@@ -17,7 +17,7 @@ constexpr int kThreads = 256;
 __device__ bool is_live(const StreamedGemm& gemm, int row) {
   const Bounds& bounds = gemm.bounds;
   if (gemm.ids) return gemm.rows_per_token > 1 || unsigned(gemm.ids[row]) < bounds.groups;
-  return row >= span_of(bounds, 0).start && row < span_of(bounds, bounds.groups - 1).end();
+  return span_of_all_groups(bounds).holds(row);
 }
 
 template <int kStepK>

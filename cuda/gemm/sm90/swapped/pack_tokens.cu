@@ -155,8 +155,7 @@ __global__ void __launch_bounds__(kThreads)
   int source = -1, target = -1;
   if (job.ids) {
     if (index < packed.rows) source = index / job.per_token;
-  } else if (index >= span_of(job.bounds, 0).start &&
-             index < span_of(job.bounds, job.bounds.groups - 1).end()) {
+  } else if (span_of_all_groups(job.bounds).holds(index)) {
     const Gather& gather = job.a.gather;
     source = target = index;
     if (gather.present())
