@@ -90,6 +90,9 @@ __device__ uint32_t downcast_pair(float first, float second) {
   }
 }
 
+// A spread E2M1 value is 2^kSpreadBinades too small.
+constexpr uint32_t kSpreadBinades = 126;
+
 // Turns the two E2M1 codes of a byte into a bfloat16 pair that is 2^126 too small. A code's bits
 // only move, to the lowest exponents, where E2M1's subnormal 0.5 is a subnormal too:
 //   E2M1 `s ee m`  ->  bfloat16 `s 000000ee m000000`

@@ -106,7 +106,7 @@ class UpcastLoader {
     } else {
       const uint32_t byte = __byte_perm(words[i / 4], 0, 0x4440 + i % 4);
       if constexpr (kElement == DType::kS4) return upcast_int4_halves<DType::kBF16>(byte * 0x1001);
-      return multiply_pairs(spread_e2m1_pair(byte), power_pair(127 + 126));
+      return multiply_pairs(spread_e2m1_pair(byte), power_pair(127 + kSpreadBinades));
     }
   }
 

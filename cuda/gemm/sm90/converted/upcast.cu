@@ -31,7 +31,7 @@ __device__ void upcast_eight(const uint32_t* words, uint32_t (&pairs)[4]) {
     if constexpr (kElement == kE2M1) spread_e2m1_word(*words, apart);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      apart[i] = kElement == kE2M1 ? multiply_pairs(apart[i], power_pair(253))
+      apart[i] = kElement == kE2M1 ? multiply_pairs(apart[i], power_pair(127 + kSpreadBinades))
                                    : upcast_int4_halves<kBF16>(*words >> 4 * i);
     }
 #pragma unroll
@@ -65,10 +65,11 @@ template <DType kScale, bool kMnMajor>
 class RowScales {
   using Bits = Unsigned<bits_of(kScale)>;
   static constexpr int kStageK = Bf16<kMnMajor>::kStageK;
+  // Each load serves 32 elements. NVFP4 has blocks of 16, so it loads an aligned pair of scales.
+  static constexpr int kLoads = 2, kPerLoad = kScale == kE4M3 ? 2 : 1;
 
  public:
-  // NVFP4 alone has blocks of 16.
-  static constexpr int kCount = kScale == kE4M3 ? 4 : 2;
+  static constexpr int kCount = kLoads * kPerLoad;
 
   __device__ RowScales(const Gemm& gemm, int group, int col, int k) : k_(k), last_k_(gemm.b.k - 1) {
     const BlockScales& scales = gemm.b.scales;
@@ -78,9 +79,9 @@ class RowScales {
     const Bits* matrix =
         static_cast<const Bits*>(scales.values) + int64_t{group} * scales.rows * scales.cols;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kLoads; ++i) {
       first_[i] = !scales.present() ? reinterpret_cast<const Bits*>(&kAbsentScale)
-                  : kMnMajor        ? matrix + block_of(col + i * kStageK / kCount)
+                  : kMnMajor        ? matrix + block_of(col + i * kStageK / kLoads)
                                     : matrix + int64_t{block_of(col)} * scales.cols;
     }
     shift_ = scales.present() ? __ffs(scales.block_k) - 1 : 31;
@@ -94,7 +95,13 @@ class RowScales {
   __device__ void take(float (&values)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] = number_from_bits<kScale>(bits_[i]) * (kMnMajor ? __uint_as_float(k_scale_) : 1.f);
+      if constexpr (kPerLoad == 2) {
+        const float2 pair = upcast_pair<kScale>(bits_[i / 2]);
+        values[i] = i % 2 ? pair.y : pair.x;
+      } else {
+        values[i] = number_from_bits<kScale>(bits_[i]);
+      }
+      if constexpr (kMnMajor) values[i] *= __uint_as_float(k_scale_);
     }
     fence_operands(values);
     k_ += kStageK;
@@ -104,8 +111,9 @@ class RowScales {
  private:
   __device__ void load() {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      bits_[i] = load_scale<bits_of(kScale)>(at(i, k_ + (kMnMajor ? 0 : i * kStageK / kCount)));
+    for (int i = 0; i < kLoads; ++i) {
+      const Bits* scale = at(i, k_ + (kMnMajor ? 0 : i * kStageK / kLoads));
+      bits_[i] = load_scale<kPerLoad * bits_of(kScale)>(scale - uintptr_t(scale) % kPerLoad);
     }
     if constexpr (kMnMajor) {
       k_scale_ = load_scale<32>(first_k_scale_ + unsigned(min(k_, last_k_) * k_scale_stride_));
@@ -118,11 +126,11 @@ class RowScales {
     return first_[i] + uint64_t{unsigned(min(k, last_k_)) >> shift_} * stride_;
   }
 
-  const Bits* first_[kCount];
+  const Bits* first_[kLoads];
   const float* first_k_scale_;
   int k_, last_k_;
   unsigned shift_, stride_, k_scale_stride_;
-  uint32_t bits_[kCount], k_scale_;
+  uint32_t bits_[kLoads], k_scale_;
 };
 
 template <bool kMnMajor>
