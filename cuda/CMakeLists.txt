@@ -53,7 +53,7 @@ if("90" IN_LIST ARCHITECTURES OR "90-real" IN_LIST ARCHITECTURES)
     gemm/sm90/fp8_projection.cu gemm/sm90/dact.cu gemm/sm90/prepare.cu gemm/sm90/fp8_transposed.cu
     gemm/sm90/16bit_gathered.cu gemm/sm90/converted/upcast.cu gemm/sm90/converted/mxfp4.cu
     gemm/sm90/gemv/gemv.cu gemm/sm90/swapped/mxfp4.cu gemm/sm90/swapped/fp8.cu
-    gemm/sm90/swapped/int4.cu gemm/sm90/swapped/pack_tokens.cu)
+    gemm/sm90/swapped/upcast.cu gemm/sm90/swapped/pack_tokens.cu)
   set_target_properties(hopper PROPERTIES
     CUDA_ARCHITECTURES 90a-real
     CUDA_COMPILER_LAUNCHER "sh;${CMAKE_CURRENT_SOURCE_DIR}/check_hopper_code.sh")

@@ -127,6 +127,7 @@ CALLS = {
     "prefill, mxfp4, FP8 tokens": SERVE | {"stored": "mxfp4", "halves": True, "width": 736},
     "decode, blockwise": SERVE | {"stored": "blockwise", "tokens": 4},
     "decode, blockwise, 16 rows an expert": SERVE | {"stored": "blockwise", "tokens": 32},
+    "decode, mxfp4, 16 rows an expert": SERVE | {"stored": "mxfp4", "recipe": None, "tokens": 32},
     "decode, mxfp4, FP8 tokens": SERVE | {"stored": "mxfp4", "tokens": 32},
     "decode, LoRA on blockwise": SERVE | {"stored": "blockwise", "tokens": 4, "rank": 16},
     "decode moe_mlp, recipe None": SERVE | {"function": moe_mlp, "tokens": 4, "recipe": None},

@@ -74,7 +74,7 @@ def test_a_long_run_of_adapters(gpu, rng, stress, stored):
     ("stored", "recipe", "tokens"),
     [
         *(("blockwise", "blockwise", tokens) for tokens in (1, 12, 24)),
-        *((stored, None, 24) for stored in ("mxfp4", "int4")),
+        *((stored, None, tokens) for stored in ("mxfp4", "int4") for tokens in (12, 24)),
         *(("mxfp4", "blockwise", tokens) for tokens in (3, 200, 1500)),
     ],
 )

@@ -18,7 +18,7 @@ from serving import Layer
 from jax_sgmm import Parallel, Quantized, moe_layer, moe_mlp
 
 FP8, MXFP4 = Layer("blockwise", "blockwise", BF16, "swiglu"), Layer("mxfp4", None, BF16, "swiglu")
-SWAPPED = FP8, MXFP4._replace(recipe="blockwise"), MXFP4._replace(stored="int4")
+SWAPPED = FP8, MXFP4._replace(recipe="blockwise"), MXFP4, MXFP4._replace(stored="int4")
 QUANTIZED = (
     *((name, None) for name in (*oracle.RECIPES, "int4")),
     *((name, "blockwise") for name in ("blockwise", "rowwise", "mxfp4", "int4")),
@@ -112,7 +112,7 @@ def test_the_down_gemm_may_start_before_the_up_gemm_ends(gpu, rng, layer, activa
     layer.check(run(gpu, layer, given, ids), values, ids // 40)
 
 
-@pytest.mark.parametrize("layer", [*SWAPPED, MXFP4], ids=repr)
+@pytest.mark.parametrize("layer", SWAPPED, ids=repr)
 def test_uneven_routings(gpu, rng, layer):
     """One token to the most there can be: on one expert, mostly padding, and all padding."""
     for tokens, choices, experts in ((1, 8, 16), (128, 8, 120), (512, 8, 460)):
@@ -130,7 +130,7 @@ def test_uneven_routings(gpu, rng, layer):
                 layer.check(call(given, ids), values, ids)
 
 
-@pytest.mark.parametrize("layer", [*SWAPPED, MXFP4, Layer(None, None, BF16, "swiglu")], ids=repr)
+@pytest.mark.parametrize("layer", [*SWAPPED, Layer(None, None, BF16, "swiglu")], ids=repr)
 @pytest.mark.cpu_every(0)
 def test_a_token_does_not_depend_on_its_batch(platform, rng, layer):
     """Its bits repeat in batches that take the same kernels. Others add in another order."""

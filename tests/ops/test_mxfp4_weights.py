@@ -1,4 +1,4 @@
-"""FP8 tokens times MXFP4 weights. Hopper turns those into E4M3, which must lose nothing."""
+"""MXFP4 weights. Hopper turns those into E4M3 or bfloat16, which must lose nothing."""
 
 import inputs
 import numpy as np
@@ -10,7 +10,7 @@ from checks import assert_equal
 from inputs import device_sizes
 from oracle import BF16, E2M1, E8M0, F16, F32, F64
 
-from jax_sgmm import Quantized, ragged_dot
+from jax_sgmm import Quantized, moe_mlp, ragged_dot
 
 K, N = 160, 296
 # Groups that give each of Hopper's two kernels the same rows.
@@ -54,6 +54,27 @@ def test_every_weight_is_exact_at_any_spread_of_scales(backend, rng, low, high, 
     x, groups, columns = one_hot_tokens(sizes)
     actual = backend.run(product, x, w, sizes, launches=[kernel])
     assert_equal(actual, value[groups, columns])
+
+
+@pytest.mark.parametrize(("low", "high"), [(-90, 90), (-2, 1), (-9, -3)])
+def test_a_layer_on_bfloat16_tokens_is_exact_at_any_scale(backend, rng, low, high):
+    """Scales up to 2 take a shortcut, which a warp must leave if one is larger, or NaN."""
+    sizes = device_sizes(70, 0, 9, 33, 17, 45, 1, 0)
+    exponents = rng.integers(low, high + 1, (len(sizes), 1, K // 32))
+    exponents = (exponents + rng.integers(2, size=(len(sizes), K, K // 32))).astype(F64)
+    exponents[2, 150, 4] = np.nan
+    w_in, value = with_exponents(rng, exponents)
+    ones = np.ones(exponents.shape, E8M0)
+    identity = Quantized(np.tile(np.eye(K, dtype=E2M1), (len(sizes), 1, 1)), ones, block=(1, 32))
+
+    def layer(x, w_in, w_out, sizes):
+        return moe_mlp(x, w_in, w_out, sizes, activation="relu", recipe=None)
+
+    x, groups, columns = one_hot_tokens(sizes)
+    launches = ["swapped_decode_layer"]
+    actual = backend.run(layer, x, w_in, identity.mT, sizes, launches=launches)
+    expected = np.where((groups == 2)[:, None], np.nan, np.maximum(value[groups, columns], 0))
+    assert_equal(actual, expected)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

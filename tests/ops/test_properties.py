@@ -216,7 +216,8 @@ def test_layers_on_very_few_choices(gpu_backend, rng, program, draws):
 
 def test_layers_that_hopper_swaps(gpu, rng, program, draws):
     stored = pick(rng, ("mxfp4", "mxfp4", "blockwise", "int4", "int4/128"))
-    recipe = None if "int4" in stored else "blockwise"
+    recipes = {"mxfp4": ("blockwise", None), "blockwise": ("blockwise",)}
+    recipe = pick(rng, recipes.get(stored, (None,)))
     tokens, choices = int(rng.integers(64, 200)), int(rng.integers(1, 5))
     experts = tokens * choices // pick(rng, (4, 30, 150)) + 1
     widths = 32 * int(rng.integers(1, 40)), 32 * int(rng.integers(1, 12))

@@ -256,7 +256,7 @@ class UpcastCta {
       for (int i = 0; i < 2 * kBatch; ++i) {
         largest = max(largest, Row::scale_of(scales[i % 2], i / 2, 0));
       }
-      if (__all_sync(kWholeWarp, largest <= Row::kLargestFolding)) return upcast(std::true_type());
+      if (__all_sync(kWholeWarp, largest <= kLargestFolding)) return upcast(std::true_type());
     }
     upcast(std::false_type());
   }

@@ -32,6 +32,11 @@ __device__ inline void spread_e2m1_word(uint32_t word, uint32_t (&pairs)[4]) {
   pairs[3] = high & kFieldMask;
 }
 
+// Spread FP4 elements are 2^126 too small, which takes a multiplication to correct. That factor can
+// be folded into an E8M0 scale whose byte is at most `kLargestFolding`; a larger one would
+// overflow.
+constexpr uint32_t kLargestFolding = 128;
+
 // Reads this lane's part of one row of weights from a swizzled TMA box. `kBlock` elements share a
 // scale. `kReordered` says that the tokens were reordered, as token_order.cuh explains.
 template <DType kElement, DType kScale, int kBlock, bool kReordered>
@@ -49,11 +54,7 @@ class WeightRow {
     return scales[(32 * step + 8 * pair) / kBlock];
   }
 
-  // FP4 elements come out 2^126 too small, which takes a multiplication to correct. That factor can
-  // be folded into an E8M0 scale whose byte is at most `kLargestFolding`; a larger one would
-  // overflow.
   static constexpr bool kMayFold = kElement == DType::kE2M1 && kScale == DType::kE8M0;
-  static constexpr uint32_t kLargestFolding = 128;
 
   // Gives this lane's scaled weights for token elements 32 * step to 32 * step + 31: one pair for
   // each eight. For a float32 scale, `scales` points to its power of two, as a bfloat16 pair.
@@ -74,9 +75,9 @@ class WeightRow {
       }
       const uint32_t byte = scale_of(scales, step, i);
       if (kElement == DType::kE2M1 && !kFolding)
-        pairs[i] = multiply_pairs(pairs[i], power_pair(253));
-      pairs[i] =
-          multiply_pairs(pairs[i], kFolding ? power_pair(byte + 126) : upcast_scale<kScale>(byte));
+        pairs[i] = multiply_pairs(pairs[i], power_pair(127 + kSpreadBinades));
+      pairs[i] = multiply_pairs(
+          pairs[i], kFolding ? power_pair(byte + kSpreadBinades) : upcast_scale<kScale>(byte));
     }
   }
 

@@ -21,8 +21,9 @@ std::optional<Launcher*> kernel_for(int token_block, const WeightColumns& weight
   };
   if (b.layout != Layout::kKMajor || b.group_scale.values) return {};
   const bool is_int4 = has(kS4, kBF16, 1, 32) || has(kS4, kBF16, 1, 64) || has(kS4, kBF16, 1, 128);
-  if (token_block == 0 && is_int4) return launch_swapped_int4;
-  if (token_block == kStepK && has(kE2M1, kE8M0, 1, 32)) return launch_swapped_mxfp4;
+  const bool is_mxfp4 = has(kE2M1, kE8M0, 1, 32);
+  if (token_block == 0 && (is_int4 || is_mxfp4)) return launch_swapped_upcast;
+  if (token_block == kStepK && is_mxfp4) return launch_swapped_mxfp4;
   if (token_block == kStepK && has(kE4M3, kF32, 128, 128)) return launch_swapped_fp8;
   return {};
 }

@@ -79,7 +79,8 @@ class SwappedStages {
 
  public:
   static constexpr int kStages = Shape::kStages, kStageSteps = Shape::kStageSteps;
-  static constexpr int kChunks = Shape::kPanels == 2 ? 3 : 2;
+  // Only with two panels and FP8 tokens do the stages leave room for a third chunk.
+  static constexpr int kChunks = Shape::kPanels == 2 && Shape::kFp8Tokens ? 3 : 2;
   static constexpr int kBoxTokens = Shape::kPanels == 2 ? 16 : 32;
   static constexpr int kStepBytes = bytes_of(Format::kElement, kStepK);
   static constexpr int kRowBytes = kStageSteps * kStepBytes;

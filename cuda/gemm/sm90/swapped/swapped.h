@@ -83,7 +83,7 @@ struct SwappedGemm {
 [[gnu::weak]] void launch_packing(const Packing& job, cudaStream_t stream);
 [[gnu::weak]] void launch_swapped_mxfp4(const SwappedGemm& job, cudaStream_t stream);
 [[gnu::weak]] void launch_swapped_fp8(const SwappedGemm& job, cudaStream_t stream);
-[[gnu::weak]] void launch_swapped_int4(const SwappedGemm& job, cudaStream_t stream);
+[[gnu::weak]] void launch_swapped_upcast(const SwappedGemm& job, cudaStream_t stream);
 
 inline int64_t packed_token_words(const Gemm& gemm) {
   return kCounterWords + PackedTokens::words(gemm.a.dtype, gemm.a.rows, gemm.a.k);
