@@ -90,7 +90,7 @@ __device__ uint32_t downcast_pair(float first, float second) {
   }
 }
 
-// A spread E2M1 value is 2^kSpreadBinades too small.
+// `spread_e2m1_pair`, below, gives values that are too small by 2 to this power.
 constexpr uint32_t kSpreadBinades = 126;
 
 // Turns the two E2M1 codes of a byte into a bfloat16 pair that is 2^126 too small. A code's bits

@@ -32,6 +32,18 @@ __device__ inline void spread_e2m1_word(uint32_t word, uint32_t (&pairs)[4]) {
   pairs[3] = high & kFieldMask;
 }
 
+// Converts the eight 4-bit codes of a word to bfloat16. Pair i gets codes i and i + 4. INT4 comes
+// out exact, and FP4 as `spread_e2m1_word` leaves it.
+template <DType kElement>
+__device__ void unpack_word(uint32_t word, uint32_t (&pairs)[4]) {
+  if constexpr (kElement == DType::kE2M1) {
+    spread_e2m1_word(word, pairs);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i] = upcast_int4_halves<DType::kBF16>(word >> 4 * i);
+  }
+}
+
 // Spread FP4 elements are 2^126 too small, which takes a multiplication to correct. That factor can
 // be folded into an E8M0 scale whose byte is at most `kLargestFolding`; a larger one would
 // overflow.

@@ -28,11 +28,10 @@ __device__ void upcast_eight(const uint32_t* words, uint32_t (&pairs)[4]) {
     }
   } else {
     uint32_t apart[4];  // pair i has codes i and i + 4
-    if constexpr (kElement == kE2M1) spread_e2m1_word(*words, apart);
+    unpack_word<kElement>(*words, apart);
+    if constexpr (kElement == kE2M1) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      apart[i] = kElement == kE2M1 ? multiply_pairs(apart[i], power_pair(127 + kSpreadBinades))
-                                   : upcast_int4_halves<kBF16>(*words >> 4 * i);
+      for (uint32_t& pair : apart) pair = multiply_pairs(pair, power_pair(127 + kSpreadBinades));
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -113,6 +112,7 @@ class RowScales {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const Bits* scale = at(i, k_ + (kMnMajor ? 0 : i * kStageK / kLoads));
+      // Past the edge, `at` gives the last scale, which is the second of its pair.
       bits_[i] = load_scale<kPerLoad * bits_of(kScale)>(scale - uintptr_t(scale) % kPerLoad);
     }
     if constexpr (kMnMajor) {

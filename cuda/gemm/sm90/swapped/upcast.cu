@@ -55,6 +55,7 @@ struct UpcastWeights {
     if constexpr (kElement == kS4) {
       multiply_rows([](uint32_t scale) { return __byte_perm(scale, 0, 0x1010); });
     } else if (__all_sync(kWholeWarp, max(scales[0], scales[1]) <= kLargestFolding)) {
+      // One multiplication both scales the weights and makes up the 2^126 that unpacking left out.
       multiply_rows([](uint32_t scale) { return power_pair(scale + kSpreadBinades); });
     } else {
       multiply_rows([](uint32_t) { return power_pair(127 + kSpreadBinades); });
@@ -66,17 +67,12 @@ struct UpcastWeights {
     const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
-      auto& four = reinterpret_cast<uint32_t (&)[4]>(pairs[4 * w]);
-      if constexpr (kElement == kE2M1) {
-        spread_e2m1_word(words[w], four);
-      } else {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) four[i] = upcast_int4_halves<kTokens>(words[w] >> 4 * i);
-      }
+      unpack_word<kElement>(words[w], reinterpret_cast<uint32_t (&)[4]>(pairs[4 * w]));
     }
   }
 };
 
+// Two panels at once, three stages of two steps, and wgmmas for 8 to 48 tokens.
 template <DType kElement, DType kScale>
 using Cta = SwappedCta<SwappedShape<UpcastWeights<kElement, kScale>, 2, 3, 2, 8, 16, 24, 32, 48>>;
 
