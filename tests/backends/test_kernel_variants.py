@@ -223,6 +223,7 @@ def test_portable_gemms(gpu, rng):
     [
         serving.Layer("blockwise", "blockwise", BF16, "swiglu"),
         serving.Layer("mxfp8", "mxfp8", F16, "geglu", halves=True),
+        serving.Layer("mxfp4", None, BF16, "clamped_swiglu", bias=True),
         serving.Layer("mxfp4", None, F16, "clamped_swiglu", bias=True),
         serving.Layer("int4", "blockwise", BF16, "srelu", bias=True),
         serving.Layer(None, None, F16, "reglu", halves=True),
