@@ -50,6 +50,11 @@ bool has_code_for(int device) {
       load_kernels();
       return true;
     } catch (const std::exception&) {
+      if (cudaGetLastError() == cudaErrorMemoryAllocation) {
+        throw std::runtime_error(
+            "the GPU has too little free memory to load the kernels of jax_sgmm. Lower "
+            "XLA_PYTHON_CLIENT_MEM_FRACTION, or stop other processes that use this GPU");
+      }
       return false;
     }
   };

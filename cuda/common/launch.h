@@ -51,7 +51,7 @@ bool register_kernel(const void* kernel, Target target);
 // no code for one of them.
 void load_kernels();
 
-// Whether `load_kernels` succeeds on a device.
+// Whether `load_kernels` succeeds on a device. Throws if its memory is too full to tell.
 bool has_code_for(int device);
 
 template <auto kKernel, Target kTarget>
