@@ -39,8 +39,8 @@ bool gathers(const Gemm& gemm) { return gemm.a.gather.present() || gemm.b.gather
 
 // Whether tiles of 256 rows are full enough to repay converting the weights in shared memory. Only
 // such kernels add a low-rank addend to a product with converted weights.
-bool repays_converting(const Gemm& gemm) {
-  return gemm.low_rank.present() || gemm.a.rows >= int64_t{kConvertingRows} * gemm.bounds.groups;
+bool repays_converting(const Gemm& gemm, int64_t least_rows) {
+  return gemm.low_rank.present() || gemm.a.rows >= least_rows * gemm.bounds.groups;
 }
 
 // Whether it reads two whole operands in order, and writes one result.
@@ -116,7 +116,7 @@ bool accepts_mxfp4(const Gemm& gemm) {
 }
 
 bool accepts_mxfp4_prefill(const Gemm& gemm) {
-  return accepts_mxfp4(gemm) && !gathers(gemm) && repays_converting(gemm);
+  return accepts_mxfp4(gemm) && !gathers(gemm) && repays_converting(gemm, kConvertingRows);
 }
 
 bool accepts_16bit_gathered(const Gemm& gemm) {
@@ -151,7 +151,7 @@ bool accepts_upcast(const Gemm& gemm) {
 
 bool accepts_upcast_prefill(const Gemm& gemm) {
   return accepts_upcast(gemm) && converts_to_bfloat16(gemm.b.dtype, gemm.b.scales.dtype, false) &&
-         gemm.b.k % 32 == 0 && repays_converting(gemm);
+         gemm.b.k % 32 == 0 && repays_converting(gemm, kUpcastingRows);
 }
 
 bool accepts_transposed(const Gemm& gemm) {

@@ -9,8 +9,10 @@
 
 namespace sgmm {
 
-// From this many rows a group, on average, Hopper converts quantized weights in shared memory.
+// From this many rows a group, on average, Hopper converts MXFP4 weights to FP8 in shared memory.
 constexpr int kConvertingRows = 128;
+// The same for converting to bfloat16. Below it, upcasting in registers is faster.
+constexpr int kUpcastingRows = 150;
 
 // What a kernel reads besides two ordinary operands. No other kernel is asked about such a GEMM.
 enum Reads { kNothingElse = 0, kLowRank = 1, kTransposedWeights = 2 };

@@ -15,7 +15,7 @@ from oracle import BF16, E4M3, E5M2, F16, F32
 from jax_sgmm import grouped_dense, moe_layer, scaled_grouped_mm
 
 # Every count of slabs, an empty group, two tiles in a group, and dead rows.
-SIZES, ROWS = device_sizes(5, 0, 70, 150, 275, 330), 837
+SIZES, ROWS = device_sizes(5, 0, 70, 150, 275, 420), 927
 FP8_STEP = ["hopper_fp8_projection", "hopper_fp8_transposed"]
 
 

@@ -103,7 +103,7 @@ def is_decode(rows: int, groups: int) -> bool:
 
 
 def converts_weights(rows: int, groups: int) -> bool:
-    """Whether a GEMM has the rows for Hopper's kernels that convert weights in shared memory."""
+    """Whether a GEMM has the rows for the kernel that converts MXFP4 to FP8 in shared memory."""
     return bool(rows >= ffi.extension().converting_rows * groups)
 
 
