@@ -1,6 +1,7 @@
 """MXFP4 weights. Hopper turns those into E4M3 or bfloat16, which must lose nothing."""
 
 import inputs
+import jax
 import numpy as np
 import oracle
 import pytest
@@ -54,6 +55,28 @@ def test_every_weight_is_exact_at_any_spread_of_scales(backend, rng, low, high, 
     x, groups, columns = one_hot_tokens(sizes)
     actual = backend.run(product, x, w, sizes, launches=[kernel])
     assert_equal(actual, value[groups, columns])
+
+
+@pytest.mark.cpu_every(8)
+@pytest.mark.parametrize("width", [96, 384, 416, 512])
+@pytest.mark.parametrize(
+    ("recipe", "kernel"), [("blockwise", "hopper_mxfp4_prefill"), (None, "hopper_upcast_prefill")]
+)
+def test_every_count_of_slabs_meets_narrow_and_wide_panels(backend, rng, recipe, kernel, width):
+    """A cluster's two CTAs split a tile's columns, or in a narrow last panel its slabs."""
+    sizes = device_sizes(*(64 * slabs - 9 * slabs % 64 for slabs in range(8)), 128, 257)
+    w, value = with_exponents(rng, rng.integers(-6, 0, (len(sizes), width, width // 32)))
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    picked = rng.integers(width, size=len(groups))
+
+    def both_ways(x, w, sizes):
+        y, pull_back = jax.vjp(lambda x: ragged_dot(x, w, sizes, recipe=recipe), x)
+        return y, pull_back(x)[0]
+
+    x, launches = np.eye(width, dtype=BF16)[picked], [kernel, "hopper_transposed"]
+    y, dx = backend.run(both_ways, x, w, sizes, launches=launches)
+    assert_equal(y, value[groups, picked])
+    assert_equal(dx, value[groups, :, picked])
 
 
 @pytest.mark.parametrize(("low", "high"), [(-90, 90), (-2, 1), (-9, -3)])

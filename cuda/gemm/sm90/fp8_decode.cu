@@ -23,6 +23,7 @@ class Fp8DecodeCta {
   static constexpr int kWarpgroups = kWarps / 4, kClusterSize = 1, kRows = 64, kCols = 128;
   static constexpr bool kDecode = true, kStepScales = false, kRelaying = false;
   static constexpr int kProducerRegisters = 40;
+  using Order = TileOrder<kRows, kCols>;
 
   static void launch(const Gemm& gemm, cudaStream_t stream) {
     launch_persistent<Fp8DecodeCta>(

@@ -11,6 +11,7 @@ class GemmCta {
   using OperandStages = typename Mainloop::OperandStages;
 
  public:
+  using Order = typename OperandStages::Order;
   static constexpr int kWarpgroups = Shape::kWarpgroups + Epilogue::kWarpgroups;
   static constexpr int kClusterSize = Shape::kClusterSize;
   static constexpr int kRows = Shape::kRows, kCols = Shape::kCols;

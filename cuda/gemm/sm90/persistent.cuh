@@ -67,11 +67,12 @@ constexpr int kConsumerRegisters = [] {
 constexpr int kLongK = 8192;
 
 template <class Cta>
-using QueueOf = TileQueue<Cta::kRows, Cta::kCols, Cta::kClusterSize>;
+using QueueOf = TileQueue<Cta::kClusterSize>;
 
 // What the kernel asks of a `Cta`. The kernel's `Arguments` are `Params`, or extend them.
 template <class Cta, class Arguments>
 concept PersistentCta = requires(Cta cta, const Arguments& params, QueueOf<Cta> queue, int warp) {
+  typename Cta::Order;
   requires Cta::kWarpgroups > 0 && Cta::kProducerRegisters % 8 == 0;
   { Cta::kStepScales } -> std::convertible_to<bool>;
   cta.init();
@@ -108,7 +109,7 @@ __device__ void produce(Shared<Cta>& shared, const auto& params, int warp) {
       shared.queue.template schedule<typename Cta::Order>(gemm, params.claiming, described, pace);
     } else if (blockIdx.x % Cta::kClusterSize == 0) {
       const auto pace = [](const Tile& tile, int) { return Cta::kDecode || tile.k >= kLongK; };
-      shared.queue.schedule(gemm, params.claiming, described, pace);
+      shared.queue.template schedule<typename Cta::Order>(gemm, params.claiming, described, pace);
     }
   } else {
     if constexpr (Chaining<Cta>) {

@@ -13,13 +13,23 @@ __device__ inline Tile in_registers(const Tile& tile) {
           warp_uniform(tile.col)};
 }
 
+// The usual order of a cluster's tiles. Its CTAs take neighbouring columns of the same rows.
+template <int kRows, int kCols, int kClusterSize>
+struct ClusterOrder : TileOrder<kRows, kCols * kClusterSize> {
+  using ClusterOrder::TileOrder::TileOrder;
+
+  __device__ static Tile part_of(const Gemm&, Tile tile, int rank) {
+    tile.col += rank * kCols;
+    return tile;
+  }
+};
+
 // A queue of tiles in shared memory. One warp of the cluster's first CTA, its leader, finds each
-// tile and posts it to the queues of all its CTAs, which take neighbouring columns of the same
-// rows.
+// tile and posts each CTA's part of it to that CTA's queue.
 //
 // Clusters claim every tile from a global counter. So a cluster that starts late, because a
 // collective holds its SMs, leaves its share to the others.
-template <int kRows, int kCols, int kClusterSize>
+template <int kClusterSize>
 class TileQueue {
  public:
   static constexpr int kStages = 3;
@@ -29,7 +39,7 @@ class TileQueue {
   // Posts tiles until none is left, and then one without rows. One warp of the leader CTA calls it.
   // Before each further claim it calls `pace(last_tile, claims_so_far)`, which may wait, and which
   // returns whether to claim only one tile ahead of the consumers.
-  template <class Order = TileOrder<kRows, kCols * kClusterSize>>
+  template <class Order>
   __device__ void schedule(const Gemm& gemm, bool claiming, auto described, auto pace) {
     // The first claim is in flight while the bounds load.
     int claimed = claiming ? claim(gemm.scratch) : blockIdx.x / kClusterSize;
@@ -40,7 +50,7 @@ class TileQueue {
       // A gate's tile is followed by the matching tile of the up half.
 #pragma unroll 1
       for (int first_col = 0;; first_col = gemm.tiled_cols()) {
-        post(gemm, described(tile, first_col), first_col, state.stage);
+        post<Order>(gemm, described(tile, first_col), first_col, state.stage);
         if (tile.rows == 0) return;
         if (first_col || !gemm.hidden.activation.gated || gemm.paired_cols) break;
         state.advance();
@@ -92,24 +102,26 @@ class TileQueue {
     return lane_index() == 0 ? atomicAdd(counter, 1) : 0;
   }
 
-  // Lane r posts to CTA r its columns of `tile`, shifted by `first_col`. A CTA whose columns lie
-  // past the end gets `col == gemm.b.rows`, and will store nothing.
+  // Lane r posts to CTA r its part of `tile`, shifted by `first_col`. A CTA whose columns lie past
+  // the end gets `col == gemm.b.rows`, and will store nothing.
+  template <class Order>
   __device__ void post(const Gemm& gemm, Tile tile, int first_col, int stage) {
     const int rank = lane_index();
     if (rank >= kClusterSize) return;
     Barrier& full = pipeline_.full[stage];
     if constexpr (kClusterSize == 1) {  // asynchronous stores need a cluster of two or more
       tiles_[stage] = tile;
-      return full.arrive();
+      full.arrive();
+    } else {
+      tile = Order::part_of(gemm, tile, rank);
+      tile.col = tile.col < gemm.tiled_cols() ? tile.col + first_col : gemm.b.rows;
+      full.arrive_expect_tx_in_cta(sizeof(Tile), rank);
+      const auto store = [&](int* first, const int (&words)[4]) {
+        ptx::st_async(in_cta(first, rank), words, in_cta(&full.state, rank));
+      };
+      store(&tiles_[stage].group, {tile.group, tile.row, tile.rows, tile.col});
+      store(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k, tile.passes});
     }
-    tile.col += rank * kCols;
-    tile.col = tile.col < gemm.tiled_cols() ? tile.col + first_col : gemm.b.rows;
-    full.arrive_expect_tx_in_cta(sizeof(Tile), rank);
-    const auto store = [&](int* first, const int (&words)[4]) {
-      ptx::st_async(in_cta(first, rank), words, in_cta(&full.state, rank));
-    };
-    store(&tiles_[stage].group, {tile.group, tile.row, tile.rows, tile.col});
-    store(&tiles_[stage].out_row, {tile.out_row, tile.k_start, tile.k, tile.passes});
   }
 
   Tile tiles_[kStages];

@@ -73,6 +73,7 @@ template <class Shape_, class Instruction, Scaling kScaling_>
 class Stages {
  public:
   using Shape = Shape_;
+  using Order = ClusterOrder<Shape::kRows, Shape::kCols, Shape::kClusterSize>;
   static constexpr Scaling kScaling = kScaling_;
   using State = PipelineState<Shape::kStages>;
   using Scales = StageScales<Shape, kScaling>;
@@ -215,7 +216,7 @@ class Stages {
 
   // Loads the stages of the low-rank addend. One thread calls `after_copies` for each.
   __device__ void load_low_rank(Buffers* buffers, const StageParams& params, const Tile& tile,
-                                State& state, auto after_copies) {
+                                State& state, auto after_copies, bool shares_rows = true) {
     const int slabs = ceil_div(tile.rows, kSlabRows);
 #pragma unroll 1
     for (int step = 0; step < low_rank_steps(params.gemm); ++step, state.advance()) {
@@ -225,10 +226,15 @@ class Stages {
       if (!elect_one()) continue;
       full.arrive_expect_tx(slabs * kBoxBytes + sizeof(Buffers::b));
       tma_load(smem.b, params.v, {step * kRankPerStage, tile.col, tile.group}, full);
+      if (shares_rows) {
 #pragma unroll 1
-      for (int slab = blockIdx.x % Shape::kClusterSize; slab < slabs; slab += Shape::kClusterSize) {
-        tma_load_multicast<Shape::kClusterSize>(
-            smem.a[slab], params.u, {step * kRankPerStage, tile.row + slab * kSlabRows, 0}, full);
+        for (int slab = blockIdx.x % Shape::kClusterSize; slab < slabs;
+             slab += Shape::kClusterSize) {
+          tma_load_multicast<Shape::kClusterSize>(
+              smem.a[slab], params.u, {step * kRankPerStage, tile.row + slab * kSlabRows, 0}, full);
+        }
+      } else {
+        load_own_rows(smem, params.u, tile, step * kRankPerStage, full);
       }
       after_copies();
     }
@@ -278,6 +284,15 @@ class Stages {
     for (int slab = 0; slab < Shape::kSlabs; slab += Shape::kClusterSize) {
       if (rank + slab >= slabs) break;
       tma_load_multicast<Shape::kClusterSize>(smem.a[rank + slab], params.a, a.at(k, slab), full);
+    }
+  }
+
+  // Loads all slabs of a K-major operand, for a CTA whose peer has other rows. One thread calls it.
+  __device__ static void load_own_rows(Buffers& smem, const CUtensorMap& map, const Tile& tile,
+                                       int k, Barrier& full) {
+#pragma unroll 1
+    for (int slab = 0; slab * kSlabRows < tile.rows; ++slab) {
+      tma_load(smem.a[slab], map, {k, tile.row + slab * kSlabRows, 0}, full);
     }
   }
 

@@ -42,6 +42,7 @@ class UpcastCta {
   static constexpr bool kDecode = kDecodeTile;
   static constexpr bool kStepScales = false, kRelaying = kDecodeTile;
   static constexpr int kProducerRegisters = kRelaying ? 64 : 32;
+  using Order = TileOrder<kRows, kCols>;
 
   static void launch(const Gemm& gemm, cudaStream_t stream) {
     launch_persistent<UpcastCta>({map_operand(gemm.a, kBoxWidthBytes, kBoxTokens),

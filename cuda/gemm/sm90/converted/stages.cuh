@@ -6,6 +6,7 @@
 // epilogue works. A tile has 256 rows, which gives the converters the time of 16 wgmmas a stage.
 #pragma once
 
+#include "gemm/sm90/converted/order.cuh"
 #include "gemm/sm90/stages.cuh"
 
 namespace sgmm::sm90 {
@@ -33,6 +34,7 @@ class ConvertedStages : public Stages<FourSlabs, Instruction, kScaling> {
 
  public:
   using typename Base::Buffers, typename Base::State;
+  using Order = PanelOrder<FourSlabs>;
   static constexpr int kConverters = 4, kRowsPerConverter = 32;
 
   static CUtensorMap map_b(const Gemm& gemm, int half) {
@@ -52,6 +54,7 @@ class ConvertedStages : public Stages<FourSlabs, Instruction, kScaling> {
 
   // Loads a tile's tokens, once for each pass.
   __device__ void load(Buffers* buffers, const StageParams& params, const Tile tile, State& state) {
+    const bool shares_rows = Order::shares_rows(params.gemm, tile);
 #pragma unroll 1
     for (int pass = 0; pass < tile.passes; ++pass) {
 #pragma unroll 1
@@ -60,10 +63,11 @@ class ConvertedStages : public Stages<FourSlabs, Instruction, kScaling> {
         this->pipeline_.wait_empty(state);
         if (!elect_one()) continue;
         full.arrive_expect_tx(ceil_div(tile.rows, kSlabRows) * kBoxBytes);
-        Base::load_a(buffers[state.stage], params, tile, k, full, 0);
+        shares_rows ? Base::load_a(buffers[state.stage], params, tile, k, full, 0)
+                    : Base::load_own_rows(buffers[state.stage], params.a, tile, k, full);
       }
     }
-    Base::load_low_rank(buffers, params, tile, state, [] {});
+    Base::load_low_rank(buffers, params, tile, state, [] {}, shares_rows);
   }
 
   // A converter that fenced its own writes would also wait for its next scales.
