@@ -64,7 +64,7 @@ def test_every_weight_is_exact_at_any_spread_of_scales(backend, rng, low, high, 
 )
 def test_every_count_of_slabs_meets_narrow_and_wide_panels(backend, rng, recipe, kernel, width):
     """A cluster's two CTAs split a tile's columns, or in a narrow last panel its slabs."""
-    sizes = device_sizes(*(64 * slabs - 9 * slabs % 64 for slabs in range(8)), 128, 257)
+    sizes = device_sizes(*(55 * slabs for slabs in range(8)), 128, 257)
     w, value = with_exponents(rng, rng.integers(-6, 0, (len(sizes), width, width // 32)))
     groups = np.repeat(np.arange(len(sizes)), sizes)
     picked = rng.integers(width, size=len(groups))

@@ -1,7 +1,8 @@
 // The tiles of a GEMM whose weights are converted in shared memory.
 //
-// A cluster's two CTAs share a panel's columns. The last panel may be so narrow that the second CTA
-// would have none: a width of 2880 leaves 64. Both then take those columns, and half of the slabs.
+// A cluster multiplies a panel of 256 columns, and each of its two CTAs takes 128. A last panel of
+// at most 128 is narrow: a width of 2880 leaves 64. The second CTA would idle there, so both take
+// those same columns, and each takes half of the tile's slabs.
 #pragma once
 
 #include "gemm/sm90/stages.cuh"
@@ -27,8 +28,9 @@ class PanelOrder : public TileOrder<Shape::kRows, 2 * Shape::kCols> {
     return tile;
   }
 
-  // Whether the CTAs multicast their rows, given either's part of a tile. In a narrow panel they do
-  // not, even when a single slab cannot be split and the second CTA lies past the last column.
+  // Whether the two CTAs load the tile's rows together, by multicast. `tile` is one CTA's part, and
+  // both must get the same answer. It is no in every narrow panel. That includes a tile of one
+  // slab, which is not split, and whose second CTA gets `col == gemm.b.rows`.
   __device__ static bool shares_rows(const Gemm& gemm, const Tile& tile) {
     const int col_in_half = tile.col - (tile.col < gemm.tiled_cols() ? 0 : gemm.tiled_cols());
     return tile.col < gemm.b.rows && !is_narrow(gemm, col_in_half & -2 * Shape::kCols);
