@@ -30,6 +30,7 @@ RECORDED = {
     "deepseek-v3, two levels": (5045, 2),
     "deepseek-v3, two all-to-alls": (5042, 2),
     "three layers, FSDP": (2882, 5),
+    "three layers, FSDP, Auto": (3451, 4),
     "three layers, experts": (3665, 3),
 }
 

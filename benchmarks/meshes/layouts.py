@@ -98,6 +98,7 @@ LAYOUTS = {
         exchange=("all_to_all", "all_to_all"), capacity_factor=(0.52, 2.0)
     ),
     "three layers, FSDP": Layout("fsdp", "Explicit", layers=3),
+    "three layers, FSDP, Auto": Layout("fsdp", "Auto", layers=3),
     "three layers, experts": Layout("experts", "Explicit", layers=3),
 }
 
