@@ -26,7 +26,7 @@ def count_rounds(
         expert_ids: Integers `[..., k]`, as the layer takes them.
         experts: How many there are on all devices together.
         parallel: The layer's. It must name every axis that splits the experts, since no weights
-            show them here.
+            show them here. It must name the tokens' axes too, unless the ids' type shows them.
 
     Example:
         >>> import jax

@@ -1,6 +1,7 @@
 """Checks inside a user's `shard_map`, where an array's type says over which axes it varies.
 
-With `check_vma=False` types say nothing, and these checks pass.
+A type shows neither the order of those axes nor the dimensions that they split. With
+`check_vma=False` types say nothing, and these checks pass.
 """
 
 import jax
@@ -24,7 +25,7 @@ def _stacks(weights: Projection) -> list[object]:
 
 
 def check_shards(parallel: Parallel, tokens: object, weights: Projection) -> None:
-    """Refuse shards that are not split as `parallel` says. `tokens` has the ids and gates too."""
+    """Refuse shards whose types contradict `parallel`. `tokens` has the ids and gates too."""
     named, of_tokens, of_weights = (
         named_axes(parallel),
         *map(_varying_axes, (tokens, _stacks(weights))),
