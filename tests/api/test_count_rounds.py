@@ -101,6 +101,7 @@ def test_the_types_complete_the_split_of_the_tokens(rng):
         (np.zeros((8, 1)), 16, parallel_with(None), TypeError, "expert_ids"),
         ([[0]] * 6, 16, parallel_with(None), ValueError, "do not divide 6"),
         ([[0]] * 8, 2, parallel_with(None), ValueError, "experts.*all 8 devices"),
+        ([[0]] * 8, 2**34, parallel_with(None), ValueError, "experts.*limit is 65536"),
         ([[0]] * 8, 16.0, parallel_with(None), TypeError, "experts.*integer"),
         ([[0]] * 8, 16, None, TypeError, "parallel"),
         ([[0]] * 8, 16, Parallel(tokens="node"), ValueError, "name the axes"),
@@ -110,3 +111,12 @@ def test_the_types_complete_the_split_of_the_tokens(rng):
 def test_errors(ids, experts, parallel, error, words):
     with jax.set_mesh(make_mesh("auto", node=NODES, gpu=GPUS)), pytest.raises(error, match=words):
         count_rounds(ids, experts, parallel)
+
+
+def test_more_choices_than_a_layer_takes_are_refused():
+    ids = jax.ShapeDtypeStruct((2**28, 8), np.int32)
+    with (
+        jax.set_mesh(make_mesh("auto", node=NODES, gpu=GPUS)),
+        pytest.raises(ValueError, match=r"expert_ids.*split the call"),
+    ):
+        jax.eval_shape(lambda ids: count_rounds(ids, EXPERTS, parallel_with(None)), ids)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.api.parallel import check_parallel, check_tokens
+from jax_sgmm._src.api.parallel import check_parallel, check_tokens, manual_devices
 from jax_sgmm._src.core import checks, collectives, groups, meshes
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.parallel import Parallel
@@ -51,6 +51,8 @@ def count_rounds(
     if ids.dtype != np.int32:
         ids = groups.clip_to_int32(ids, -1, np.iinfo(np.int32).max)
     check_parallel(parallel, None, ids)
+    rows = ids.size * manual_devices(parallel, "experts") * manual_devices(parallel, "width")
+    checks.check_rank("expert_ids, with a row for each choice,", (rows,), "[T * k]")
     layout = named_layout(parallel, ids)
     check_tokens(parallel, layout, "expert_ids", ids)
     devices = (
@@ -63,4 +65,5 @@ def count_rounds(
             f"experts must count those of all {devices} devices of {layout.experts}, and so be a "
             f"positive multiple of {devices}, but was {experts}"
         )
+    checks.check_group_count("a device's share of experts", experts // devices)
     return counting.count_rounds(parallel, experts // devices, ids)
