@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_sgmm._src.api.dense import check_mlp
-from jax_sgmm._src.api.parallel import check_layout, check_parallel, manual_devices
+from jax_sgmm._src.api.parallel import check_layout, check_parallel, manual_devices, worst_case_rows
 from jax_sgmm._src.api.shards import check_joined_weight, check_shards
 from jax_sgmm._src.api.types import (
     Bias,
@@ -79,7 +79,7 @@ def moe_layer(
     checks.check_shape("gates", weights.shape, ids.shape, "like expert_ids")
     given = (w_in, w_out), (b_in, b_out), w_quantized
     parallel = check_parallel(parallel, axis_name, (tokens, given))
-    rows = ids.size * manual_devices(parallel, "experts") * manual_devices(parallel, "width")
+    rows = worst_case_rows(parallel, ids)
     checks.check_rank("x, with a row for each choice,", (rows, tokens.shape[-1]), "[T * k, H]")
     layer, function, (up, down) = check_mlp(
         tokens, rows, *given, transposed, activation, formats, manual_devices(parallel, "fsdp")

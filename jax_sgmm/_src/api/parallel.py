@@ -22,6 +22,11 @@ def manual_devices(parallel: Parallel | None, field: str) -> int:
     )
 
 
+def worst_case_rows(parallel: Parallel | None, ids: jax.Array) -> int:
+    """The most rows that a device can receive. Inside `shard_map`, `ids` is one device's share."""
+    return ids.size * manual_devices(parallel, "experts") * manual_devices(parallel, "width")
+
+
 def check_parallel(parallel: object, axis_name: Hashable | None, arrays: object) -> Parallel | None:
     """The layout that the user asked for, whose axes are those of the mesh of `arrays`."""
     if axis_name is not None:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_sgmm._src.api.parallel import check_parallel, check_tokens, manual_devices
+from jax_sgmm._src.api.parallel import check_parallel, check_tokens, worst_case_rows
 from jax_sgmm._src.core import checks, collectives, groups, meshes
 from jax_sgmm._src.core.groups import Integers
 from jax_sgmm._src.core.parallel import Parallel
@@ -51,7 +51,7 @@ def count_rounds(
     if ids.dtype != np.int32:
         ids = groups.clip_to_int32(ids, -1, np.iinfo(np.int32).max)
     check_parallel(parallel, None, ids)
-    rows = ids.size * manual_devices(parallel, "experts") * manual_devices(parallel, "width")
+    rows = worst_case_rows(parallel, ids)
     checks.check_rank("expert_ids, with a row for each choice,", (rows,), "[T * k]")
     layout = named_layout(parallel, ids)
     check_tokens(parallel, layout, "expert_ids", ids)
