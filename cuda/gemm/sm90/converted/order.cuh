@@ -29,8 +29,8 @@ class PanelOrder : public TileOrder<Shape::kRows, 2 * Shape::kCols> {
   }
 
   // Whether the two CTAs load the tile's rows together, by multicast. `tile` is one CTA's part, and
-  // both must get the same answer. It is no in every narrow panel. That includes a tile of one
-  // slab, which is not split, and whose second CTA gets `col == gemm.b.rows`.
+  // both must get the same answer. False in every narrow panel, even for a tile of one slab, which
+  // is not split: the scheduler gives its idle second CTA `col == gemm.b.rows`.
   __device__ static bool shares_rows(const Gemm& gemm, const Tile& tile) {
     const int col_in_half = tile.col - (tile.col < gemm.tiled_cols() ? 0 : gemm.tiled_cols());
     return tile.col < gemm.b.rows && !is_narrow(gemm, col_in_half & -2 * Shape::kCols);
